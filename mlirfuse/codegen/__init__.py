@@ -1,0 +1,1 @@
+"""Carries out a plan: the vectoriser and math that both targets share."""

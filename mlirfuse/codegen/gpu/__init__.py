@@ -1,0 +1,1 @@
+"""Thread layouts and cooperation for NVIDIA GPUs."""

@@ -1,0 +1,21 @@
+"""The errors that mlirfuse raises on purpose."""
+
+
+class MlirfuseError(Exception):
+    """Base of every error that mlirfuse raises on purpose."""
+
+
+class OptionError(MlirfuseError, ValueError):
+    """An option, a hint, a pipeline or a pinned plan is not valid."""
+
+
+class CompileError(MlirfuseError):
+    """A graph or a module could not be compiled."""
+
+
+class LocatedError(CompileError):
+    """The IR is not what a pass needs. `location` is the offender's MLIR location, as text."""
+
+    def __init__(self, message: str, location: object) -> None:
+        super().__init__(message)
+        self.location = str(location)

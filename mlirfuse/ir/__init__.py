@@ -1,0 +1,1 @@
+"""Access to MLIR: the context, builders, and typed views of operations."""

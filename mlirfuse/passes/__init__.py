@@ -1,0 +1,1 @@
+"""Our passes, one to a file, and the pipelines that mix them with upstream's."""

@@ -1,0 +1,1 @@
+"""Runs compiled regions: variants, launches and caches."""

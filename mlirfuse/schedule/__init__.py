@@ -1,0 +1,1 @@
+"""Heuristics: facts in, a plan and its reason out. Imports neither MLIR nor torch."""

@@ -1,0 +1,1 @@
+"""mlirfuse-opt, mlirfuse-inspect and explain."""
