@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: test lint demo bench
+
+test: lint
+	$(BIN)/lit --succinct --verbose --workers 2 tests/passes
+	$(BIN)/pytest --quiet --numprocesses 2
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/demo.py
+
+# For example: make bench ARGS="--device cuda --suite all"
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[cuda,dev]'
+	touch $@
