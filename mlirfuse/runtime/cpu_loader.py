@@ -1,0 +1,54 @@
+"""Loads object code into this process. No file is mapped, so a noexec cache folder is no obstacle."""
+
+import ctypes
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mlirfuse.codegen.machine_code import llvm_binding
+from mlirfuse.errors import CompileError
+
+_OPENMP_FUNCTIONS = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+
+
+@dataclass(frozen=True)
+class LoadedFunction:
+    """`address` can be called for as long as this object is referenced."""
+
+    address: int
+    _owners: tuple[object, ...]
+
+
+def load_object(object_code: bytes, symbol: str) -> LoadedFunction:
+    """Link against libm, libgcc's conversions and the OpenMP runtime that torch runs on."""
+    llvm = llvm_binding()
+    builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+    for name, address in _openmp_addresses().items():
+        builder.import_symbol(name, address)
+    try:
+        library = builder.export_symbol(symbol).link(_linker(), f"kernel{next(_serial_numbers)}")
+    except RuntimeError as error:
+        raise CompileError(f"cannot load {symbol!r}: {error}") from error
+    return LoadedFunction(library[symbol], (library,))
+
+
+_serial_numbers = itertools.count()  # the linker takes each library name only once
+
+
+@functools.cache
+def _linker() -> Any:
+    return llvm_binding().create_lljit_compiler()
+
+
+@functools.cache
+def _openmp_addresses() -> dict[str, int]:
+    # Searching torch's own dependencies finds its pool even if another libgomp came first.
+    library = ctypes.CDLL(torch._C.__file__)
+    return {
+        name: ctypes.cast(library[name], ctypes.c_void_p).value or 0
+        for name in _OPENMP_FUNCTIONS
+        if hasattr(library, name)
+    }
