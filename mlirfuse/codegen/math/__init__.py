@@ -1,0 +1,1 @@
+"""Elementary functions and float conversions, written once for both targets."""

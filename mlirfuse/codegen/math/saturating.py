@@ -1,0 +1,74 @@
+"""tanh and erf: odd functions that level off at 1.
+
+Both reach exactly 1 and keep an absolute error near 2**-24 on the way there, even when coarse,
+because GELU adds 1 to their negative tail.
+"""
+
+from collections.abc import Sequence
+
+from mlirfuse.codegen.math import coefficients
+from mlirfuse.codegen.math.exponential import LOG2_E
+from mlirfuse.codegen.math.formats import F32
+from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude, with_sign_of
+from mlirfuse.ir.values import Value, select
+
+Table = Sequence[Sequence[float]]
+
+
+def _piecewise(target: Primitives, x: Value, step: float, table: Table) -> Value:
+    """A polynomial about the nearest multiple of `step`. The last piece is the constant 1."""
+    size = target.at_most(magnitude(x), step * (target.table_size - 1))
+    rounded = target.fma(size, 1 / step, F32.rounder)
+    offset = target.fma(rounded - F32.rounder, -step, size)
+    terms = [target.lookup(row, bits_of(rounded)) for row in table]
+    return with_sign_of(x, target.polynomial(offset, terms))
+
+
+def _odd_series(target: Primitives, x: Value, terms: Sequence[float]) -> Value:
+    """x + x * P(x**2)."""
+    return target.fma(target.polynomial(x * x, terms), x, x)
+
+
+def _tanh(target: Primitives, x: Value, series_end: float, terms: Sequence[float]) -> Value:
+    size = magnitude(x)
+    growth = target.exp2_in_range(target.at_most(size, coefficients.TANH_IS_ONE) * (2 * LOG2_E))
+    far = target.fma(target.reciprocal(growth + 1.0), -2.0, 1.0)
+    return with_sign_of(x, select(size < series_end, _odd_series(target, size, terms), far))
+
+
+def tanh(target: Primitives, x: Value) -> Value:
+    if target.table_size == 32:
+        return _piecewise(target, x, coefficients.TANH_STEP_32, coefficients.TANH_TABLE_32)
+    return _tanh(target, x, coefficients.TANH_SERIES_END, coefficients.TANH)
+
+
+def coarse_tanh(target: Primitives, x: Value) -> Value:
+    if target.table_size == 32:
+        return _piecewise(target, x, coefficients.TANH_STEP_32, coefficients.TANH_TABLE_32_COARSE)
+    return _tanh(target, x, coefficients.COARSE_SERIES_END, coefficients.TANH_COARSE)
+
+
+def _erf(
+    target: Primitives, x: Value, series_end: float, terms: Sequence[float], tail: Sequence[float]
+) -> Value:
+    """`tail` fits log2(erfc(x))."""
+    size = target.at_most(magnitude(x), coefficients.ERF_IS_ONE)
+    far = 1.0 - target.exp2_in_range(target.polynomial(size, tail))
+    return with_sign_of(x, select(size < series_end, _odd_series(target, size, terms), far))
+
+
+def erf(target: Primitives, x: Value) -> Value:
+    if target.table_size == 32:
+        return _piecewise(target, x, coefficients.ERF_STEP_32, coefficients.ERF_TABLE_32)
+    if target.table_size == 8:
+        return _piecewise(target, x, coefficients.ERF_STEP_8, coefficients.ERF_TABLE_8)
+    return _erf(target, x, coefficients.ERF_SERIES_END, coefficients.ERF, coefficients.ERF_TAIL)
+
+
+def coarse_erf(target: Primitives, x: Value) -> Value:
+    if target.table_size == 32:
+        return _piecewise(target, x, coefficients.ERF_STEP_32, coefficients.ERF_TABLE_32_COARSE)
+    if target.table_size == 8:
+        return erf(target, x)
+    series_end = coefficients.COARSE_SERIES_END
+    return _erf(target, x, series_end, coefficients.ERF_COARSE, coefficients.ERF_TAIL_COARSE)

@@ -1,0 +1,94 @@
+"""sin and cos: take out whole periods, and fit what is left with a polynomial."""
+
+import struct
+from collections.abc import Callable
+from fractions import Fraction
+
+from torch_mlir import ir
+
+from mlirfuse.codegen.math import coefficients
+from mlirfuse.codegen.math.formats import F32, PI, pieces
+from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude
+from mlirfuse.ir.control import branch
+from mlirfuse.ir.values import Value, apply, build, constant, select
+
+# Up to here, three f32 pieces of the period leave the remainder right to its last bit or so.
+HUGE_ANGLE = 2.0**17
+# A 28-bit piece times an f32 is exact in f64. Seven cover 2**128, cancellation and the result.
+_INVERSE_PERIOD_WIDTHS = (28,) * 7
+
+Finish = Callable[[Value, Value], Value]
+
+
+def _reduce(target: Primitives, x: Value, period: Fraction, phase: float) -> tuple[Value, Value]:
+    """(r, n) such that x = (n - phase) * period + r. Only the lowest bit of n is right."""
+    if phase:
+        rounded = target.fma(x, float(1 / period), phase) + F32.rounder
+        periods = rounded - F32.rounder - phase
+    else:
+        rounded = target.fma(x, float(1 / period), F32.rounder)
+        periods = rounded - F32.rounder
+    for piece in _nearest_pieces(period):
+        x = target.exact_fma(periods, -piece, x)
+    return x, bits_of(rounded)
+
+
+def _nearest_pieces(number: Fraction) -> list[float]:
+    """Three f32 that sum to `number`. Rounding each to nearest gains a bit over `pieces`."""
+    result = []
+    for _ in range(3):
+        result.append(struct.unpack("f", struct.pack("f", float(number)))[0])
+        number -= Fraction(result[-1])
+    return result
+
+
+def _reduce_huge(x: Value, period: Fraction, phase: float) -> tuple[Value, Value]:
+    """As `_reduce`, for any x: sums exact pieces of x / period, each modulo 2."""
+    wide = x.to("f64")
+    fraction, whole = constant(phase, "f64", x.lanes), constant(0, "f64", x.lanes)
+    for piece in pieces(1 / period, *_INVERSE_PERIOD_WIDTHS):
+        term = wide * piece
+        term = term - apply("math.trunc", term * 0.5) * 2.0
+        carry = apply("math.floor", fraction + term + 0.5)
+        fraction, whole = fraction - carry + term, whole + carry
+    return (fraction * float(period)).to("f32"), bits_of(whole.to("f32") + F32.rounder)
+
+
+def _any_lane(mask: Value) -> Value:
+    if mask.lanes == 1:
+        return mask
+    return build("vector.reduction", "i1", 1, [mask], kind=ir.Attribute.parse("#vector.kind<or>"))
+
+
+def _periodic(
+    target: Primitives, size: Value, period: Fraction, phase: float, finish: Finish
+) -> Value:
+    usual = finish(*_reduce(target, size, period, phase))
+    huge = size > HUGE_ANGLE
+
+    def mended() -> list[Value]:
+        exact = target.seldom(lambda x: finish(*_reduce_huge(x, period, phase)), size)
+        return [select(huge, exact, usual)]
+
+    return branch(_any_lane(huge), mended, lambda: [usual])[0]
+
+
+def _flip_sign(x: Value, sign_bit: Value) -> Value:
+    return (bits_of(x) ^ sign_bit).bitcast("f32")
+
+
+def _sine(target: Primitives, size: Value, phase: float) -> Value:
+    def finish(rest: Value, half_turns: Value) -> Value:
+        square = rest * rest
+        sine = target.fma(square * target.polynomial(square, coefficients.SIN), rest, rest)
+        return _flip_sign(sine, half_turns << 31)
+
+    return _periodic(target, size, PI, phase, finish)
+
+
+def sin(target: Primitives, x: Value) -> Value:
+    return _flip_sign(_sine(target, magnitude(x), 0.0), bits_of(x) & F32.sign_mask)
+
+
+def cos(target: Primitives, x: Value) -> Value:
+    return _sine(target, magnitude(x), 0.5)

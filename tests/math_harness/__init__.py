@@ -1,0 +1,1 @@
+"""Runs the math library on arrays and measures its error."""

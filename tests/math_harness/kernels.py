@@ -1,0 +1,97 @@
+"""Compiles a function of `Value`s for one target, and maps it over arrays."""
+
+import ctypes
+
+import numpy as np
+from torch_mlir import ir
+from torch_mlir.dialects import func
+from torch_mlir.passmanager import PassManager
+
+from mlirfuse import resources
+from mlirfuse.codegen import machine_code
+from mlirfuse.codegen.cpu.math import CpuMath
+from mlirfuse.ir.context import mlir_context
+from mlirfuse.ir.control import loop
+from mlirfuse.ir.memory import advance, load, store
+from mlirfuse.ir.values import Value, mlir_type
+from mlirfuse.runtime.cpu_loader import load_object
+
+_AVX2 = frozenset({"avx2", "fma", "f16c"})
+# For each: LLVM's name for a processor with no more than these features, and its f32 lanes.
+CPUS = {
+    "avx512": ("x86-64-v4", _AVX2 | {"avx512f", "avx512dq", "avx512bw", "avx512vl"}, 16),
+    "avx2": ("x86-64-v3", _AVX2, 8),
+    "portable": ("generic", frozenset(), 4),
+}
+TARGETS = [*CPUS]
+
+
+def runs_here(target):
+    features = set(machine_code.host_cpu()[1].split(","))
+    return target not in CPUS or all(f"+{name}" in features for name in CPUS[target][1])
+
+
+def dtype_of(array):
+    return f"{'f' if array.dtype.kind == 'f' else 'i'}{8 * array.itemsize}"
+
+
+def _lowered(module, pipeline):
+    lines = (resources.folder("pipelines") / f"{pipeline}.pipeline").read_text().splitlines()
+    passes = "".join(line.split("//")[0] for line in lines)
+    module.operation.verify()
+    PassManager.parse(f"builtin.module({passes})").run(module.operation)
+    return machine_code.llvm_ir(module)
+
+
+def _map_at(index, library, function, pointers, dtypes, lanes):
+    *sources, result = (advance(p, index, t) for p, t in zip(pointers, dtypes, strict=True))
+    operands = [load(p, t, lanes) for p, t in zip(sources, dtypes, strict=False)]
+    store(function(library, *operands), result)
+
+
+def cpu_ir(target, function, dtypes, lanes, **options):
+    """`kernel(count, *operands, result)`, where `dtypes` lists the operands' and the result's."""
+    with mlir_context():
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            types = [mlir_type("i64"), *(mlir_type("ptr") for _ in dtypes)]
+            entry = func.FuncOp("kernel", (types, [])).add_entry_block()
+        library = CpuMath(module.body, CPUS[target][1], **options)
+        count, *pointers = entry.arguments
+        with ir.InsertionPoint(entry):
+            with loop(0, Value(count, "i64"), lanes) as index:
+                _map_at(
+                    index, library, function, [Value(p, "ptr") for p in pointers], dtypes, lanes
+                )
+            func.ReturnOp([])
+        return _lowered(module, "lower-cpu")
+
+
+def _run_on_cpu(target, text, arrays):
+    kernel = load_object(machine_code.cpu_object(text, CPUS[target][0], ""), "kernel")
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * len(arrays))
+    signature(kernel.address)(len(arrays[0]), *(array.ctypes.data for array in arrays))
+
+
+def run(target, function, operands, result_type=None, lanes=None, **options):
+    """`function(library, *values)` over arrays. The result has the first one's type by default."""
+    lanes = lanes or CPUS[target][2]
+    count = len(operands[0])
+    arrays = [np.pad(operand, (0, -count % lanes)) for operand in operands]
+    arrays.append(np.empty(len(arrays[0]), result_type or operands[0].dtype))
+    dtypes = [dtype_of(array) for array in arrays]
+    _run_on_cpu(target, cpu_ir(target, function, dtypes, lanes, **options), arrays)
+    return arrays[-1][:count]
+
+
+def calling(op, coarse=False):
+    return lambda library, *values: library.call(op, list(values), coarse)
+
+
+def evaluate(target, op, operands, coarse=False, lanes=None):
+    return run(target, calling(op, coarse), operands, lanes=lanes)
+
+
+def is_inline(target, op, dtype):
+    with mlir_context():
+        return op in CpuMath(ir.Module.create().body, CPUS[target][1]).rules[dtype]
