@@ -16,7 +16,8 @@ _HALF_LN2 = 0.3467  # ln 2 / 2, and a little for the rounding of x / ln 2
 _HALF_PI = 1.6  # pi / 2, and a little for the rounding of x / pi
 erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
 
-# Each is written out with its reason. The steps are short, so that their multiples are exact.
+# Each is written out with its reason. The steps are short, so that their multiples are exact, and
+# chosen so that the function is close to an f32 at the first two, where its rounding counts most.
 LIMITS = {
     "TANH_SERIES_END": (0.875, "Beyond this, 1 - 2 / (exp(2x) + 1) cancels little enough."),
     "ERF_SERIES_END": (1.0, "Beyond this, 1 - erfc(x) cancels little enough."),
@@ -24,8 +25,8 @@ LIMITS = {
     "TANH_IS_ONE": (10.0, "tanh rounds to 1 from 9.02 on."),
     "ERF_IS_ONE": (4.0, "erf rounds to 1 from 3.92 on."),
     "TANH_STEP_32": (19 / 64, "The last of 32 pieces starts where tanh rounds to 1."),
-    "ERF_STEP_32": (33 / 256, "The last of 32 pieces starts where erf rounds to 1."),
-    "ERF_STEP_8": (39 / 64, "The last of 8 pieces starts where erf rounds to 1."),
+    "ERF_STEP_32": (133 / 1024, "The last of 32 pieces starts where erf rounds to 1."),
+    "ERF_STEP_8": (157 / 256, "The last of 8 pieces starts where erf rounds to 1."),
 }
 
 
@@ -85,7 +86,10 @@ def table(function: Function, step: float, count: int, degree: int) -> list[list
     """A row for each power and a column for each piece, from 0 at 0 to the constant 1."""
 
     def piece(centre: float) -> list[float]:
-        return minimax(lambda x: function(centre + x), -step / 2, step / 2, degree)
+        # Rounded all at once, since no later term can make up for the constant one.
+        half = step / 2
+        terms = minimax(lambda x: function(centre + x), -half, half, degree, dtype=np.float64)
+        return [float(np.float32(term)) for term in terms]
 
     columns = [minimax(function, 0, step / 2, degree, known=[0.0])]
     columns += [piece(index * step) for index in range(1, count - 1)]
