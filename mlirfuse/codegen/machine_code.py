@@ -23,6 +23,7 @@ from mlirfuse.errors import CompileError
 if TYPE_CHECKING:
     from llvmlite.binding import ModuleRef, PassBuilder, TargetMachine
 
+_LOWERED_OPS = ("llvm.", "nvvm.", "builtin.module", "gpu.module")
 _GPU_TRIPLE = "nvptx64-nvidia-cuda"
 # PTX 8.0 has clusters, and every CUDA 12 driver reads it. LLVM raises it for newer GPUs.
 _PTX_VERSION = "+ptx80"
@@ -31,7 +32,7 @@ _LAST_ARCH_OF_PTX_VERSION = 90
 
 @functools.cache
 def llvm_binding() -> ModuleType:
-    """llvmlite, with its targets registered. A run that finds its kernels cached needs none."""
+    """llvmlite, with its targets registered. Imported late, as most passes don't need it."""
     from llvmlite import binding
 
     binding.initialize_all_targets()
@@ -52,11 +53,24 @@ def llvm_ir(module: ir.Module) -> str:
     """A lowered module, or the gpu.module inside it, as text that llvmlite reads."""
     gpu_modules = [op for op in module.body if op.operation.name == "gpu.module"]
     root = gpu_modules[0] if gpu_modules else module
-    try:
-        text = for_older_llvm(translate_module_to_llvmir(root.operation))
-    except (ir.MLIRError, ValueError) as error:
-        raise CompileError(f"the module is not fully lowered to LLVM: {error}") from error
+    _check_lowered(root.operation)
+    text = for_older_llvm(translate_module_to_llvmir(root.operation))
     return libdevice.without_needless_calls(text) if gpu_modules else text
+
+
+def _check_lowered(root: ir.Operation) -> None:
+    """MLIR's translation crashes the process on an op that it doesn't know."""
+    left_over: set[str] = set()
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if not op.name.startswith(_LOWERED_OPS):
+            left_over.add(op.name)
+        return ir.WalkResult.ADVANCE
+
+    root.walk(visit)
+    if left_over:
+        names = ", ".join(sorted(left_over))
+        raise CompileError(f"the module is not fully lowered to LLVM: it still has {names}")
 
 
 def cpu_object(llvm_ir: str, cpu: str, features: str) -> bytes:
@@ -112,6 +126,10 @@ def _parsed(llvm_ir: str, context: object) -> ModuleRef:
 
 
 def _pass_builder(machine: TargetMachine) -> PassBuilder:
+    """O1 is the shortest of llvmlite's pipelines that hoists out of loops.
+
+    Emitters choose their own widths and unrolling, so LLVM is not asked to try again.
+    """
     llvm = llvm_binding()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_vectorization = tuning.slp_vectorization = False

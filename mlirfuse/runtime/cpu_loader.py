@@ -1,4 +1,4 @@
-"""Loads object code into this process. No file is mapped, so a noexec cache folder is no obstacle."""
+"""Loads object code into this process. No file is mapped, so a noexec mount is no obstacle."""
 
 import ctypes
 import functools
@@ -10,8 +10,10 @@ import torch
 
 from mlirfuse.codegen.machine_code import llvm_binding
 from mlirfuse.errors import CompileError
+from mlirfuse.runtime import half_conversions
 
 _OPENMP_FUNCTIONS = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+_serial_numbers = itertools.count()  # the linker takes each library name only once
 
 
 @dataclass(frozen=True)
@@ -23,19 +25,26 @@ class LoadedFunction:
 
 
 def load_object(object_code: bytes, symbol: str) -> LoadedFunction:
-    """Link against libm, libgcc's conversions and the OpenMP runtime that torch runs on."""
+    """Link against libm, the half conversions and the OpenMP runtime that torch runs on."""
     llvm = llvm_binding()
     builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
     for name, address in _openmp_addresses().items():
         builder.import_symbol(name, address)
+    names = [name for name in half_conversions.SIGNATURES if name != symbol]
+    helpers = {name: _conversion(name) for name in names if name.encode() in object_code}
+    for name, helper in helpers.items():
+        builder.import_symbol(name, helper.address)
+    linker = _linker()
     try:
-        library = builder.export_symbol(symbol).link(_linker(), f"kernel{next(_serial_numbers)}")
+        library = builder.export_symbol(symbol).link(linker, f"kernel{next(_serial_numbers)}")
     except RuntimeError as error:
         raise CompileError(f"cannot load {symbol!r}: {error}") from error
-    return LoadedFunction(library[symbol], (library,))
+    return LoadedFunction(library[symbol], (library, linker, *helpers.values()))
 
 
-_serial_numbers = itertools.count()  # the linker takes each library name only once
+@functools.cache
+def _conversion(name: str) -> LoadedFunction:
+    return load_object(half_conversions.object_code(name), name)
 
 
 @functools.cache

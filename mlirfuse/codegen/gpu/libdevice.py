@@ -17,7 +17,6 @@ _INTRINSICS = {
     "fmin": "minnum",
     "rint": "roundeven",
     "sqrt": "sqrt",
-    "trunc": "trunc",
 }
 _FUNCTION = rf"@__nv_({'|'.join(_INTRINSICS)})(f?)\("
 _CALL = re.compile(_FUNCTION)

@@ -1,0 +1,70 @@
+"""Compiles an emitted gpu.module for the host, and launches it."""
+
+import re
+import threading
+
+import numpy as np
+from torch_mlir import ir
+
+from emulator.errors import EmulatorError
+from emulator.scheduler import Scheduler
+from emulator.state import Launch
+from emulator.translation import ENTRY, Translation
+from mlirfuse.codegen import machine_code
+from mlirfuse.codegen.gpu.hardware import WARP_SIZE
+from mlirfuse.ir.context import mlir_context
+from mlirfuse.passes.pipeline import Pipeline
+from mlirfuse.runtime.cpu_loader import load_object
+
+# An H100's limits.
+_MAX_THREADS = 1024
+_MAX_CLUSTER = 16
+_MAX_SHARED_BYTES = 227 * 1024
+
+# x86's own conversions to bfloat flush subnormals, and a GPU's don't.
+_UNWANTED_FEATURES = ",-avx512bf16,-avxneconvert"
+_one_launch_at_a_time = threading.Lock()  # launches share their stacks
+
+
+class EmulatedKernel:
+    """The kernel `name` of a module as the emitter leaves it, before lower-gpu."""
+
+    def __init__(self, emitted_module_text, name):
+        with mlir_context():
+            module = ir.Module.parse(emitted_module_text)
+            Pipeline.named("lower-gpu").run(module)
+            llvm_ir = machine_code.llvm_ir(module)
+        bound = re.search(r'"nvvm.maxntid"="(\d+)', llvm_ir)
+        self._max_threads = min(int(bound[1]), _MAX_THREADS) if bound else _MAX_THREADS
+        self._translation = Translation(llvm_ir, name)
+        cpu, features = machine_code.host_cpu()
+        code = machine_code.cpu_object(self._translation.text, cpu, features + _UNWANTED_FEATURES)
+        self._entry = load_object(code, ENTRY)
+        self._random = np.random.default_rng(0)  # launches differ, and runs repeat
+
+    def launch(self, grid, threads, shared_bytes, cluster, cooperative, arguments, buffers=None):
+        """Run to the end. `arguments` has an 8-byte little-endian slot for each parameter.
+
+        Blocks run in order, a cluster's together, and all together if `cooperative`. With
+        `buffers`, pairs of address and size, a global access that is in none of them is a fault.
+        """
+        self._check(grid, threads, shared_bytes, cluster, arguments)
+        slots = np.frombuffer(bytes(arguments), np.uint8)
+        launch = np.zeros(len(Launch), np.int64)
+        launch[Launch.ENTRY], launch[Launch.ARGUMENTS] = self._entry.address, slots.ctypes.data
+        launch[Launch.GRID], launch[Launch.CLUSTER] = grid, cluster
+        launch[Launch.SHARED_BYTES] = shared_bytes
+        resident, sites = grid if cooperative else cluster, self._translation.sites
+        with _one_launch_at_a_time:
+            Scheduler(launch, resident, threads, buffers, sites, self._random).run()
+
+    def _check(self, grid, threads, shared_bytes, cluster, arguments):
+        if not 0 < threads <= self._max_threads or threads % WARP_SIZE:
+            raise EmulatorError(f"{threads} threads: expected whole warps, to {self._max_threads}")
+        if not 0 < cluster <= _MAX_CLUSTER or grid <= 0 or grid % cluster:
+            raise EmulatorError(f"a grid of {grid} blocks cannot run in clusters of {cluster}")
+        if not 0 <= shared_bytes <= _MAX_SHARED_BYTES:
+            raise EmulatorError(f"a block cannot have {shared_bytes} bytes of shared memory")
+        expected = 8 * len(self._translation.parameter_types)
+        if len(arguments) != expected:
+            raise EmulatorError(f"expected {expected} bytes of arguments, got {len(arguments)}")
