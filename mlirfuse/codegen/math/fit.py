@@ -21,6 +21,8 @@ erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
 LIMITS = {
     "TANH_SERIES_END": (0.875, "Beyond this, 1 - 2 / (exp(2x) + 1) cancels little enough."),
     "ERF_SERIES_END": (1.0, "Beyond this, 1 - erfc(x) cancels little enough."),
+    "SINH_SERIES_END": (1.25, "Beyond this, exp(x) - exp(-x) cancels little enough."),
+    "ASIN_SERIES_END": (0.5625, "Beyond this, pi / 2 - acos(x) cancels little enough."),
     "COARSE_SERIES_END": (0.25, "Beyond this, an absolute 2**-22 is a relative 2**-20."),
     "TANH_IS_ONE": (10.0, "tanh rounds to 1 from 9.02 on."),
     "ERF_IS_ONE": (4.0, "erf rounds to 1 from 3.92 on."),
@@ -58,13 +60,16 @@ def minimax(
 
 def _lawson(basis: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Least squares, with weight moved again and again to where the error is largest."""
-    weight = np.ones_like(wanted)
+    weight, tried = np.ones_like(wanted), []
     for _ in range(_ROUNDS):
         root = np.sqrt(weight)
         solution = np.linalg.lstsq(basis * root[:, None], wanted * root, rcond=None)[0]
-        weight *= np.abs(basis @ solution - wanted) + np.finfo(float).tiny
+        error = np.abs(basis @ solution - wanted)
+        tried.append((error.max(), solution))
+        weight *= error + np.finfo(float).tiny
         weight /= weight.max()
-    return solution
+    # Not simply the last: once the error is only rounding noise, the weights collapse.
+    return min(tried, key=lambda attempt: attempt[0])[1]
 
 
 def interpolate(function: Function, low: float, high: float, degree: int) -> list[float]:
@@ -127,7 +132,10 @@ def polynomials() -> Iterator[tuple[str, str, list[Any]]]:
     terms = interpolate(lambda s: 2 * (mpmath.atanh(s**0.5) / s**0.5 - 1) / s, 0, 0.04, 7)
     yield "LOG_F64", "2 * (atanh(x) - x) / x**3, in x**2", terms
 
-    yield "SIN", "(sin(x) - x) / x**3, in x**2", odd_series(np.sin, _HALF_PI, 5, 0)[1:]
+    yield "SIN", "sin(x) / x - 1, in x**2", odd_series(np.sin, _HALF_PI, 5, 0)
+    yield "ASIN", "asin(x) / x - 1, in x**2", odd_series(np.arcsin, limit["ASIN_SERIES_END"], 6, 0)
+    yield "ATAN", "atan(x) / x - 1, in x**2", odd_series(np.arctan, 1, 8, 0)
+    yield "SINH", "sinh(x) / x - 1, in x**2", odd_series(np.sinh, limit["SINH_SERIES_END"], 4, 0)
 
     meaning = "tanh(x) / x - 1, in x**2"
     yield "TANH", meaning, odd_series(np.tanh, limit["TANH_SERIES_END"], 6, 0)

@@ -6,7 +6,14 @@ from collections.abc import Callable, Sequence
 from torch_mlir import ir
 from torch_mlir.dialects import llvm
 
-from mlirfuse.codegen.math import conversions, exponential, logarithm, saturating, trigonometric
+from mlirfuse.codegen.math import (
+    conversions,
+    exponential,
+    hyperbolic,
+    logarithm,
+    saturating,
+    trigonometric,
+)
 from mlirfuse.codegen.math.formats import FORMATS
 from mlirfuse.codegen.math.primitives import Primitives
 from mlirfuse.dtypes import is_narrow_float
@@ -48,6 +55,14 @@ F32: Rules = ANY_WIDTH | {
     "math.erf": saturating.erf,
     "math.sin": trigonometric.sin,
     "math.cos": trigonometric.cos,
+    "math.asin": trigonometric.asin,
+    "math.acos": trigonometric.acos,
+    "math.atan": trigonometric.atan,
+    "math.sinh": hyperbolic.sinh,
+    "math.cosh": hyperbolic.cosh,
+    "math.asinh": hyperbolic.asinh,
+    "math.acosh": hyperbolic.acosh,
+    "math.atanh": hyperbolic.atanh,
 }
 COARSE_F32: Rules = {
     # A divisor that is the same along a row then leaves the loop.

@@ -52,6 +52,13 @@ class Primitives:
             total = self.fma(total, x, term)
         return total
 
+    def odd_series(self, x: Value, terms: Sequence[float]) -> Value:
+        """x + x * P(x**2). Zero loses its sign."""
+        square = x * x
+        if terms[0] == 0:
+            return self.fma(self.polynomial(square, terms[1:]) * square, x, x)
+        return self.fma(self.polynomial(square, terms), x, x)
+
     def at_most(self, x: Value, limit: float) -> Value:
         """NaN stays NaN."""
         return select(x > limit, limit, x)

@@ -24,16 +24,11 @@ def _piecewise(target: Primitives, x: Value, step: float, table: Table) -> Value
     return with_sign_of(x, target.polynomial(offset, terms))
 
 
-def _odd_series(target: Primitives, x: Value, terms: Sequence[float]) -> Value:
-    """x + x * P(x**2)."""
-    return target.fma(target.polynomial(x * x, terms), x, x)
-
-
 def _tanh(target: Primitives, x: Value, series_end: float, terms: Sequence[float]) -> Value:
     size = magnitude(x)
     growth = target.exp2_in_range(target.at_most(size, coefficients.TANH_IS_ONE) * (2 * LOG2_E))
     far = target.fma(target.reciprocal(growth + 1.0), -2.0, 1.0)
-    return with_sign_of(x, select(size < series_end, _odd_series(target, size, terms), far))
+    return with_sign_of(x, select(size < series_end, target.odd_series(size, terms), far))
 
 
 def tanh(target: Primitives, x: Value) -> Value:
@@ -54,7 +49,7 @@ def _erf(
     """`tail` fits log2(erfc(x))."""
     size = target.at_most(magnitude(x), coefficients.ERF_IS_ONE)
     far = 1.0 - target.exp2_in_range(target.polynomial(size, tail))
-    return with_sign_of(x, select(size < series_end, _odd_series(target, size, terms), far))
+    return with_sign_of(x, select(size < series_end, target.odd_series(size, terms), far))
 
 
 def erf(target: Primitives, x: Value) -> Value:

@@ -1,4 +1,4 @@
-"""sin and cos: take out whole periods, and fit what is left with a polynomial."""
+"""sin and cos, which take out whole periods before their polynomial, and the inverses."""
 
 import struct
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from mlirfuse.codegen.math import coefficients
 from mlirfuse.codegen.math.formats import F32, PI, pieces
-from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude
+from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude, with_sign_of
 from mlirfuse.ir.control import branch
 from mlirfuse.ir.values import Value, apply, build, constant, select
 
@@ -79,9 +79,7 @@ def _flip_sign(x: Value, sign_bit: Value) -> Value:
 
 def _sine(target: Primitives, size: Value, phase: float) -> Value:
     def finish(rest: Value, half_turns: Value) -> Value:
-        square = rest * rest
-        sine = target.fma(square * target.polynomial(square, coefficients.SIN), rest, rest)
-        return _flip_sign(sine, half_turns << 31)
+        return _flip_sign(target.odd_series(rest, coefficients.SIN), half_turns << 31)
 
     return _periodic(target, size, PI, phase, finish)
 
@@ -92,3 +90,36 @@ def sin(target: Primitives, x: Value) -> Value:
 
 def cos(target: Primitives, x: Value) -> Value:
     return _sine(target, magnitude(x), 0.5)
+
+
+def _quarter_turns_minus(count: int, angle: Value) -> Value:
+    """count * pi / 2 - angle."""
+    high, low, _ = _nearest_pieces(count * PI / 2)
+    return high - (angle - low)
+
+
+def atan(target: Primitives, x: Value) -> Value:
+    size = magnitude(x)
+    steep = size > 1.0
+    angle = target.odd_series(select(steep, target.reciprocal(size), size), coefficients.ATAN)
+    return with_sign_of(x, select(steep, _quarter_turns_minus(1, angle), angle))
+
+
+def _arc(target: Primitives, x: Value) -> tuple[Value, Value]:
+    """(steep, angle), where angle is acos|x| if steep and asin|x| if not."""
+    size = magnitude(x)
+    steep = size > coefficients.ASIN_SERIES_END
+    half_chord = apply("math.sqrt", target.fma(size, -0.5, 0.5))
+    angle = target.odd_series(select(steep, half_chord, size), coefficients.ASIN)
+    return steep, select(steep, angle + angle, angle)
+
+
+def asin(target: Primitives, x: Value) -> Value:
+    steep, angle = _arc(target, x)
+    return with_sign_of(x, select(steep, _quarter_turns_minus(1, angle), angle))
+
+
+def acos(target: Primitives, x: Value) -> Value:
+    steep, angle = _arc(target, x)
+    near_end = select(x < 0.0, _quarter_turns_minus(2, angle), angle)
+    return select(steep, near_end, _quarter_turns_minus(1, with_sign_of(x, angle)))
