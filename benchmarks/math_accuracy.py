@@ -14,7 +14,9 @@ from math_harness import accuracy, kernels
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("ops", nargs="*", metavar="OP", help="such as math.exp; by default all")
+    parser.add_argument(
+        "ops", nargs="*", metavar="OP", help="such as math.exp; by default the inline ones"
+    )
     parser.add_argument("--coarse", action="store_true")
     parser.add_argument("--dtype", choices=["f32", "f64"], default="f32")
     parser.add_argument("--samples", type=int, default=1 << 22)
@@ -26,18 +28,12 @@ def main() -> None:
 
     print("| Op |", " | ".join(targets), "|")
     print("|---|" + "---:|" * len(targets))
-    for op in args.ops or accuracy.FUNCTIONS:
+    for op in args.ops or [op for op in accuracy.FUNCTIONS if kernels.is_inline(op, args.dtype)]:
         operands = accuracy.samples(op, args.dtype, args.samples, args.coarse)
         exact = accuracy.reference(op, operands)
-        cells = []
-        for target in targets:
-            if kernels.is_inline(target, op, args.dtype):
-                result = kernels.evaluate(target, op, operands, args.coarse)
-                cells.append(f"{accuracy.ulp_errors(result, exact, args.coarse).max():.2f}")
-            else:
-                cells.append("library")
-        if set(cells) != {"library"}:
-            print(f"| `{op}` |", " | ".join(cells), "|", flush=True)
+        results = (kernels.evaluate(target, op, operands, args.coarse) for target in targets)
+        worst = (accuracy.ulp_errors(result, exact, args.coarse).max() for result in results)
+        print(f"| `{op}` |", " | ".join(f"{error:.2f}" for error in worst), "|", flush=True)
 
 
 if __name__ == "__main__":

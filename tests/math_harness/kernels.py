@@ -3,17 +3,20 @@
 import ctypes
 
 import numpy as np
+from emulator import EmulatedKernel
 from torch_mlir import ir
 from torch_mlir.dialects import func
-from torch_mlir.passmanager import PassManager
 
-from mlirfuse import resources
 from mlirfuse.codegen import machine_code
 from mlirfuse.codegen.cpu.math import CpuMath
+from mlirfuse.codegen.gpu import hardware
+from mlirfuse.codegen.gpu.math import GpuMath
+from mlirfuse.codegen.math.library import F32, F64
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.control import loop
 from mlirfuse.ir.memory import advance, load, store
 from mlirfuse.ir.values import Value, mlir_type
+from mlirfuse.passes.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
@@ -23,7 +26,8 @@ CPUS = {
     "avx2": ("x86-64-v3", _AVX2, 8),
     "portable": ("generic", frozenset(), 4),
 }
-TARGETS = [*CPUS]
+TARGETS = [*CPUS, "gpu"]
+_WARP, _GPU_LANES = hardware.WARP_SIZE, 4
 
 
 def runs_here(target):
@@ -33,14 +37,6 @@ def runs_here(target):
 
 def dtype_of(array):
     return f"{'f' if array.dtype.kind == 'f' else 'i'}{8 * array.itemsize}"
-
-
-def _lowered(module, pipeline):
-    lines = (resources.folder("pipelines") / f"{pipeline}.pipeline").read_text().splitlines()
-    passes = "".join(line.split("//")[0] for line in lines)
-    module.operation.verify()
-    PassManager.parse(f"builtin.module({passes})").run(module.operation)
-    return machine_code.llvm_ir(module)
 
 
 def _map_at(index, library, function, pointers, dtypes, lanes):
@@ -64,7 +60,32 @@ def cpu_ir(target, function, dtypes, lanes, **options):
                     index, library, function, [Value(p, "ptr") for p in pointers], dtypes, lanes
                 )
             func.ReturnOp([])
-        return _lowered(module, "lower-cpu")
+        Pipeline.named("lower-cpu").run(module)
+        return machine_code.llvm_ir(module)
+
+
+def gpu_module(function, dtypes, lanes, arch=90, **options):
+    """The same kernel for one warp, as text before lowering."""
+    with mlir_context():
+        module = ir.Module.create()
+        arguments = ["i64", *("ptr" for _ in dtypes)]
+        with hardware.kernel_function(module, "kernel", arguments, _WARP, 1) as (count, *pointers):
+            library = GpuMath(module.body.operations[0].regions[0].blocks[0], arch, **options)
+            with loop(hardware.thread_id().to("i64") * lanes, count, _WARP * lanes) as index:
+                _map_at(index, library, function, pointers, dtypes, lanes)
+        return str(module)
+
+
+def ptx(function, dtypes, lanes, arch=90, **options):
+    with mlir_context():
+        module = ir.Module.parse(gpu_module(function, dtypes, lanes, arch, **options))
+        Pipeline.named("lower-gpu").run(module)
+        return machine_code.ptx(machine_code.llvm_ir(module), f"sm_{arch}")
+
+
+def _run_in_emulator(text, arrays):
+    slots = np.array([len(arrays[0]), *(array.ctypes.data for array in arrays)], np.int64)
+    EmulatedKernel(text, "kernel").launch(1, _WARP, 0, 1, False, slots.tobytes())
 
 
 def _run_on_cpu(target, text, arrays):
@@ -75,12 +96,15 @@ def _run_on_cpu(target, text, arrays):
 
 def run(target, function, operands, result_type=None, lanes=None, **options):
     """`function(library, *values)` over arrays. The result has the first one's type by default."""
-    lanes = lanes or CPUS[target][2]
+    lanes = lanes or (CPUS[target][2] if target in CPUS else _GPU_LANES)
     count = len(operands[0])
     arrays = [np.pad(operand, (0, -count % lanes)) for operand in operands]
     arrays.append(np.empty(len(arrays[0]), result_type or operands[0].dtype))
     dtypes = [dtype_of(array) for array in arrays]
-    _run_on_cpu(target, cpu_ir(target, function, dtypes, lanes, **options), arrays)
+    if target in CPUS:
+        _run_on_cpu(target, cpu_ir(target, function, dtypes, lanes, **options), arrays)
+    else:
+        _run_in_emulator(gpu_module(function, dtypes, lanes, **options), arrays)
     return arrays[-1][:count]
 
 
@@ -92,6 +116,5 @@ def evaluate(target, op, operands, coarse=False, lanes=None):
     return run(target, calling(op, coarse), operands, lanes=lanes)
 
 
-def is_inline(target, op, dtype):
-    with mlir_context():
-        return op in CpuMath(ir.Module.create().body, CPUS[target][1]).rules[dtype]
+def is_inline(op, dtype):
+    return op in {"f32": F32, "f64": F64}[dtype]

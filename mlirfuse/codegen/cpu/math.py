@@ -8,7 +8,7 @@ from torch_mlir.dialects import llvm
 from mlirfuse.codegen.math import coefficients, exponential
 from mlirfuse.codegen.math.formats import F32
 from mlirfuse.codegen.math.library import MathLibrary
-from mlirfuse.codegen.math.primitives import bits_of
+from mlirfuse.codegen.math.primitives import nan_where
 from mlirfuse.ir.values import Value, constant, constants, from_lanes, mlir_type, select
 
 _AVX2_LANES, _AVX512_LANES = 8, 16
@@ -87,8 +87,7 @@ class CpuMath(MathLibrary):
         """x86's max and min pass on the NaN of one operand only. This adds the other's."""
         if self.has_avx512:
             return select(source.is_nan(), source, result)  # becomes the instruction's mask
-        bits = bits_of(result)
-        return (bits | -source.is_nan().to(bits.dtype)).bitcast(result.dtype)  # all ones is a NaN
+        return nan_where(source.is_nan(), result)
 
     def lookup(self, table: Sequence[float], index: Value) -> Value:
         def in_two_registers(picks: Value) -> Value:

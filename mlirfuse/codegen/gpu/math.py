@@ -1,8 +1,10 @@
 """The math library on NVIDIA GPUs, built on the approximate instructions."""
 
+import math
 from collections.abc import Callable
 
 from torch_mlir import ir
+from torch_mlir.dialects import llvm
 
 from mlirfuse.codegen.gpu.hardware import approximate
 from mlirfuse.codegen.math import coefficients
@@ -11,10 +13,15 @@ from mlirfuse.codegen.math.formats import F32, LN2, LN10, pieces
 from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.math.primitives import bits_of, magnitude, power_of_two
 from mlirfuse.ir.control import fold_loop
-from mlirfuse.ir.values import Value, apply, select
+from mlirfuse.ir.values import Value, apply, constant, from_lanes, mlir_type, select
 
 _FIRST_ARCH_WITH_BF16 = 80  # also the first whose max and min can pass NaN on
-_DENORMAL_LIFT = 2.0**24  # makes any denormal normal, and has an exact square root
+_FIRST_ARCH_WITH_FLOAT8 = 89
+_FLOAT8_PAIRS = {"f8E4M3FN": "e4m3x2", "f8E5M2": "e5m2x2"}
+# Half a step above the largest number. The tie goes to the even side: down, and up to infinity.
+_E4M3_LAST_TIE, _E5M2_LAST_TIE = 464.0, 61440.0
+_LIFT_BITS = 24  # makes any denormal normal, and is even, for the sake of rsqrt
+_DENORMAL_LIFT = 2.0**_LIFT_BITS
 
 
 def _exp(target: MathLibrary, x: Value) -> Value:
@@ -29,7 +36,7 @@ def _exp(target: MathLibrary, x: Value) -> Value:
 
 def _exp2(_: MathLibrary, x: Value) -> Value:
     denormal = x < 1 - F32.bias
-    result = approximate("ex2", select(denormal, x + 24.0, x))
+    result = approximate("ex2", select(denormal, x + _LIFT_BITS, x))
     return select(denormal, result * (1 / _DENORMAL_LIFT), result)
 
 
@@ -52,14 +59,45 @@ def _coarse_log(log_of_two: float) -> Callable[[MathLibrary, Value], Value]:
     return rule
 
 
+def _pack_float8(pair: str, low: Value, high: Value) -> Value:
+    """Two f32 as two i8, saturated."""
+    name = f"llvm.nvvm.ff.to.{pair}.rn"
+    call = llvm.CallIntrinsicOp(mlir_type("i16"), name, [high.raw, low.raw], [], [])
+    return Value(call.operation.result, "i16").bitcast("i8")
+
+
+def _unpack_e4m3(low: Value, high: Value) -> Value:
+    """Two i8 as two f16."""
+    name, packed = "llvm.nvvm.e4m3x2.to.f16x2.rn", from_lanes([low, high]).bitcast("i16")
+    call = llvm.CallIntrinsicOp(mlir_type("f16", 2), name, [packed.raw], [], [])
+    return Value(call.operation.result, "f16", 2)
+
+
+def _by_pairs(convert: Callable[[Value, Value], Value], x: Value) -> Value:
+    pairs = [convert(x[lane], x[min(lane + 1, x.lanes - 1)]) for lane in range(0, x.lanes, 2)]
+    return from_lanes([pairs[lane // 2][lane % 2] for lane in range(x.lanes)])
+
+
 class GpuMath(MathLibrary):
-    """`arch` is the compute capability, such as 90."""
+    """`arch` is the compute capability, such as 90.
+
+    `float8_instructions` converts float8 with the instructions of sm_89 and later, where the
+    architecture has them, instead of with integer arithmetic.
+    """
 
     external_prefix = "__nv_"
 
-    def __init__(self, module_body: ir.Block, arch: int, *, saturate_e4m3: bool = True) -> None:
+    def __init__(
+        self,
+        module_body: ir.Block,
+        arch: int,
+        *,
+        saturate_e4m3: bool = True,
+        float8_instructions: bool = False,
+    ) -> None:
         super().__init__(module_body, saturate_e4m3=saturate_e4m3)
         self.arch = arch
+        self.has_float8 = float8_instructions and arch >= _FIRST_ARCH_WITH_FLOAT8
         self.rules["f32"] |= {"math.exp": _exp, "math.exp2": _exp2, "math.rsqrt": _rsqrt}
         self.coarse_rules["f32"] |= {
             "math.sqrt": lambda _, x: approximate("sqrt", x),
@@ -71,6 +109,27 @@ class GpuMath(MathLibrary):
 
     def converts(self, dtype: str) -> bool:
         return dtype == "f16" or (dtype == "bf16" and self.arch >= _FIRST_ARCH_WITH_BF16)
+
+    def widen(self, stored: Value, dtype: str) -> Value:
+        if self.has_float8 and dtype == "f8E4M3FN":
+            return _by_pairs(_unpack_e4m3, stored).to("f32")
+        return super().widen(stored, dtype)
+
+    def narrow(self, x: Value, dtype: str) -> Value:
+        if not self.has_float8 or dtype not in _FLOAT8_PAIRS:
+            return super().narrow(x, dtype)
+        x = x.to("f32")
+        if dtype == "f8E4M3FN" and not self.saturate_e4m3:
+            x = select(magnitude(x) > _E4M3_LAST_TIE, math.nan, x)
+        bits = _by_pairs(lambda low, high: _pack_float8(_FLOAT8_PAIRS[dtype], low, high), x)
+        if dtype == "f8E5M2":  # infinity is the pattern after the largest number
+            return bits + (magnitude(x) >= _E5M2_LAST_TIE).to("i8")
+        return bits
+
+    def round_to(self, x: Value, dtype: str) -> Value:
+        if self.has_float8 and dtype in _FLOAT8_PAIRS:
+            return self.widen(self.narrow(x, dtype), dtype)
+        return super().round_to(x, dtype)
 
     def maximum(self, a: Value, b: Value) -> Value:
         if self._has_nan_aware_max(a):
@@ -103,8 +162,16 @@ class GpuMath(MathLibrary):
 
     exp2_in_range = coarse_exp2
 
-    def log_of_special(self, x: Value) -> Value:
-        return approximate("lg2", x) if x.dtype == "f32" else super().log_of_special(x)
+    def split_exponent(self, x: Value) -> tuple[Value, Value]:
+        """The exponent is lg2's result rounded, which brings the special cases with it."""
+        if x.dtype != "f32":
+            return super().split_exponent(x)
+        denormal = x < F32.smallest_normal
+        normal = select(denormal, x * _DENORMAL_LIFT, x)
+        rounded = approximate("lg2", normal) + (0.5 - math.log2(1.5)) + F32.rounder
+        mantissa = (bits_of(normal) - (bits_of(rounded) << F32.mantissa_bits)).bitcast("f32")
+        lift = select(denormal, constant(F32.rounder + _LIFT_BITS, "f32"), F32.rounder)
+        return self.at_most(mantissa, 2.0), rounded - lift  # the limit is for infinity
 
     def seldom(self, function: Callable[[Value], Value], x: Value) -> Value:
         """One copy of the code, in a loop. The lanes rotate, since registers can't be indexed."""

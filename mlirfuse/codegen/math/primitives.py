@@ -26,6 +26,12 @@ def power_of_two(biased_exponent: Value, dtype: str) -> Value:
     return (biased_exponent << FORMATS[dtype].mantissa_bits).bitcast(dtype)
 
 
+def nan_where(condition: Value, x: Value) -> Value:
+    """Cheaper than a select where masks are vectors: all ones is a NaN."""
+    bits = bits_of(x)
+    return (bits | -condition.to(bits.dtype)).bitcast(x.dtype)
+
+
 class Primitives:
     """The portable form of each step."""
 
@@ -108,10 +114,6 @@ class Primitives:
         # Through i32, since few processors convert vectors of i64.
         high_word = offset.shift_in_zeros(32).to("i32") if form.width == 64 else offset
         exponent = (high_word >> (31 - form.exponent_bits)).to(x.dtype)
-        exponent = select(denormal, exponent - form.mantissa_bits, exponent)
-        ordinary = (x > 0.0) & (x < math.inf)
-        return mantissa.bitcast(x.dtype), select(ordinary, exponent, self.log_of_special(normal))
-
-    def log_of_special(self, x: Value) -> Value:
-        """log(x) where x is zero, negative, infinite or NaN, and not denormal."""
-        return select(x.eq(0.0), -math.inf, select(x < 0.0, math.nan, x))
+        exponent = exponent - select(denormal, constant(form.mantissa_bits, x.dtype), 0.0)
+        exponent = select(x.eq(0.0), -math.inf, select(x < math.inf, exponent, x))
+        return mantissa.bitcast(x.dtype), nan_where(x < 0.0, exponent)
