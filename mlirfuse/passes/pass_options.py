@@ -4,7 +4,6 @@ import dataclasses
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 
 from mlirfuse.errors import OptionError
 from mlirfuse.passes.base import Pass
@@ -43,12 +42,11 @@ class PassOption:
         return value
 
 
-@cache
 def options_of(kind: type[Pass]) -> dict[str, PassOption]:
     """The options of a pass by key. A field of type `int | None` counts as an `int`."""
     hints = typing.get_type_hints(kind)
     options = {}
-    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+    for field in dataclasses.fields(typing.cast(typing.Any, kind)):
         hint = hints[field.name]
         key = field.name.replace("_", "-")
         options[key] = PassOption(key, (typing.get_args(hint) or (hint,))[0], field.default)

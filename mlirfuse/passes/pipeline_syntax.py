@@ -6,7 +6,7 @@ option   := key ["=" value]
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mlirfuse.errors import OptionError
 
@@ -45,7 +45,7 @@ class Use:
 
     name: str
     options: tuple[tuple[str, str | None], ...]
-    position: Position
+    position: Position = field(compare=False)
 
     def __str__(self) -> str:
         options = " ".join(key if text is None else f"{key}={text}" for key, text in self.options)
