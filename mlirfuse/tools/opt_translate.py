@@ -1,0 +1,42 @@
+"""Takes a lowered module on to LLVM IR, PTX or assembly, for the target that it names."""
+
+from torch_mlir import ir
+
+from mlirfuse.codegen import machine_code
+from mlirfuse.errors import LocatedError
+from mlirfuse.targets import GpuTarget, parse_target
+
+_TARGET = "fuse.target"
+
+
+def translate(module: ir.Module, form: str) -> str:
+    """`form` is "llvm", "ptx" or "asm". A GPU's assembly is PTX, one text for each gpu.module."""
+    gpu_modules = [op.operation for op in module.body if op.operation.name == "gpu.module"]
+    units = [machine_code.llvm_ir(unit) for unit in map(_alone, gpu_modules)]
+    units = units or [machine_code.llvm_ir(module)]
+    if form == "llvm":
+        return "\n".join(units)
+    location = module.operation.location
+    target = parse_target(_target_text(module))
+    if isinstance(target, GpuTarget):
+        if not gpu_modules:
+            raise LocatedError("the target is a GPU, but the module has no gpu.module", location)
+        return "\n".join(machine_code.ptx(unit, target.arch_name) for unit in units)
+    if gpu_modules or form == "ptx":
+        raise LocatedError(f'PTX needs a GPU target on the module: {_TARGET} = "sm_90"', location)
+    return machine_code.cpu_assembly(units[0], target.cpu, target.llvm_features)
+
+
+def _alone(gpu_module: ir.Operation) -> ir.Module:
+    module = ir.Module.create()
+    gpu_module.clone(ir.InsertionPoint(module.body))
+    return module
+
+
+def _target_text(module: ir.Module) -> str:
+    attributes = module.operation.attributes
+    if _TARGET not in attributes:
+        return "cpu"
+    if not isinstance(attributes[_TARGET], ir.StringAttr):
+        raise LocatedError(f"{_TARGET} must be a string", module.operation.location)
+    return str(attributes[_TARGET].value)
