@@ -65,8 +65,8 @@ irdl.dialect @fuse {
   // Ends a combiner with its new state.
   irdl.operation @yield {
     %values = irdl.any
-    %index = irdl.any
-    irdl.operands(values: variadic %values, index: %index)
+    %last = irdl.any  // apart from the others, so that an index can follow a value
+    irdl.operands(values: variadic %values, last: %last)
   }
 
   // Deals the elements along `dimensions` into `parts` chunks of one length, filling up with

@@ -19,3 +19,7 @@ class LocatedError(CompileError):
     def __init__(self, message: str, location: object) -> None:
         super().__init__(message)
         self.location = str(location)
+
+
+class FallbackWarning(UserWarning):
+    """A region could not be compiled, and runs eagerly."""

@@ -30,7 +30,9 @@ def fold_loop(
 ) -> list[Value]:
     """`for i in range(start, stop, step): state = body(i, state)`; gives the last state."""
     bounds = [as_value(bound, index_type) for bound in (start, stop, step)]
-    op = ir.Operation.create("scf.for", _types(state), [v.raw for v in (*bounds, *state)], regions=1)
+    op = ir.Operation.create(
+        "scf.for", _types(state), [v.raw for v in (*bounds, *state)], regions=1
+    )
     block = op.regions[0].blocks.append(*_types([bounds[0], *state]))
     index, *carried = _rewrapped([bounds[0], *state], list(block.arguments))
     with ir.InsertionPoint(block):
@@ -39,7 +41,9 @@ def fold_loop(
 
 
 @contextmanager
-def loop(start: Operand, stop: Operand, step: Operand = 1, index_type: str = "i64") -> Iterator[Value]:
+def loop(
+    start: Operand, stop: Operand, step: Operand = 1, index_type: str = "i64"
+) -> Iterator[Value]:
     """`with loop(start, stop, step) as i:` for a body that carries no state."""
     bounds = [as_value(bound, index_type).raw for bound in (start, stop, step)]
     op = ir.Operation.create("scf.for", [], bounds, regions=1)

@@ -3,7 +3,15 @@
 from torch_mlir import ir
 
 from mlirfuse.dtypes import size_of
-from mlirfuse.ir.values import Operand, Value, as_value, build, constant, mlir_type, number_attribute
+from mlirfuse.ir.values import (
+    Operand,
+    Value,
+    as_value,
+    build,
+    constant,
+    mlir_type,
+    number_attribute,
+)
 
 _DYNAMIC_INDEX = -(1 << 31)  # how llvm.getelementptr marks an index that is an operand
 
@@ -24,7 +32,9 @@ def advance(pointer: Value, offset: Operand, dtype: str) -> Value:
 
 def _access(dtype: str, alignment: int, flags: tuple[str, ...]) -> dict[str, ir.Attribute]:
     attributes = {flag: ir.UnitAttr.get() for flag in flags}
-    return attributes | {"alignment": number_attribute(alignment or size_of(dtype), "i64")}
+    return attributes | {
+        "alignment": number_attribute(alignment or (8 if dtype == "ptr" else size_of(dtype)), "i64")
+    }
 
 
 def load(pointer: Value, dtype: str, lanes: int = 1, alignment: int = 0, *flags: str) -> Value:
@@ -46,7 +56,9 @@ def masked_load(pointer: Value, dtype: str, mask: Value) -> Value:
 
 def masked_store(value: Value, pointer: Value, mask: Value) -> None:
     attributes = {"alignment": number_attribute(size_of(value.dtype), "i32")}
-    ir.Operation.create("llvm.intr.masked.store", [], [value.raw, pointer.raw, mask.raw], attributes)
+    ir.Operation.create(
+        "llvm.intr.masked.store", [], [value.raw, pointer.raw, mask.raw], attributes
+    )
 
 
 def stack_array(dtype: str, count: int, alignment: int = 64) -> Value:

@@ -1,0 +1,64 @@
+"""A view of a host function: the buffers that it allocates and the kernels that it calls."""
+
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from mlirfuse.ir.affine import read_map
+from mlirfuse.ir.functions import SHAPE, STRIDES, Function, functions_in
+from mlirfuse.sizes import Expr
+
+HOST = "fuse.host"
+REFUSALS = "fuse.refusals"
+SAVED_BYTES = "fuse.saved_bytes"  # of a kernel: the traffic that fusion spared it
+
+
+@dataclass(frozen=True)
+class Allocation:
+    value: int
+    dtype: str
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """`symbols` are the host's symbols, and `values` the parameters and buffers, by number."""
+
+    kernel: str
+    symbols: tuple[int, ...]
+    values: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class HostProgram:
+    """Values are numbered: the arguments after the symbols, then the allocations."""
+
+    symbol_count: int
+    argument_count: int
+    steps: tuple[Allocation | Call, ...]
+    results: tuple[int, ...]
+    refusals: tuple[str, ...]
+
+
+def host_of(module: ir.Module) -> Function:
+    return next(function for function in functions_in(module) if HOST in function.op.attributes)
+
+
+def read_host(function: Function) -> HostProgram:
+    numbers = {value: number for number, (value, _) in enumerate(function.arguments)}
+    argument_count = len(numbers)
+    steps: list[Allocation | Call] = []
+    for op in function.block.operations:
+        if op.operation.name == "memref.alloc":
+            numbers[op.result] = len(numbers)
+            shape, strides = (tuple(read_map(op.attributes[name])) for name in (SHAPE, STRIDES))
+            dtype = str(op.result.type.element_type)
+            steps.append(Allocation(numbers[op.result], dtype, shape, strides))
+        elif op.operation.name == "func.call":
+            symbols = tuple(o.arg_number for o in op.operands if o not in numbers)
+            values = tuple(numbers[o] for o in op.operands if o in numbers)
+            steps.append(Call(op.attributes["callee"].value, symbols, values))
+    results = tuple(numbers[value] for value, _ in function.results)
+    refusals = tuple(function.strings(REFUSALS))
+    return HostProgram(len(function.symbols), argument_count, tuple(steps), results, refusals)

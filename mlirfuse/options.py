@@ -1,0 +1,92 @@
+"""The options of a compilation."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from mlirfuse.errors import OptionError
+
+MODES: dict[str, dict[str, bool]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"autotune": True, "cuda_graphs": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+}
+
+
+def _option(default: object, kinds: type | tuple[type, ...], text: str) -> Any:
+    return field(default=default, metadata={"kinds": kinds, "help": text})
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = _option(
+        False, bool, "Raise if a region fails to compile, instead of running it eagerly."
+    )
+    check: bool = _option(
+        False,
+        bool,
+        "Compare each region with eager as it runs, and raise at the first that differs.",
+    )
+    hints: Mapping[str, Mapping[int, int]] | None = _option(
+        None,
+        Mapping,
+        "Argument name to axis to size: plan for these sizes, and compile for them ahead of time.",
+    )
+    plans: Mapping[str, str] | None = _option(
+        None, Mapping, "Kernel name to plan: pins those kernels' plans. Names may be glob patterns."
+    )
+    eager_random: bool = _option(
+        False, bool, "Leave dropout and rand to ATen, so that they draw eager's own numbers."
+    )
+    dump_dir: str | os.PathLike[str] | None = _option(
+        None,
+        (str, os.PathLike),
+        "Write every stage of each graph to this folder. The default is `MLIRFUSE_DUMP_DIR`.",
+    )
+    autotune: bool = _option(
+        False, bool, "Time a few plans for each kernel and keep the fastest. Set by `max-autotune`."
+    )
+    cuda_graphs: bool = _option(
+        False, bool, "Replay each graph as a CUDA graph. Set by `reduce-overhead`."
+    )
+
+    @staticmethod
+    def of(mode: str | None, given: Mapping[str, Any] | None) -> "Options":
+        """Raises `OptionError` on anything unknown or ill-typed."""
+        if (mode or "default") not in MODES:
+            raise OptionError(f"unknown mode {mode!r}: the modes are {', '.join(MODES)}")
+        known = {option.name: option for option in fields(Options)}
+        for name, value in (given or {}).items():
+            if name not in known:
+                close = difflib.get_close_matches(str(name), known, n=1)
+                advice = f"did you mean '{close[0]}'? " if close else ""
+                raise OptionError(
+                    f"unknown option {name!r}: {advice}the options are {', '.join(known)}"
+                )
+            if value is not known[name].default and not isinstance(
+                value, known[name].metadata["kinds"]
+            ):
+                raise OptionError(
+                    f"the option '{name}' cannot be {value!r}. {known[name].metadata['help']}"
+                )
+        settings: dict[str, Any] = {**MODES[mode or "default"], **(given or {})}
+        options = Options(**settings)
+        options._check_hints()
+        return replace(
+            options, dump_dir=options.dump_dir or os.environ.get("MLIRFUSE_DUMP_DIR") or None
+        )
+
+    def _check_hints(self) -> None:
+        for name, sizes in (self.hints or {}).items():
+            pairs = sizes.items() if isinstance(sizes, Mapping) else [(None, None)]
+            if not all(
+                type(axis) is int and type(size) is int and 0 < size < 1 << 62
+                for axis, size in pairs
+            ):
+                example = f"{{{name!r}: {{0: 4096}}}}"
+                raise OptionError(
+                    f"hints give a positive size for an axis, as in {example}, not {sizes!r}"
+                )

@@ -1,0 +1,65 @@
+"""What the compiler did to a graph, as plain data for reports and dumps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The text after one step. `suffix` is the file type: py, mlir, ll, ptx or s."""
+
+    name: str
+    text: str
+    suffix: str = "mlir"
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class KernelRecord:
+    """One variant of a kernel. The byte counts are for the sizes that it was first chosen for."""
+
+    name: str
+    ops: tuple[str, ...]
+    plan: str
+    reason: str
+    extents: tuple[int, ...]
+    lines: tuple[tuple[str, int], ...]
+    bytes_moved: int
+    bytes_saved: int
+    stages: tuple[Stage, ...]
+
+    @property
+    def asm(self) -> str:
+        return self.stages[-1].text
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An operator that runs as an ATen call. `node` is its name in the FX graph."""
+
+    op: str
+    reason: str
+    node: str
+
+
+@dataclass
+class RegionRecord:
+    """`uses` has the FX nodes of each place where the region runs, as equal ones compile once."""
+
+    name: str
+    uses: list[tuple[str, ...]] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+    kernels: list[KernelRecord] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+
+@dataclass
+class GraphRecord:
+    """Kernels join later, as calls need them. `changed` is called after each addition."""
+
+    name: str
+    inputs_of: dict[str, tuple[str, ...]] = field(default_factory=dict)  # for each FX node
+    stages: list[Stage] = field(default_factory=list)
+    regions: list[RegionRecord] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    changed: Callable[["GraphRecord"], None] = lambda _: None
