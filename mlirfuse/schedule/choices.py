@@ -1,0 +1,61 @@
+"""The one entry to planning: a kernel's sizes in, the variant that serves them out."""
+
+from dataclasses import dataclass, field, replace
+
+from mlirfuse.errors import OptionError
+from mlirfuse.schedule import cpu, gpu
+from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.gpu_grid import grid_of
+from mlirfuse.schedule.legality import objection
+from mlirfuse.schedule.plan import Choice, Plan
+from mlirfuse.schedule.size_class import SizeClass, any_size, cpu_size_class, gpu_size_class
+from mlirfuse.schedule.transforms import format_plan
+from mlirfuse.targets import GpuTarget, Target
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that code generation knows of the sizes. Equal variants share their code."""
+
+    plan: Plan
+    size_class: SizeClass
+    reason: str = field(compare=False)
+
+
+def choose_variant(sizes: Sizes, target: Target, pinned: Plan | None = None) -> Variant:
+    """Raises `OptionError` if the pinned plan is illegal at these sizes."""
+    if pinned is not None:
+        if reason := objection(pinned, sizes, target):
+            raise OptionError(f"the plan '{format_plan(pinned)}' is illegal: {reason}")
+        return _variant(Choice(pinned, "pinned"), sizes, target)
+    on_gpu = isinstance(target, GpuTarget)
+    choice = (
+        gpu.choose(sizes, target) if isinstance(target, GpuTarget) else cpu.choose(sizes, target)
+    )
+    # Many accumulators can need more shared memory than the preferred occupancy leaves.
+    for plan in (choice.plan, replace(choice.plan, blocks=1))[: 1 + on_gpu]:
+        if (reason := objection(plan, sizes, target)) is None:
+            return _variant(Choice(plan, choice.reason), sizes, target)
+    return general_variant(sizes, target, f"the preferred plan is illegal: {reason}")
+
+
+def general_variant(sizes: Sizes, target: Target, reason: str) -> Variant:
+    """The variant that serves every size."""
+    plan = (
+        gpu.general_plan(sizes)
+        if isinstance(target, GpuTarget)
+        else cpu.general_plan(sizes, target)
+    )
+    return Variant(plan, any_size(sizes), reason)
+
+
+def _variant(choice: Choice, sizes: Sizes, target: Target) -> Variant:
+    classify = gpu_size_class if isinstance(target, GpuTarget) else cpu_size_class
+    return Variant(choice.plan, classify(choice.plan, sizes), choice.reason)
+
+
+def parts_of(variant: Variant, sizes: Sizes, target: Target) -> int:
+    """Into how many parts each row is dealt."""
+    if isinstance(target, GpuTarget):
+        return grid_of(variant.plan, variant.size_class, sizes, target).parts
+    return cpu.division_of(variant.plan, sizes, target).parts

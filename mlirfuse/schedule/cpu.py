@@ -1,0 +1,172 @@
+"""Chooses a CPU plan, and how its work is dealt out at particular sizes."""
+
+from dataclasses import dataclass, replace
+
+from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.plan import (
+    Choice,
+    Keep,
+    Plan,
+    ceil_div,
+    power_of_two_above,
+    power_of_two_below,
+)
+from mlirfuse.targets import CpuTarget
+
+# Elements of a row that are swept with one set of accumulators, and the blocks of one level that
+# the next level adds up. Short chains are what keeps long sums accurate.
+SEGMENT = 2048
+BLOCKS_PER_LEVEL = 32
+# The longest row whose costly values are kept on the stack: 128 KB each.
+LONGEST_CACHED_ROW = 1 << 15
+# The accumulators for this many columns stay in the first-level cache.
+WIDEST_COLUMN_TILE = 1024
+# Narrower strips of a matrix defeat the prefetchers.
+NARROWEST_COLUMN_TILE = 128
+ROWS_AT_ONCE = 8  # streams that the prefetchers follow with ease
+# Waking the pool takes a few microseconds, which is about this many simple operations.
+WORK_PER_THREAD = 1 << 16
+SMALLEST_PART = 1 << 14  # elements
+# Several pieces of work for each core even out a number of threads that doesn't divide them.
+PIECES_PER_CORE = 8
+# Totals across rows are kept for groups of at least this many rows, to bound their memory.
+FEWEST_ROWS_PER_TOTAL = 32
+MOST_ROWS_PER_TOTAL = 256  # and of at most this many, for accuracy
+# Beyond this many ops, one vector's arithmetic already fills the pipelines.
+LONG_BODY = 48
+
+
+@dataclass(frozen=True)
+class Division:
+    """Row tiles are dealt into `row_groups`, and each row into `parts`."""
+
+    row_tiles: int
+    row_groups: int
+    parts: int
+    most_threads: int
+
+
+def choose(sizes: Sizes, target: CpuTarget) -> Choice:
+    facts = sizes.facts
+    vector = target.vector_bytes // facts.widest
+    if not sizes.reduced:
+        choice = _pointwise(sizes, vector)
+    elif sizes.rows_are_contiguous and not _has_short_rows(sizes, vector):
+        choice = _rows(sizes, vector, target)
+    else:
+        choice = _columns(sizes, vector, target)
+    plan = choice.plan
+    tiles, length = _row_tiles(plan, sizes), sizes.count(plan.swept)
+    fits_cache = sizes.points // max(1, tiles) * sizes.bytes_read_per_point <= target.cache
+    keeps_to_one_core = facts.scans or (facts.sweeps > 1 and fits_cache)
+    few = tiles < target.cores * (1 if keeps_to_one_core else PIECES_PER_CORE)
+    long = sizes.points >= 2 * SMALLEST_PART * max(1, tiles) and length > 2 * plan.unroll
+    if few and long and _may_split(sizes) and target.cores > 1:
+        keep = Keep.NOWHERE
+        plan = replace(plan, split=True, keep=keep, online=facts.online_sweeps < facts.sweeps)
+        return Choice(plan, f"{choice.reason}; they are few, so threads share each")
+    return choice
+
+
+def _may_split(sizes: Sizes) -> bool:
+    facts = sizes.facts
+    return not (facts.partials or facts.nested_scans or (facts.scans and facts.reductions))
+
+
+def general_plan(sizes: Sizes, target: CpuTarget) -> Plan:
+    """A plan that is legal at every size."""
+    rows, swept = (
+        (sizes.kept, sizes.reduced) if sizes.reduced else (sizes.kept[:-1], sizes.kept[-1:])
+    )
+    vector = target.vector_bytes // sizes.facts.widest if swept else 1
+    return Plan(rows, swept, vector=vector, unroll=2, levels=3, split=_may_split(sizes))
+
+
+def _has_short_rows(sizes: Sizes, vector: int) -> bool:
+    """Whether adding up a vector's lanes would cost more than the row itself."""
+    if not sizes.kept or sizes.facts.partials:
+        return False
+    many = sizes.extents[sizes.kept[-1]] >= vector
+    writes_rows = any(walk.facts.writes and walk.is_full for walk in sizes.walks)
+    return many and sizes.count(sizes.reduced) <= vector // (4 if writes_rows else 2)
+
+
+def _unroll(sizes: Sizes, vector: int) -> int:
+    most = 4 if sizes.facts.ops <= LONG_BODY else 2
+    return min(most, power_of_two_below(sizes.extents[-1] // vector))
+
+
+def _levels(chain: int) -> int:
+    levels = 1
+    while chain > BLOCKS_PER_LEVEL ** (levels - 1) and levels < 4:
+        levels += 1
+    return levels
+
+
+def _pointwise(sizes: Sizes, vector: int) -> Choice:
+    axes, crossing = sizes.kept, sizes.crossing_axis
+    if not axes:
+        return Choice(Plan(), "one element")
+    if crossing is not None and sizes.extents[-1] >= vector:
+        depth = min(vector, power_of_two_below(sizes.extents[crossing]))
+        rows = tuple(number for number in axes if number != crossing)
+        plan = Plan(
+            rows, (crossing,), True, vector, depth, True, NARROWEST_COLUMN_TILE // 2 // vector
+        )
+        return Choice(
+            plan, "operands lie in opposite layouts, so tiles are transposed in registers"
+        )
+    unroll = min(2, _unroll(sizes, vector))
+    return Choice(Plan(axes[:-1], axes[-1:], False, vector, unroll), "pointwise along rows")
+
+
+def _rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
+    facts, length = sizes.facts, sizes.count(sizes.reduced)
+    segments = sizes.count(sizes.reduced[:-1]) * ceil_div(sizes.extents[-1], SEGMENT)
+    levels = max(2, _levels(segments))
+    plan = Plan(sizes.kept, sizes.reduced, False, vector, _unroll(sizes, vector), levels=levels)
+    if facts.online_sweeps < facts.sweeps and length * sizes.bytes_read_per_point > target.cache:
+        unroll = ROWS_AT_ONCE if sizes.extents[-1] >= 4 * ROWS_AT_ONCE * vector else plan.unroll
+        return Choice(replace(plan, online=True, unroll=unroll), "rows overflow the cache")
+    if facts.costly_repeats and length <= LONGEST_CACHED_ROW:
+        return Choice(replace(plan, keep=Keep.CACHE), "rows and their costly values stay in cache")
+    return Choice(plan, "a thread sweeps whole rows")
+
+
+def _columns(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
+    facts, length = sizes.facts, sizes.count(sizes.reduced)
+    width = min(WIDEST_COLUMN_TILE, max(vector, power_of_two_above(sizes.extents[sizes.kept[-1]])))
+    fitting = power_of_two_below(target.cache // 2 // max(1, length * sizes.bytes_read_per_point))
+    in_cache = fitting >= min(width, NARROWEST_COLUMN_TILE)
+    if facts.sweeps > 1 and in_cache:
+        width = min(width, max(vector, fitting))
+    online = facts.online_sweeps < facts.sweeps and not in_cache
+    most = ROWS_AT_ONCE if facts.ops <= LONG_BODY else ROWS_AT_ONCE // 2
+    depth = min(most, vector, power_of_two_below(sizes.extents[-1]))
+    plan = Plan(
+        sizes.kept, sizes.reduced, True, vector, depth, sizes.rows_are_contiguous, width // vector
+    )
+    plan = replace(plan, online=online, levels=_levels(ceil_div(length, depth * BLOCKS_PER_LEVEL)))
+    return Choice(plan, f"vectors lie across the rows, in tiles of {width}")
+
+
+def _row_tiles(plan: Plan, sizes: Sizes) -> int:
+    if not plan.across:
+        return sizes.count(plan.rows)
+    width = sizes.extents[plan.rows[-1]]
+    return sizes.count(plan.rows[:-1]) * ceil_div(width, plan.slots * plan.vector)
+
+
+def division_of(plan: Plan, sizes: Sizes, target: CpuTarget) -> Division:
+    tiles, pieces = _row_tiles(plan, sizes), PIECES_PER_CORE * target.cores
+    parts, groups = 1, tiles
+    if plan.split:
+        largest = min(sizes.points // max(1, tiles) // SMALLEST_PART, sizes.count(plan.swept) // 32)
+        parts = min(
+            power_of_two_above(ceil_div(pieces, max(1, tiles))), power_of_two_below(largest)
+        )
+    if sizes.facts.partials:
+        most = tiles // FEWEST_ROWS_PER_TOTAL if sizes.facts.column_totals else tiles
+        groups = max(1, min(pieces, max(most, min(tiles, 2))), tiles // MOST_ROWS_PER_TOTAL)
+    work = sizes.points * (1 + sizes.facts.ops // 8)
+    return Division(tiles, groups, parts, max(1, min(groups * parts, work // WORK_PER_THREAD)))

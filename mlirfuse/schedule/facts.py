@@ -1,0 +1,158 @@
+"""What planning knows of a kernel: its shape in symbols, and the same at particular sizes."""
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from mlirfuse.sizes import Atom, Expr, Kind, axes_of, dense_strides, expr, offset_of
+
+# Leaves room for the last tile of the largest grid to overshoot.
+LARGEST_32_BIT_INDEX = (1 << 31) - (1 << 26)
+
+
+@dataclass(frozen=True)
+class AccessFacts:
+    """A load, a store, or with no buffer, a stream of random numbers."""
+
+    buffer: int | None
+    itemsize: int
+    offset: Expr
+    writes: bool
+    gathered: frozenset[int]  # the axes along which an index from memory changes
+    conditional: bool  # has guards, or an index from memory
+    sweeps: int  # how many sweeps use it
+
+
+@dataclass(frozen=True)
+class KernelFacts:
+    axes: tuple[Atom, ...]
+    kept: int
+    accesses: tuple[AccessFacts, ...]
+    index_values: tuple[Expr, ...]  # everything that index arithmetic has to hold
+    sweeps: int = 1
+    online_sweeps: int = 1  # the sweeps that are left after fuse-online
+    reductions: int = 1
+    state_bytes: int = 4  # of the largest set of accumulators that one sweep may carry
+    scans: int = 0
+    nested_scans: bool = False  # one scan needs another's values
+    column_totals: int = 0  # reductions across rows that keep the columns
+    partials: int = 0  # all reductions across rows
+    costly_repeats: int = 0  # values that a later sweep would compute a second time
+    ops: int = 0
+    widest: int = 4  # the bytes of the widest value that is computed for each element
+
+    def at(self, symbols: Sequence[int], misaligned: Container[int] = ()) -> "Sizes":
+        """`misaligned` are the buffers whose address is no multiple of 16."""
+        accesses = tuple(self._walk(access, symbols, misaligned) for access in self.accesses)
+        largest = max((_magnitude(value, symbols) for value in self.index_values), default=0)
+        extents = tuple(atom.bound.evaluate(symbols) for atom in self.axes)
+        narrow = max(largest, 2 * math.prod(extents)) <= LARGEST_32_BIT_INDEX
+        return Sizes(self, extents, accesses, 32 if narrow else 64)
+
+    def _walk(
+        self, access: AccessFacts, symbols: Sequence[int], misaligned: Container[int]
+    ) -> "Walk":
+        steps = [
+            None if a.number in access.gathered else access.offset.stride(a) for a in self.axes
+        ]
+        strides = tuple(None if step is None else step.evaluate(symbols) for step in steps)
+        linear = {
+            atom for atom, stride in zip(self.axes, strides, strict=True) if stride is not None
+        }
+        start, jumps = 0, []
+        for monomial, factor in access.offset.terms:
+            scale = factor * math.prod(symbols[a.number] for a in monomial if a.kind is Kind.SYMBOL)
+            if all(atom.kind is Kind.SYMBOL for atom in monomial):
+                start += scale
+            elif linear.isdisjoint(monomial):
+                jumps.append(scale)
+        return Walk(access, strides, start, math.gcd(*jumps), access.buffer not in misaligned)
+
+
+def _magnitude(value: Expr, symbols: Sequence[int]) -> int:
+    return sum(abs(term.evaluate(symbols, lambda a: a.bound.evaluate(symbols))) for term in value)
+
+
+@dataclass(frozen=True)
+class Walk:
+    """An access at particular sizes: `start`, a stride for each axis, and any multiple of `jump`."""
+
+    facts: AccessFacts
+    strides: tuple[int | None, ...]  # None where the step varies
+    start: int
+    jump: int
+    base_aligned: bool
+
+    @property
+    def is_full(self) -> bool:
+        """Whether each point of the kernel touches an element of its own."""
+        return self.facts.buffer is not None and 0 not in self.strides
+
+
+@dataclass(frozen=True)
+class Sizes:
+    facts: KernelFacts
+    extents: tuple[int, ...]
+    walks: tuple[Walk, ...]
+    index_bits: int
+
+    @property
+    def kept(self) -> tuple[int, ...]:
+        return tuple(range(self.facts.kept))
+
+    @property
+    def reduced(self) -> tuple[int, ...]:
+        return tuple(range(self.facts.kept, len(self.extents)))
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.extents)
+
+    def count(self, axes: Sequence[int]) -> int:
+        return math.prod(self.extents[number] for number in axes)
+
+    def traffic(self, walk: Walk) -> int:
+        moving = [number for number, stride in enumerate(walk.strides) if stride != 0]
+        return self.count(moving) * walk.facts.itemsize
+
+    @property
+    def streams(self) -> list[Walk]:
+        """The accesses that make up the kernel's traffic."""
+        largest = max(self.traffic(walk) // walk.facts.itemsize for walk in self.walks)
+        return [w for w in self.walks if 4 * self.traffic(w) >= largest * w.facts.itemsize]
+
+    @property
+    def bytes_read_per_point(self) -> int:
+        return sum(w.facts.itemsize for w in self.walks if w.is_full and not w.facts.writes)
+
+    def contiguous_traffic(self, number: int) -> int:
+        return sum(self.traffic(walk) for walk in self.walks if walk.strides[number] == 1)
+
+    @property
+    def rows_are_contiguous(self) -> bool:
+        """Whether memory runs along the reduced axes rather than across them."""
+        if not self.kept or self.facts.column_totals:
+            return True
+        if all(walk.strides[self.reduced[-1]] == 0 for walk in self.walks):
+            return True
+        return self.contiguous_traffic(self.reduced[-1]) >= self.contiguous_traffic(self.kept[-1])
+
+    @property
+    def crossing_axis(self) -> int | None:
+        """An axis other than the last along which a large operand is contiguous."""
+        for walk in self.streams:
+            if not walk.facts.writes and 1 in walk.strides[:-1] and walk.strides[-1] not in (0, 1):
+                return walk.strides.index(1)
+        return None
+
+
+def plain_reduction(extents: Sequence[int], dimensions: Sequence[int]) -> Sizes:
+    """A lone reduction of a dense f32 tensor."""
+    order = [d for d in range(len(extents)) if d not in dimensions] + list(dimensions)
+    axes, kept = tuple(axes_of([expr(extents[d]) for d in order])), len(order) - len(dimensions)
+    strides = dense_strides([expr(extent) for extent in extents])
+    offset = offset_of([atom.expr for atom in axes], [strides[d] for d in order])
+    load = AccessFacts(
+        0, 4, offset, writes=False, gathered=frozenset(), conditional=False, sweeps=1
+    )
+    return KernelFacts(axes, kept, (load,), (offset,)).at([])

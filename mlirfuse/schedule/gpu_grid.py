@@ -1,0 +1,151 @@
+"""The launch of a GPU plan at particular sizes: blocks, parts and shared memory."""
+
+import math
+from dataclasses import dataclass
+
+from mlirfuse.schedule.facts import AccessFacts, KernelFacts, Sizes
+from mlirfuse.schedule.plan import WARP, Keep, Plan, ceil_div
+from mlirfuse.schedule.size_class import Edges, SizeClass
+from mlirfuse.sizes import Kind
+from mlirfuse.targets import GpuTarget
+
+SHARED_RESERVED_PER_BLOCK = 1024  # the driver's
+SMALLEST_ASYNC_COPY = 4
+PRIVATE_SCRATCH = 512
+# A part sweeps at least this many tiles, so that combining stays a small share of its time.
+FEWEST_TILES_PER_PART = 2
+# When rows alone fill much of a wave, this many waves of smaller blocks even out the last one.
+WAVES = 4
+# Totals across rows may take this share of the input, or `SMALL_WORKSPACE` bytes if that is more.
+WORKSPACE_SHARE = 0.09
+SMALL_WORKSPACE = 1 << 19
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Block `b` works on part `b % parts` of the row tiles `b // parts + k * row_groups`."""
+
+    row_tiles: int
+    row_groups: int
+    parts: int
+    stash_bytes: int
+    counts: tuple[int, ...]  # of steps along each axis
+
+    @property
+    def blocks(self) -> int:
+        return self.row_groups * self.parts
+
+
+def waits_for_grid(plan: Plan, facts: KernelFacts) -> bool:
+    """Whether the blocks of a row wait for each other, and so must all be resident."""
+    sweeps = facts.online_sweeps if plan.online else facts.sweeps
+    shared_result = sweeps > 1 or bool(facts.partials)
+    return plan.split and bool(facts.reductions) and shared_result
+
+
+def loops_over_rows(plan: Plan, facts: KernelFacts) -> bool:
+    return bool(facts.column_totals) or waits_for_grid(plan, facts)
+
+
+def stashed(plan: Plan, facts: KernelFacts, size_class: SizeClass) -> list[int]:
+    """The accesses that wait in shared memory."""
+
+    def fits(access: AccessFacts, alignment: int) -> bool:
+        full = len(access.offset.of_kind(Kind.AXIS)) == len(facts.axes)
+        wide = alignment == plan.vector and alignment * access.itemsize >= SMALLEST_ASYNC_COPY
+        plain = access.buffer is not None and not access.writes and not access.conditional
+        return plain and full and wide and access.sweeps > 1
+
+    pairs = enumerate(zip(facts.accesses, size_class.alignments, strict=True))
+    return [number for number, pair in pairs if fits(*pair)] if plan.keep is Keep.SHARED else []
+
+
+def step_counts(plan: Plan, sizes: Sizes, edges: Edges) -> tuple[int, ...]:
+    counts = list(sizes.extents)
+    if (axis := plan.vector_axis) is not None and counts[axis]:
+        overhang = plan.vector - 1 if edges is Edges.SHIFTED else 0
+        counts[axis] = ceil_div(counts[axis] + overhang, plan.vector)
+    if plan.transposed:
+        counts[plan.swept[-1]] //= plan.unroll
+    return tuple(counts)
+
+
+def tiles_per_row(plan: Plan, counts: tuple[int, ...]) -> int:
+    steps = _product(counts, plan.swept)
+    return ceil_div(steps, plan.lanes * (1 if plan.transposed else plan.unroll))
+
+
+def _product(counts: tuple[int, ...], axes: tuple[int, ...]) -> int:
+    return math.prod(counts[number] for number in axes)
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """A block's shared memory for combining, in bytes. The stash follows it."""
+
+    exchange: int  # where the blocks of a cluster leave their states
+    private: int  # pieces that are used once, and so need no barrier before they are written
+    reused: int
+
+    @property
+    def total(self) -> int:
+        return self.exchange + self.private + self.reused
+
+
+def scratch_of(plan: Plan, facts: KernelFacts) -> Scratch:
+    if not facts.reductions and not facts.scans:
+        return Scratch(0, 0, 0)
+    columns = plan.slots * (plan.vector if plan.across else 1)
+    entries = columns * plan.lanes if plan.across and plan.lanes > 1 else WARP
+    states = entries * facts.state_bytes * (plan.unroll if facts.scans else 1)
+    totals = plan.threads * plan.vector * 8 if facts.column_totals and plan.slots > 1 else 0
+    exchange = columns * plan.cluster * facts.state_bytes if plan.cluster > 1 else 0
+    # Each array starts at a multiple of 16 bytes.
+    padding = 4 * facts.state_bytes * (plan.unroll if facts.scans else 1)
+    reused = max(states, totals, WARP * 8) + padding
+    return Scratch(_in_words(exchange and exchange + padding), PRIVATE_SCRATCH, _in_words(reused))
+
+
+def _in_words(size: int) -> int:
+    return ceil_div(size, 16) * 16
+
+
+def stash_room(plan: Plan, facts: KernelFacts, target: GpuTarget) -> int:
+    return target.shared // plan.blocks - SHARED_RESERVED_PER_BLOCK - scratch_of(plan, facts).total
+
+
+def grid_of(plan: Plan, size_class: SizeClass, sizes: Sizes, target: GpuTarget) -> Grid:
+    facts, counts = sizes.facts, step_counts(plan, sizes, size_class.edges)
+    row_tiles, tiles = (
+        ceil_div(_product(counts, plan.rows), plan.slots),
+        tiles_per_row(plan, counts),
+    )
+    point_bytes = sum(facts.accesses[n].itemsize for n in stashed(plan, facts, size_class))
+    tile_bytes = point_bytes * plan.vector * plan.unroll * plan.threads
+    resident = target.sms * plan.blocks
+
+    if not plan.split:
+        parts = plan.cluster
+    elif plan.keep is Keep.REGISTERS:
+        parts = tiles
+    elif not facts.reductions:
+        parts = min(tiles, WAVES * resident)
+    else:
+        parts = resident // max(1, row_tiles)
+        if parts < 2 * WAVES and not waits_for_grid(plan, facts):
+            parts = ceil_div(WAVES * resident, max(1, row_tiles))
+        parts = min(parts, tiles // FEWEST_TILES_PER_PART)
+        if tile_bytes:
+            needed = ceil_div(tiles, max(1, stash_room(plan, facts, target) // tile_bytes))
+            rounds = ceil_div(row_tiles, max(1, resident // max(1, needed)))
+            parts = max(needed, min(tiles, resident // ceil_div(row_tiles, max(1, rounds))))
+    parts = max(1, parts)
+
+    row_groups = row_tiles
+    if loops_over_rows(plan, facts):
+        row_groups = min(row_tiles, max(1, resident // parts))
+    if facts.column_totals:
+        allowed = max(SMALL_WORKSPACE, WORKSPACE_SHARE * sizes.points * sizes.bytes_read_per_point)
+        per_group = facts.column_totals * facts.widest * max(1, sizes.count(plan.swept))
+        row_groups = min(row_groups, max(1, int(allowed // per_group)))
+    return Grid(row_tiles, row_groups, parts, ceil_div(tiles, parts) * tile_bytes, counts)

@@ -1,0 +1,92 @@
+"""Says why a plan cannot run a kernel at particular sizes."""
+
+from collections.abc import Iterator
+
+from mlirfuse.schedule import cpu, gpu_grid
+from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.plan import WARP, Keep, Plan
+from mlirfuse.schedule.size_class import gpu_size_class
+from mlirfuse.targets import GpuTarget, Target
+
+MOST_THREADS = 1024
+MOST_BLOCKS = (1 << 31) - 1
+
+
+def objection(plan: Plan, sizes: Sizes, target: Target) -> str | None:
+    reasons = (
+        _on_gpu(plan, sizes, target) if isinstance(target, GpuTarget) else _on_cpu(plan, sizes)
+    )
+    return next(_anywhere(plan, sizes), None) or next(reasons, None)
+
+
+def _anywhere(plan: Plan, sizes: Sizes) -> Iterator[str]:
+    facts = sizes.facts
+    if len(plan.rows + plan.swept) != len(sizes.extents):
+        yield f"the kernel has {len(sizes.extents)} axes, which reorder must name"
+    if sizes.reduced and set(plan.swept) != set(sizes.reduced):
+        yield f"the swept axes must be the reduced ones, {sizes.reduced}"
+    if plan.vector_axis is None and (plan.vector > 1 or plan.across):
+        yield "the vectorised loop has no axis"
+    if plan.transposed and not (plan.across and plan.swept):
+        yield "a transposed tile needs vectors along the rows, and a swept axis"
+    if plan.across and facts.partials:
+        yield "a reduction across rows needs vectors along the swept loop"
+    if plan.online and facts.online_sweeps == facts.sweeps:
+        yield "no reduction of the kernel has an online form"
+    if plan.split and facts.scans and facts.reductions:
+        yield "a scan that shares its kernel with a reduction cannot be split into parts"
+
+
+def _on_cpu(plan: Plan, sizes: Sizes) -> Iterator[str]:
+    if (plan.lanes, plan.cluster, plan.blocks) != (1, 1, 1):
+        yield "bind is for GPUs"
+    if plan.keep in (Keep.SHARED, Keep.REGISTERS):
+        yield "on the CPU a row waits in cache or in memory"
+    if plan.slots > 1 and not plan.across:
+        yield "a tile of rows needs vectors along the rows"
+    if plan.across and not plan.swept:
+        yield "vectors along the rows need a swept axis"
+    if plan.transposed and plan.unroll > plan.vector:
+        yield "a transposed tile cannot be deeper than a vector is wide"
+    if plan.slots * plan.vector > 4 * cpu.WIDEST_COLUMN_TILE:
+        yield "the tile's accumulators would overflow the stack"
+    if plan.split and sizes.facts.partials:
+        yield "rows that are also reduced across cannot be split into parts"
+    if plan.split and sizes.facts.nested_scans:
+        yield "a scan of a scan cannot be split into parts"
+    if plan.keep is Keep.CACHE and (plan.split or plan.across):
+        yield "only whole contiguous rows can be kept in cache"
+    if plan.keep is Keep.CACHE and sizes.count(plan.swept) > cpu.LONGEST_CACHED_ROW:
+        yield f"a row of more than {cpu.LONGEST_CACHED_ROW} elements cannot be kept in cache"
+
+
+def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
+    facts = sizes.facts
+    if not WARP <= plan.threads <= MOST_THREADS:
+        yield f"a block of {plan.threads} threads: lanes times rows must be {WARP} to {MOST_THREADS}"
+    if plan.threads * plan.blocks > target.threads:
+        yield f"{plan.blocks} blocks of {plan.threads} threads do not fit a multiprocessor"
+    if plan.cluster > target.largest_cluster:
+        yield f"{target.arch_name} has no clusters"
+    if plan.cluster > 1 and (plan.split or facts.scans or not facts.reductions):
+        yield "a cluster is for reductions that are not split into parts, and not for scans"
+    if plan.keep is Keep.CACHE or plan.levels > 1:
+        yield "compute_at(cache) and levels are for the CPU"
+    if plan.transposed and (sizes.reduced or sizes.extents[plan.swept[-1]] % plan.unroll):
+        yield "a transposed tile is for pointwise kernels, and its depth must divide the swept axis"
+    if plan.split and facts.scans and plan.keep is not Keep.REGISTERS:
+        yield "a scan in parts keeps its tile in registers"
+    if facts.column_totals and plan.slots > 1 and plan.keep is not Keep.REGISTERS:
+        yield "several rows can only share their columns' totals in registers"
+    if plan.keep is Keep.REGISTERS and 0 in sizes.extents and sizes.reduced:
+        yield "an empty row has no tile"
+    size_class = gpu_size_class(plan, sizes)
+    grid = gpu_grid.grid_of(plan, size_class, sizes, target)
+    if plan.keep is Keep.REGISTERS and gpu_grid.tiles_per_row(plan, grid.counts) > grid.parts:
+        yield "a row is longer than its threads' tiles, so it cannot stay in registers"
+    if grid.stash_bytes > gpu_grid.stash_room(plan, facts, target):
+        yield "the blocks need more shared memory than a multiprocessor has"
+    if gpu_grid.waits_for_grid(plan, facts) and grid.parts > target.sms * plan.blocks:
+        yield "a row's parts wait for each other, but more of them are needed than can be resident"
+    if grid.blocks > MOST_BLOCKS:
+        yield "the grid would have too many blocks"

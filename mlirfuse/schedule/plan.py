@@ -1,0 +1,68 @@
+"""A plan: how a kernel's points are dealt to threads, vectors and loop iterations."""
+
+import enum
+from dataclasses import dataclass
+
+WARP = 32
+
+
+class Keep(enum.Enum):
+    """Where a row waits between sweeps."""
+
+    NOWHERE = "memory"  # each sweep reads it again
+    REGISTERS = "registers"  # a thread's share is one tile
+    SHARED = "shared"  # GPU: the operands wait in shared memory, in their own types
+    CACHE = "cache"  # CPU: costly values wait on the thread's stack
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The axes `rows` merge into one loop and the axes `swept` into another.
+
+    A thread works on a tile of `unroll` vectors at a time. Vectors lie along the last swept axis,
+    or `across` the rows, along the last row axis.
+    """
+
+    rows: tuple[int, ...] = ()
+    swept: tuple[int, ...] = ()
+    across: bool = False
+    vector: int = 1
+    unroll: int = 1
+    transposed: bool = False  # a tile's vectors are neighbours, so loads can run the other way
+    slots: int = 1  # rows (or vectors of rows) that a block or a CPU thread takes at once
+    lanes: int = 1  # GPU threads that share a row in a block
+    cluster: int = 1  # GPU blocks that share a row through shared memory
+    blocks: int = 1  # GPU blocks that must fit a multiprocessor at once
+    split: bool = False  # a row is dealt into parts, whose number follows the size
+    online: bool = False  # dependent reductions share a sweep
+    levels: int = 1  # CPU: nested blocks of accumulators, which keep long sums accurate
+    keep: Keep = Keep.NOWHERE
+
+    @property
+    def threads(self) -> int:
+        return self.lanes * self.slots
+
+    @property
+    def vector_axis(self) -> int | None:
+        axes = self.rows if self.across else self.swept
+        return axes[-1] if axes else None
+
+
+@dataclass(frozen=True)
+class Choice:
+    plan: Plan
+    reason: str
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two_above(n: int) -> int:
+    """The smallest power of two that is at least `n`."""
+    return 1 << max(0, n - 1).bit_length()
+
+
+def power_of_two_below(n: int) -> int:
+    """The largest power of two that is at most `n`, and at least 1."""
+    return 1 << (max(1, n).bit_length() - 1)

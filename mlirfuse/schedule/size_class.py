@@ -1,0 +1,94 @@
+"""What a compiled variant assumes of its sizes and addresses, besides its plan."""
+
+import enum
+import math
+from dataclasses import dataclass
+
+from mlirfuse.schedule.facts import Sizes, Walk
+from mlirfuse.schedule.plan import Plan
+
+
+class Edges(enum.Enum):
+    """How vectors meet the ends of the axis that they lie along."""
+
+    WHOLE = "whole"  # every vector is full
+    TAIL = "tail"  # the last one may be cut short
+    SHIFTED = "shifted"  # they lie at aligned addresses of the anchor, so the first may be cut too
+
+
+@dataclass(frozen=True)
+class SizeClass:
+    """`alignments` has, for each access, a count of elements that divides each vector's address."""
+
+    index_bits: int
+    edges: Edges
+    anchor: int
+    alignments: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return " ".join(
+            map(str, [self.index_bits, self.edges.value, self.anchor, *self.alignments])
+        )
+
+    @staticmethod
+    def parse(text: str) -> "SizeClass":
+        bits, edges, anchor, *alignments = text.split()
+        return SizeClass(int(bits), Edges(edges), int(anchor), tuple(map(int, alignments)))
+
+
+def alignment(walk: Walk, axis: int, vector: int, anchor: Walk | None = None) -> int:
+    """Of vectors along `axis` that start at multiples of `vector`, counted in `anchor`'s addresses."""
+    if walk.strides[axis] != 1 or not walk.base_aligned:
+        return 1
+    own = [walk.start, *(stride or 0 for stride in walk.strides)]
+    if anchor is not None:
+        theirs = [anchor.start, *(stride or 0 for stride in anchor.strides)]
+        own = [a - b for a, b in zip(own, theirs, strict=True)]
+    del own[1 + axis]
+    return math.gcd(vector, walk.jump, anchor.jump if anchor else 0, *own)
+
+
+def anchor_of(sizes: Sizes, axis: int) -> Walk | None:
+    """The access whose alignment matters most: the largest that is contiguous along `axis`."""
+    walks = [w for w in sizes.streams if w.strides[axis] == 1 and w.facts.buffer is not None]
+    plain = [walk for walk in walks if not walk.facts.conditional]
+    return max(plain, key=lambda w: (sizes.traffic(w), w.facts.writes), default=None)
+
+
+def may_shift(plan: Plan, sizes: Sizes) -> bool:
+    """Shifted vectors meet other columns in each row, so nothing may be carried by column."""
+    return not plan.across and not sizes.facts.column_totals and not sizes.facts.scans
+
+
+def gpu_size_class(plan: Plan, sizes: Sizes) -> SizeClass:
+    axis = plan.vector_axis
+    if axis is None:
+        return SizeClass(sizes.index_bits, Edges.WHOLE, 0, (1,) * len(sizes.walks))
+    edges = Edges.TAIL if sizes.extents[axis] % plan.vector else Edges.WHOLE
+    anchor = anchor_of(sizes, axis)
+    if anchor and anchor.base_aligned and may_shift(plan, sizes):
+        edges = Edges.SHIFTED if alignment(anchor, axis, plan.vector) < plan.vector else edges
+    anchor = anchor if edges is Edges.SHIFTED else None
+
+    def of(walk: Walk) -> int:
+        if plan.transposed and walk.strides[axis] != 1:
+            return alignment(walk, plan.swept[-1], plan.unroll)
+        return alignment(walk, axis, plan.vector, anchor)
+
+    position = sizes.walks.index(anchor) if anchor else 0
+    return SizeClass(sizes.index_bits, edges, position, tuple(map(of, sizes.walks)))
+
+
+def cpu_size_class(plan: Plan, sizes: Sizes) -> SizeClass:
+    """The CPU masks tails and needs no alignment. Only random numbers, which come in fours, do."""
+    axis = plan.vector_axis
+    alignments = (
+        alignment(walk, axis, plan.vector) if walk.facts.buffer is None and axis is not None else 1
+        for walk in sizes.walks
+    )
+    return SizeClass(sizes.index_bits, Edges.TAIL, 0, tuple(alignments))
+
+
+def any_size(sizes: Sizes) -> SizeClass:
+    """The class that assumes nothing."""
+    return SizeClass(64, Edges.TAIL, 0, (1,) * len(sizes.walks))

@@ -1,0 +1,132 @@
+"""The loop transforms that a plan is made of, and its text form.
+
+`reorder(0, 1) merge(rows=1) vectorize(swept, 8) unroll(4) bind(lanes=128) compute_at(registers)`
+applies each transform in turn to a plain scalar loop.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from mlirfuse.errors import OptionError
+from mlirfuse.schedule.plan import Keep, Plan
+
+LARGEST_VECTOR = 64
+LARGEST_UNROLL = 32
+LARGEST_TILE = 1024  # CUDA's limit on a block's threads; on the CPU, what the stack should hold
+MOST_LEVELS = 4
+
+
+def _number(name: str, value: object, largest: int, *, power_of_two: bool = True) -> int:
+    if not isinstance(value, int) or not 1 <= value <= largest:
+        raise OptionError(f"{name} must be a number from 1 to {largest}, not {value}")
+    if power_of_two and value & (value - 1):
+        raise OptionError(f"{name} must be a power of two, not {value}")
+    return value
+
+
+def reorder(plan: Plan, *axes: int) -> Plan:
+    """Put the kernel's axes in this order, outermost first."""
+    if set(axes) != set(range(len(axes))):
+        raise OptionError(f"{axes} is not an order of the axes 0 to {len(axes) - 1}")
+    return replace(plan, rows=axes[: len(plan.rows)], swept=axes[len(plan.rows) :])
+
+
+def merge(plan: Plan, rows: int) -> Plan:
+    """Merge the first `rows` axes into the loop over rows, and the others into the swept loop."""
+    axes = plan.rows + plan.swept
+    if rows not in range(len(axes) + 1):
+        raise OptionError(f"cannot merge {rows} of {len(axes)} axes; reorder names the axes")
+    return replace(plan, rows=axes[:rows], swept=axes[rows:])
+
+
+def vectorize(plan: Plan, loop: str, lanes: int) -> Plan:
+    """Take `lanes` neighbours of the loop `rows` or `swept` at once."""
+    if loop not in ("rows", "swept"):
+        raise OptionError(f"the loops are 'rows' and 'swept', not '{loop}'")
+    return replace(plan, across=loop == "rows", vector=_number("a vector", lanes, LARGEST_VECTOR))
+
+
+def unroll(plan: Plan, times: int, layout: str = "spread") -> Plan:
+    """Work on `times` vectors of the swept loop at once: `spread` out, or `transposed`."""
+    if layout not in ("spread", "transposed"):
+        raise OptionError(f"a tile is 'spread' or 'transposed', not '{layout}'")
+    transposed = layout == "transposed"
+    times = _number("the count", times, LARGEST_UNROLL, power_of_two=transposed)
+    return replace(plan, unroll=times, transposed=transposed)
+
+
+def split(plan: Plan, rows: int) -> Plan:
+    """Cut the loop over rows into tiles of `rows`, one tile to a GPU block or a CPU thread."""
+    return replace(plan, slots=_number("a tile of rows", rows, LARGEST_TILE))
+
+
+def bind(plan: Plan, lanes: int = 1, cluster: int = 1, blocks: int = 1) -> Plan:
+    """Share a row among `lanes` GPU threads in each of `cluster` blocks; `blocks` fit an SM."""
+    return replace(
+        plan,
+        lanes=_number("lanes", lanes, LARGEST_TILE),
+        cluster=_number("cluster", cluster, 8),
+        blocks=_number("blocks", blocks, 32, power_of_two=False),
+    )
+
+
+def rfactor(plan: Plan, *ways: str, levels: int = 1) -> Plan:
+    """Reduce in pieces: in `parts` across the machine, `online` tile by tile, in nested `levels`."""
+    for way in ways:
+        if way not in ("parts", "online"):
+            raise OptionError(f"the ways are 'parts' and 'online', not '{way}'")
+    levels = _number("levels", levels, MOST_LEVELS, power_of_two=False)
+    return replace(plan, split="parts" in ways, online="online" in ways, levels=levels)
+
+
+def compute_at(plan: Plan, place: str) -> Plan:
+    """Keep a row between sweeps in `registers`, `shared` memory or `cache`, or leave it in `memory`."""
+    places = [keep.value for keep in Keep]
+    if place not in places:
+        raise OptionError(f"the places are {', '.join(places)}, not '{place}'")
+    return replace(plan, keep=Keep(place))
+
+
+TRANSFORMS: dict[str, Callable[..., Plan]] = {
+    transform.__name__: transform
+    for transform in (reorder, merge, split, vectorize, unroll, bind, rfactor, compute_at)
+}
+_STEP = re.compile(r"\s*(\w+)\(([\w\s,=]*)\)\s*", re.ASCII)
+
+
+def parse_plan(text: str) -> Plan:
+    plan, position = Plan(), 0
+    while position < len(text):
+        step = _STEP.match(text, position)
+        if step is None or step[1] not in TRANSFORMS:
+            known = ", ".join(TRANSFORMS)
+            raise OptionError(f"expected one of {known} in the plan, at '{text[position:]}'")
+        pairs = [word.rpartition("=") for word in "".join(step[2].split()).split(",") if word]
+        values = [(key, int(value) if value.isdecimal() else value) for key, _, value in pairs]
+        try:
+            positional = [value for key, value in values if not key]
+            plan = TRANSFORMS[step[1]](plan, *positional, **{k: v for k, v in values if k})
+        except (OptionError, TypeError) as error:
+            raise OptionError(f"in the plan's step {step[0].strip()}: {error}") from None
+        position = step.end()
+    return plan
+
+
+def format_plan(plan: Plan) -> str:
+    def step(name: str, *words: object, **numbers: int) -> str:
+        shown = [str(word) for word in words if word != ""]
+        shown += [f"{key}={number}" for key, number in numbers.items() if number != 1]
+        return f"{name}({', '.join(shown)})" if shown else ""
+
+    steps = [
+        step("reorder", *plan.rows, *plan.swept),
+        f"merge(rows={len(plan.rows)})",
+        step("split", rows=plan.slots),
+        step("vectorize", "rows" if plan.across else "swept", plan.vector),
+        step("unroll", plan.unroll, "transposed" * plan.transposed),
+        step("bind", lanes=plan.lanes, cluster=plan.cluster, blocks=plan.blocks),
+        step("rfactor", "parts" * plan.split, "online" * plan.online, levels=plan.levels),
+        step("compute_at", plan.keep.value),
+    ]
+    return " ".join(filter(None, steps))
