@@ -1,0 +1,203 @@
+"""Decides which nests to try to merge, and keeps the result free of cycles."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from mlirfuse.ir.affine import Symbol
+from mlirfuse.ir.nodes import Buffer, Folding, Partial
+from mlirfuse.passes.fusion.merging import Refusal, merge, merge_across_rows
+from mlirfuse.passes.fusion.nest import Nest
+from mlirfuse.passes.fusion.packing import pack
+from mlirfuse.sizes import Expr, Kind, symbol
+
+# A shared input is worth a merge if it is at least this share of the smaller nest's points.
+WORTH_SHARING = 0.25
+# Only the latest readers of an input are tried, which keeps the pass linear.
+LATEST_READERS = 8
+# A nest with fewer points takes less time than its launch.
+SMALL_NEST = 1 << 17
+# A typical number of parts for a reduction across rows. The plan gives the real one.
+TYPICAL_PARTS = 128
+
+
+@dataclass(frozen=True)
+class RefusedFusion:
+    first: Nest
+    second: Nest
+    reason: str
+
+
+class Grouping:
+    """Greedy fusion. `symbols` grows by one for each number of parts that a plan will choose."""
+
+    def __init__(self, symbols: Iterable[Symbol], inputs: set[Buffer]) -> None:
+        self.symbols = list(symbols)
+        self.inputs = inputs
+        self._nests: dict[Nest, None] = {}
+        self._writer: dict[Buffer, Nest] = {}
+        self._readers: dict[Buffer, dict[Nest, None]] = defaultdict(dict)
+        self._refused: dict[frozenset[Nest], RefusedFusion] = {}
+        self._last_levels: set[Expr] = set()
+
+    def run(self, nests: list[Nest], updates: list[Nest]) -> list[Nest]:
+        """The merged nests, in an order in which they can run."""
+        for nest in [*_rows_first(nests), *updates]:
+            self._add(nest)
+        self._share_launches()
+        return self._in_order()
+
+    @property
+    def refusals(self) -> list[RefusedFusion]:
+        """Those between nests that are final."""
+        return [r for pair, r in self._refused.items() if all(n in self._nests for n in pair)]
+
+    def _add(self, nest: Nest) -> None:
+        self._replace([], nest)
+        if nest.foldings == {Folding.REDUCE} and self._try_across_rows(nest):
+            return
+        while merged := next(
+            filter(None, (self._try(o, nest) for o in self._partners(nest))), None
+        ):
+            nest = merged
+
+    def _try_across_rows(self, nest: Nest) -> bool:
+        for host in self._partners(nest):
+            if not (host.reduced and host.kept) or self._separated(host, nest):
+                continue
+            with suppress(Refusal):
+                grown, last_level = merge_across_rows(host, nest, self.inputs, self._parts)
+                self._replace([host, nest], grown)
+                self._replace([], last_level)
+                return True
+        return False
+
+    def _parts(self, host: Nest, keeps_columns: bool) -> Expr:
+        for store in host.stores:
+            if isinstance(store, Partial) and store.keeps_columns == keeps_columns:
+                return store.parts
+        self.symbols.append(Symbol(TYPICAL_PARTS, min=1))
+        host.space.hints.append(TYPICAL_PARTS)
+        self._last_levels.add(parts := symbol(len(self.symbols) - 1).expr)
+        return parts
+
+    def _try(self, first: Nest, second: Nest) -> Nest | None:
+        pair = frozenset([first, second])
+        if pair in self._refused:
+            return None
+        try:
+            if self._separated(first, second):
+                raise Refusal("another kernel has to run between them")
+            merged = merge(first, second, self.inputs)
+        except Refusal as refusal:
+            self._refused[pair] = RefusedFusion(first, second, str(refusal))
+            return None
+        self._replace([first, second], merged)
+        return merged
+
+    def _replace(self, old: list[Nest], new: Nest) -> None:
+        for nest in old:
+            del self._nests[nest]
+            for load in nest.loads:
+                self._readers[load.buffer].pop(nest, None)
+        self._nests[new] = None
+        self._writer.update((store.buffer, new) for store in new.stores)
+        for load in new.loads:
+            self._readers[load.buffer][new] = None
+
+    def _predecessors(self, nest: Nest) -> list[Nest]:
+        found = [self._writer[x.buffer] for x in nest.loads if x.buffer not in self.inputs]
+        for store in nest.stores:
+            if store.buffer in self.inputs:
+                found += self._readers[store.buffer]
+        return [other for other in dict.fromkeys(found) if other is not nest]
+
+    def _partners(self, nest: Nest) -> list[Nest]:
+        """Neighbours and siblings, those that save the most bytes first."""
+        saved: dict[Nest, int] = defaultdict(int)
+        for buffer, accesses in nest.accesses.items():
+            traffic = max(map(nest.space.traffic, accesses))
+            points = max(nest.space.count(a.offset.of_kind(Kind.AXIS)) for a in accesses)
+            writer = self._writer.get(buffer)
+            if writer is not None:
+                saved[writer] += traffic
+            for reader in list(self._readers[buffer])[-LATEST_READERS:]:
+                if writer is nest or points >= WORTH_SHARING * min(nest.points, reader.points):
+                    saved[reader] += traffic
+        saved.pop(nest, None)
+        return sorted(saved, key=lambda other: (bool(other.reduced), saved[other]), reverse=True)
+
+    def _separated(self, a: Nest, b: Nest) -> bool:
+        """Whether a path leads from one to the other through a third nest."""
+        for start, goal in ((a, b), (b, a)):
+            stack = [nest for nest in self._predecessors(start) if nest is not goal]
+            seen = set(stack)
+            while stack:
+                for nest in self._predecessors(stack.pop()):
+                    if nest is goal:
+                        return True
+                    if nest not in seen:
+                        seen.add(nest)
+                        stack.append(nest)
+        return False
+
+    def _share_launches(self) -> None:
+        """Merge small nests that share no data, for the launch that it saves."""
+        latest: dict[object, Nest] = {}
+        for nest in list(self._nests):
+            reduced = tuple(atom.bound for atom in nest.axes if atom in nest.reduced)
+            if nest.points > SMALL_NEST and self._last_levels.isdisjoint(reduced):
+                continue
+            shape = (reduced, nest.space.count(nest.kept)) if reduced else None
+            other, latest[shape] = latest.get(shape), nest
+            if other is None or self._separated(other, nest):
+                continue
+            try:
+                merged = merge(other, nest, self.inputs)
+            except Refusal:
+                independent = other not in self._predecessors(
+                    nest
+                ) and nest not in self._predecessors(other)
+                packed = pack(other, nest) if independent else None
+                if packed is None:
+                    continue
+                merged = packed
+            self._replace([other, nest], merged)
+            latest[shape] = merged
+
+    def _in_order(self) -> list[Nest]:
+        nests = list(self._nests)
+        return list(_topological(nests, {n: self._predecessors(n) for n in nests}, lambda _: False))
+
+
+def _rows_first(nests: list[Nest]) -> Iterator[Nest]:
+    """Reductions that could run across another's rows wait until that other has had its turn."""
+    writer = {store.buffer: nest for nest in nests for store in nest.stores}
+    before = {nest: [writer[x.buffer] for x in nest.loads if x.buffer in writer] for nest in nests}
+
+    def waits(nest: Nest) -> bool:
+        return bool(nest.reduced) and (not nest.kept or nest.fastest_axis not in nest.reduced)
+
+    return _topological(nests, before, waits)
+
+
+def _topological(
+    nests: list[Nest], before: dict[Nest, list[Nest]], waits: Callable[[Nest], bool]
+) -> Iterator[Nest]:
+    position = {nest: number for number, nest in enumerate(nests)}
+    missing = {nest: len(set(before[nest])) for nest in nests}
+    after = defaultdict(list)
+    for nest in nests:
+        for other in set(before[nest]):
+            after[other].append(nest)
+    ready = sorted((waits(nest), position[nest]) for nest in nests if not missing[nest])
+    while ready:
+        nest = nests[heapq.heappop(ready)[1]]
+        yield nest
+        for other in after[nest]:
+            missing[other] -= 1
+            if not missing[other]:
+                heapq.heappush(ready, (waits(other), position[other]))
+    assert not any(missing.values()), "the nests wait for each other"

@@ -1,0 +1,125 @@
+"""Chooses which tensors get a loop nest of their own. The others are computed where they are read.
+
+A tensor with its own nest still costs no memory traffic if its readers fuse with it.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from mlirfuse.dtypes import BITS, size_of
+from mlirfuse.ir.nodes import CHECKED_INDEX, Argument, Scalar, in_order
+from mlirfuse.ir.program import (
+    Chunks,
+    Definition,
+    Elementwise,
+    Folded,
+    FoldResult,
+    Input,
+    Positions,
+    Program,
+    View,
+)
+
+# Storing a tensor costs a write and a read, so computing it again may read twice its size.
+# The rest leaves room for small operands such as a bias.
+RECOMPUTE_TRAFFIC = 2.25
+# Beyond about this many ops an element, a loop is bound by arithmetic and no longer by memory.
+RECOMPUTE_OPS = 40
+# Bounds the tracer's recursion, and with it the size of a nest.
+LONGEST_CHAIN = 64
+
+
+@dataclass(frozen=True)
+class _Cone:
+    """What computing a tensor in place involves."""
+
+    reads: frozenset[Definition]
+    ops: frozenset[Definition] = frozenset()
+    depth: int = 0
+    positional: bool = False  # uses its position for more than addressing
+    checks: bool = False
+
+
+def definitions_in_order(program: Program) -> list[Definition]:
+    """The live definitions, operands first."""
+    everything: dict[Definition, None] = {}
+    for tensor in program.tensors.values():
+        everything.update(dict.fromkeys([*tensor.operands, tensor]))
+    live = {output.value for output in program.outputs}
+    for tensor in reversed(everything):
+        if tensor in live:
+            live.update(tensor.operands)
+    return [tensor for tensor in everything if tensor in live]
+
+
+def _is_free(tensor: Definition) -> bool:
+    """A view or a widening cast: storing it is never better than storing its operand."""
+    if isinstance(tensor, Elementwise) and isinstance(tensor.body, Scalar):
+        (operand, *others) = tensor.body.operands
+        widens = BITS[operand.dtype] < BITS[tensor.dtype]
+        return widens and not others and isinstance(operand, Argument)
+    return isinstance(tensor, View)
+
+
+def _has_check(tensor: Definition) -> bool:
+    nodes = in_order([tensor.body]) if isinstance(tensor, Elementwise) else []
+    return any(isinstance(node, Scalar) and node.name == CHECKED_INDEX for node in nodes)
+
+
+def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition]:
+    elements = {t: math.prod(n.evaluate(program.hints) for n in t.shape) for t in tensors}
+    readers: Counter[Definition] = Counter()
+    broadcast, gathered, guarded = set(), set(), set()
+    for tensor in reversed(tensors):
+        free = _is_free(tensor)
+        for operand in set(tensor.operands):
+            readers[operand] += max(1, readers[tensor]) if free else 1
+            if elements[operand] < elements[tensor] or (free and tensor in broadcast):
+                broadcast.add(operand)
+        if isinstance(tensor, View) and len(tensor.operands) > 1:
+            gathered.add(tensor.operands[0])
+        if isinstance(tensor, Chunks) or (isinstance(tensor, View) and tensor.guards):
+            guarded.update(tensor.operands)
+
+    def must_store(tensor: Definition, cone: _Cone) -> bool:
+        if cone.depth > LONGEST_CHAIN:
+            return True
+        if (tensor in gathered and cone.positional) or (tensor in guarded and cone.checks):
+            return True
+        if _is_free(tensor):
+            return False
+        folded = (read for read in cone.reads if isinstance(read, FoldResult))
+        if tensor in broadcast and any(elements[read] == elements[tensor] for read in folded):
+            return True  # work after a combine, which joins the reduction's kernel
+        if readers[tensor] <= 1 and tensor not in broadcast:
+            return False
+        traffic = sum(min(elements[r], elements[tensor]) * size_of(r.dtype) for r in cone.reads)
+        allowed = RECOMPUTE_TRAFFIC * elements[tensor] * size_of(tensor.dtype)
+        return len(cone.ops) > RECOMPUTE_OPS or (readers[tensor] > 1 and traffic > allowed)
+
+    stored = {output.value for output in program.outputs}
+    cones: dict[Definition, _Cone] = {}
+    for tensor in tensors:
+        if isinstance(tensor, (Input, Folded, FoldResult)):
+            stored.add(tensor)
+        else:
+            cone = cones[tensor] = _extended(tensor, [cones[o] for o in tensor.operands])
+            if must_store(tensor, cone):
+                stored.add(tensor)
+        if tensor in stored:
+            cones[tensor] = _Cone(frozenset([tensor]))
+    return stored
+
+
+def _extended(tensor: Definition, operands: list[_Cone]) -> _Cone:
+    positional = isinstance(tensor, (Positions, Chunks))
+    positional |= isinstance(tensor, View) and bool(tensor.guards)
+    own = frozenset([] if _is_free(tensor) or not tensor.operands else [tensor])
+    return _Cone(
+        reads=frozenset().union(*(cone.reads for cone in operands)),
+        ops=own.union(*(cone.ops for cone in operands)),
+        depth=1 + max((cone.depth for cone in operands), default=0),
+        positional=positional or any(cone.positional for cone in operands),
+        checks=_has_check(tensor) or any(cone.checks for cone in operands),
+    )

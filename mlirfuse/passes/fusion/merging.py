@@ -1,0 +1,149 @@
+"""Merges two nests, if that is legal and no slower than running them apart."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from mlirfuse.ir.nodes import Buffer, Fold, Folding, Load, Partial, Result, Scalar, Store, in_order
+from mlirfuse.passes.fusion.alignment import align
+from mlirfuse.passes.fusion.nest import Nest
+from mlirfuse.sizes import Expr, Kind, datum, dense_strides, offset_of, product
+
+# LLVM's time grows faster than a kernel's length, and a longer kernel spills anyway.
+MOST_OPS = 512
+# More streams than a core's prefetchers follow, and far within a GPU's 4 KB of parameters.
+MOST_BUFFERS = 64
+# A scan that shares its kernel with other sweeps cannot be split, so each row must be short
+# enough for one block or one thread.
+LONGEST_UNSPLIT_SCAN = 1 << 16
+# A thread can hold 16 or 32 columns' totals in registers, and a cluster has 4096 such threads.
+# Beyond that the totals would cost more traffic than a second pass over the data.
+WIDEST_COLUMN_TOTALS = 1 << 16
+
+
+class Refusal(Exception):  # noqa: N818 - an answer, not an error
+    """Why two nests stay apart."""
+
+
+def merge(first: Nest, second: Nest, inputs: set[Buffer]) -> Nest:
+    """One nest that does the work of both. `inputs` are buffers whose loads mean the old value."""
+
+    def rank(nest: Nest) -> tuple[int, bool]:
+        return nest.points, bool(nest.reduced)
+
+    host, guest = _aligned(*((first, second) if rank(first) >= rank(second) else (second, first)))
+    covers_all = set(guest.axes) == set(host.axes)
+    per_row = bool(host.reduced) and not guest.reduced and set(guest.axes) == set(host.kept)
+    if not covers_all and not per_row:
+        raise Refusal("one would be repeated along axes that only the other has")
+    if guest.reduced and guest.reduced != host.reduced:
+        raise Refusal("they reduce along different axes")
+    if covers_all and host.reduced and _crosses(host, guest):
+        raise Refusal("they run along different axes in memory, and strided access would be slower")
+    return _checked(_joined(host, guest), inputs)
+
+
+def merge_across_rows(
+    host: Nest, guest: Nest, inputs: set[Buffer], parts_of: Callable[[Nest, bool], Expr]
+) -> tuple[Nest, Nest]:
+    """Run the first level of the guest's reduction in the host, whose rows are its split.
+
+    Gives the grown host, and the nest that combines the parts.
+    """
+    host, guest = _aligned(host, guest)
+    store, space = guest.stores[0], host.space
+    result = store.operands[0]
+    if not isinstance(result, Result) or len(result.fold.operands) > 1:
+        raise Refusal("only a reduction to one value can run across another's rows")
+    columns = [atom for atom in host.axes if atom in guest.kept]
+    elementwise = set(guest.axes) == set(host.axes)
+    whole_rows = not columns or (elementwise and set(columns) == host.reduced)
+    if not (whole_rows and (elementwise or set(guest.axes) == set(host.kept))):
+        raise Refusal("they reduce along different axes")
+    if host.foldings != {Folding.REDUCE} or (columns and host.fastest_axis not in host.reduced):
+        raise Refusal("only contiguous rows without a scan can be reduced in both directions")
+    if space.count(columns) > WIDEST_COLUMN_TOTALS:
+        raise Refusal("the totals of rows this long would not stay on the chip")
+
+    parts, extents = parts_of(host, bool(columns)), [atom.bound for atom in columns]
+    buffer, combiner = Buffer(store.dtype, parts * product(extents)), result.fold.combiner
+    column = offset_of([atom.expr for atom in columns], dense_strides(extents))
+    offset = datum(0).expr * product(extents) + column
+    partial = Partial(
+        store.dtype, result.fold.operands, offset, (), buffer, parts, combiner, elementwise
+    )
+    first_level = replace(guest, reduced=frozenset(), stores=(space.table.add(partial),))
+
+    part = space.new_axis(parts)
+    load = Load(store.dtype, (), offset.substitute({datum(0): part.expr}), (), buffer)
+    total = space.table.fold(Folding.REDUCE, combiner, [space.table.add(load)])
+    stores = (replace(store, operands=tuple(total)),)
+    last_level = Nest(space, (*columns, part), frozenset([part]), stores, guest.locations[:1])
+    own_axes = {atom: space.new_axis(atom.bound).expr for atom in columns}
+    return _checked(_joined(host, first_level), inputs), last_level.substituted(own_axes)
+
+
+def _aligned(host: Nest, guest: Nest) -> tuple[Nest, Nest]:
+    aligned = align(host, guest)
+    if aligned is None:
+        raise Refusal("their axes do not line up")
+    return aligned
+
+
+def _crosses(host: Nest, guest: Nest) -> bool:
+    """Whether the guest's own traffic lies across the axis that the host runs along."""
+    fastest, space = host.fastest_axis, host.space
+    own = [
+        a for buffer, found in guest.accesses.items() if buffer not in host.accesses for a in found
+    ]
+    large = [a for a in own if space.count(a.offset.of_kind(Kind.AXIS)) == guest.points]
+    return fastest is not None and any(
+        access.offset.stride(fastest) != 1
+        and any(access.offset.stride(atom) == 1 for atom in guest.axes)
+        for access in large
+    )
+
+
+def _joined(host: Nest, guest: Nest) -> Nest:
+    stores, locations = host.stores + guest.stores, host.locations + guest.locations
+    return replace(host, stores=stores, locations=locations)
+
+
+def _checked(nest: Nest, inputs: set[Buffer]) -> Nest:
+    for store in nest.stores:
+        loads = [access for access in nest.accesses[store.buffer] if isinstance(access, Load)]
+        if any(isinstance(store, Partial) or load.offset != store.offset for load in loads):
+            raise Refusal("one needs elements that other threads of the other compute")
+        if loads and store.buffer in inputs and _races_with_row(nest, store):
+            raise Refusal("a row's old value is still being read when its new one is written")
+    if sum(isinstance(node, Scalar) for node in nest.nodes) > MOST_OPS:
+        raise Refusal(f"the kernel would have more than {MOST_OPS} ops")
+    if len({load.buffer for load in nest.loads} & inputs) + len(nest.stores) > MOST_BUFFERS:
+        raise Refusal(f"the kernel would use more than {MOST_BUFFERS} buffers")
+    if Folding.SCAN in nest.foldings:
+        _check_scan(nest)
+    return nest
+
+
+def _races_with_row(nest: Nest, update: Store) -> bool:
+    """Whether a per-row update's old value reaches the row's elements, which many threads own."""
+    if not nest.reduced or not nest.reduced.isdisjoint(update.offset.atoms):
+        return False
+    tainted = {update.buffer}
+    for _ in nest.stores:  # once for each buffer that the value may pass through
+        for store in nest.stores:
+            nodes = in_order([store])
+            if any(isinstance(node, Load) and node.buffer in tainted for node in nodes):
+                folds = isinstance(store, Partial) or any(isinstance(n, Fold) for n in nodes)
+                if folds or not nest.reduced.isdisjoint(store.offset.atoms):
+                    return True
+                tainted.add(store.buffer)
+    return False
+
+
+def _check_scan(nest: Nest) -> None:
+    if len(nest.reduced) != 1:
+        raise Refusal("a scan needs its axis in one piece")
+    if any(isinstance(store, Partial) for store in nest.stores):
+        raise Refusal("a scan cannot share a kernel with a reduction across rows")
+    if Folding.REDUCE in nest.foldings and nest.space.count(nest.reduced) > LONGEST_UNSPLIT_SCAN:
+        raise Refusal("a long scan is only split across the machine when it has a kernel to itself")

@@ -1,0 +1,148 @@
+"""A loop nest that writes buffers: what fusion merges, and what becomes a kernel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from torch_mlir import ir
+
+from mlirfuse.dtypes import size_of
+from mlirfuse.ir.nodes import Access, Buffer, Fold, Folding, Load, Node, NodeTable, Store, in_order
+from mlirfuse.sizes import ZERO, Atom, Expr, Kind, axis
+
+# Fusion's axes are numbered from here, clear of the axes of any tensor's own shape.
+_FIRST_AXIS = 1000
+
+
+class Workspace:
+    """What the nests of one function share."""
+
+    def __init__(self, hints: Sequence[int]) -> None:
+        self.hints = list(hints)
+        self.table = NodeTable()
+        self._numbers = itertools.count(_FIRST_AXIS)
+
+    def new_axis(self, extent: Expr) -> Atom:
+        return axis(next(self._numbers), extent)
+
+    def count(self, axes: Iterable[Atom]) -> int:
+        """The hinted number of points."""
+        return math.prod(atom.bound.evaluate(self.hints) for atom in axes)
+
+    def traffic(self, access: Access) -> int:
+        """The hinted number of bytes."""
+        touched = self.count(access.offset.of_kind(Kind.AXIS))
+        if access.offset.of_kind(Kind.DATUM) and isinstance(access, Load):
+            touched = access.buffer.size.evaluate(self.hints)
+        return touched * size_of(access.dtype)
+
+    def by_stride(self, axes: Iterable[Atom], accesses: Iterable[Access]) -> list[Atom]:
+        """Outermost first, as the largest access lies in memory. Stores win a tie."""
+
+        def weight(access: Access) -> tuple[int, bool]:
+            return self.count(access.offset.of_kind(Kind.AXIS)), isinstance(access, Store)
+
+        ranked = sorted(accesses, key=weight, reverse=True)
+
+        def stride(atom: Atom) -> float:
+            steps = (a.offset.stride(atom) for a in ranked if atom in a.offset.atoms)
+            step = next(steps, ZERO)  # an axis that no access walks costs nothing innermost
+            return math.inf if step is None else abs(step.evaluate(self.hints))
+
+        return sorted(axes, key=stride, reverse=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """A load of a buffer that another nest writes stands for that nest's value."""
+
+    space: Workspace
+    axes: tuple[Atom, ...]
+    reduced: frozenset[Atom]
+    stores: tuple[Store, ...]
+    locations: tuple[ir.Location, ...]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return in_order(self.stores)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [node for node in self.nodes if isinstance(node, Load)]
+
+    @cached_property
+    def accesses(self) -> dict[Buffer, list[Access]]:
+        found: dict[Buffer, list[Access]] = {}
+        for access in (*self.stores, *self.loads):
+            found.setdefault(access.buffer, []).append(access)
+        return found
+
+    @cached_property
+    def foldings(self) -> set[Folding]:
+        return {node.folding for node in self.nodes if isinstance(node, Fold)}
+
+    @property
+    def kept(self) -> list[Atom]:
+        return [atom for atom in self.axes if atom not in self.reduced]
+
+    @property
+    def points(self) -> int:
+        return self.space.count(self.axes)
+
+    @cached_property
+    def fastest_axis(self) -> Atom | None:
+        ordered = self.space.by_stride(self.axes, (*self.stores, *self.loads))
+        return ordered[-1] if ordered else None
+
+    def substituted(self, values: Mapping[Atom, Expr]) -> Nest:
+        """With each axis in `values` replaced by the axes of its expression, which keep its kind."""
+        if not values:
+            return self
+
+        def replaced(atoms: Iterable[Atom]) -> list[Atom]:
+            exprs = (values.get(atom, atom.expr) for atom in atoms)
+            return list(dict.fromkeys(a for e in exprs for a in e.of_kind(Kind.AXIS)))
+
+        stores = self.space.table.substitute(self.stores, values)
+        return replace(
+            self,
+            axes=tuple(replaced(self.axes)),
+            reduced=frozenset(replaced(self.reduced)),
+            stores=tuple(store for store in stores if isinstance(store, Store)),
+        )
+
+    def _exprs(self) -> set[Expr]:
+        return {e for node in self.nodes for e in node.exprs}
+
+    def refined(self) -> Nest:
+        """Split axes wherever that removes a division, as a reshape leaves them."""
+        fixed = self.reduced if Folding.SCAN in self.foldings else frozenset()
+        for quotient in sorted({q for e in self._exprs() for q in e.of_kind(Kind.QUOTIENT)}):
+            for atom in quotient.dividend.of_kind(Kind.AXIS):
+                step = quotient.dividend.stride(atom)
+                if step is None or step == 0 or atom in fixed:
+                    continue
+                inner = quotient.bound.divided_exactly(step if ZERO.at_most(step) else -step)
+                outer = None if inner is None else atom.bound.divided_exactly(inner)
+                if inner is not None and outer is not None and 1 not in (inner, outer):
+                    high, low = self.space.new_axis(outer), self.space.new_axis(inner)
+                    return self.substituted({atom: high.expr * inner + low.expr}).refined()
+        return self
+
+    def coalesced(self) -> Nest:
+        """Order the axes by stride, kept before reduced, and merge those that are contiguous."""
+        ordered = self.space.by_stride(self.axes, (*self.stores, *self.loads))
+        ordered.sort(key=lambda atom: atom in self.reduced)
+        nest, exprs = replace(self, axes=tuple(ordered)), self._exprs()
+        for outer, inner in itertools.pairwise(ordered):
+            if (outer in self.reduced) != (inner in self.reduced):
+                continue
+            steps = [(e.stride(outer), e.stride(inner)) for e in exprs]
+            if all(low is not None and high == low * inner.bound for high, low in steps):
+                merged = self.space.new_axis(outer.bound * inner.bound)
+                return nest.substituted({outer: ZERO, inner: merged.expr}).coalesced()
+        return nest

@@ -1,0 +1,41 @@
+"""A sum in which a comparison with the position picks one term needs no loop."""
+
+from collections.abc import Sequence
+
+from mlirfuse.ir.nodes import Constant, Folding, Index, Node, NodeTable, Scalar, in_order
+from mlirfuse.ir.program import Folded
+from mlirfuse.ir.values import INTEGER_PREDICATES
+from mlirfuse.sizes import Atom
+
+_KEEP_ZERO = ("arith.extf", "arith.truncf")
+
+
+def sum_of_one_hot(
+    table: NodeTable, fold: Folded, inputs: Sequence[Node], reduced: Sequence[Atom]
+) -> Node | None:
+    """`sum(v if j == t else 0 for j in range(n))` as `v if 0 <= t < n else 0`, if it has that form."""
+    if (
+        fold.folding is not Folding.REDUCE
+        or fold.combiner.single_op != "arith.addf"
+        or len(reduced) != 1
+    ):
+        return None
+    (axis,), choice = reduced, inputs[0]
+    while isinstance(choice, Scalar) and choice.name in _KEEP_ZERO:
+        choice = choice.operands[0]
+    match choice:
+        case Scalar(
+            name="arith.select",
+            operands=(Scalar(name="arith.cmpi") as test, value, Constant(value=0)),
+        ):
+            others = [
+                n for n in test.operands if not (isinstance(n, Index) and n.offset == axis.expr)
+            ]
+            moves = any(axis in e.atoms for node in in_order([value, *others]) for e in node.exprs)
+            if test.predicate == INTEGER_PREDICATES["eq"] and len(others) == 1 and not moves:
+                inside = table.compare(
+                    "ult", others[0], table.add(Index("i64", (), axis.bound, ()))
+                )
+                picked = table.rebuild(inputs, replaced={test: inside})
+                return table.inline(fold.combiner.results, [*fold.combiner.identity, *picked])[0]
+    return None

@@ -1,0 +1,29 @@
+"""Lets small pointwise nests of different lengths share a launch, under guards."""
+
+from dataclasses import replace
+
+from mlirfuse.ir.nodes import CHECKED_INDEX, Access, Node, Scalar, Store
+from mlirfuse.passes.fusion.merging import MOST_BUFFERS, MOST_OPS
+from mlirfuse.passes.fusion.nest import Nest
+
+
+def pack(first: Nest, second: Nest) -> Nest | None:
+    """Run two independent nests along the longer one's axis, if both are flat and static."""
+    short, long = sorted((first.coalesced(), second.coalesced()), key=lambda nest: nest.points)
+    ops = [node for nest in (short, long) for node in nest.nodes if isinstance(node, Scalar)]
+    flat = len(short.axes) == len(long.axes) == 1 and not short.reduced and not long.reduced
+    if not flat or any(nest.axes[0].bound.constant is None for nest in (short, long)):
+        return None
+    if len(ops) > MOST_OPS or len(short.accesses) + len(long.accesses) > MOST_BUFFERS:
+        return None
+    if any(op.name == CHECKED_INDEX for op in ops):
+        return None  # an index past the short nest's end would be reported
+    (own,), (shared,) = short.axes, long.axes
+    room = own.bound - 1 - shared.expr
+
+    def guarded(node: Node) -> Node:
+        return replace(node, guards=(*node.guards, room)) if isinstance(node, Access) else node
+
+    moved = short.substituted({own: shared.expr})
+    stores = [s for s in long.space.table.rebuild(moved.stores, guarded) if isinstance(s, Store)]
+    return replace(long, stores=(*long.stores, *stores), locations=long.locations + short.locations)

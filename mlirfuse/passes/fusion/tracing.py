@@ -1,0 +1,237 @@
+"""Gives each stored tensor its buffer and its loop nest.
+
+This is where views fold away, by substituting their indices into what they read, and the one
+place where a buffer gets its layout.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from mlirfuse.ir.nodes import Buffer, Folding, Index, Load, Node, Random, Store, in_order
+from mlirfuse.ir.program import (
+    Chunks,
+    Definition,
+    Elementwise,
+    Folded,
+    FoldResult,
+    Input,
+    Positions,
+    Program,
+    View,
+)
+from mlirfuse.ir.tensors import Shape
+from mlirfuse.passes.fusion.materialize import choose_stored, definitions_in_order
+from mlirfuse.passes.fusion.nest import Nest, Workspace
+from mlirfuse.passes.fusion.one_hot import sum_of_one_hot
+from mlirfuse.sizes import (
+    ZERO,
+    Atom,
+    Expr,
+    Kind,
+    axes_of,
+    datum,
+    dense_strides,
+    offset_of,
+    product,
+    unflatten,
+)
+
+# Data atoms are numbered from here while tracing, clear of any one op's own.
+_FIRST_DATUM = 1000
+
+
+@dataclass(frozen=True)
+class Layout:
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+
+    @staticmethod
+    def of(dtype: str, shape: Shape, strides: Sequence[Expr]) -> "Layout":
+        span = offset_of([extent - 1 for extent in shape], strides) + 1
+        return Layout(Buffer(dtype, span), shape, tuple(strides))
+
+
+class Tracer:
+    """Traces a whole program. `nests` is in the order of its ops; `updates` overwrite inputs."""
+
+    def __init__(self, program: Program) -> None:
+        self.space = Workspace(program.hints)
+        self.homes: dict[Definition, Layout] = {
+            tensor: Layout.of(tensor.dtype, tensor.shape, tensor.strides)
+            for tensor in program.arguments
+            if isinstance(tensor, Input)
+        }
+        self.results: list[Layout] = []
+        self.nests: list[Nest] = []
+        self.updates: list[Nest] = []
+        self._wanted: dict[Definition, Layout] = {}
+        self._values: dict[tuple[Definition, Shape, Shape], Node] = {}
+        self._locations: dict[Definition, ir.Location] = {}
+        self._data: dict[Node, Atom] = {}
+        self._data_numbers = itertools.count(_FIRST_DATUM)
+        self._trace(program)
+
+    def _trace(self, program: Program) -> None:
+        copies = []
+        for output in program.outputs:
+            if output.destination is not None:
+                continue
+            layout = Layout.of(output.value.dtype, output.value.shape, output.strides)
+            self.results.append(layout)
+            if (
+                output.value in self.homes
+                or self._wanted.setdefault(output.value, layout) != layout
+            ):
+                copies.append((output.value, layout))
+        tensors = definitions_in_order(program)
+        stored = choose_stored(program, tensors)
+        for tensor in tensors:
+            if isinstance(tensor, Folded):
+                results = [t for t in tensors if isinstance(t, FoldResult) and tensor in t.operands]
+                self.nests.append(self._trace_fold(tensor, results))
+            elif tensor in stored and tensor not in self.homes:
+                self.nests.append(self._trace_map(tensor, self._wanted.get(tensor)))
+        self.nests += [self._trace_map(tensor, layout) for tensor, layout in copies]
+        for output in program.outputs:
+            if output.destination is not None:
+                self._update(output.value, self.homes[output.destination])
+
+    def _update(self, value: Definition, destination: Layout) -> None:
+        # The new value comes from a buffer that no update overwrites, so updates can't wait for
+        # each other. That buffer disappears wherever the copy can fuse.
+        if isinstance(value, Input):
+            home = self.homes[value]
+            snapshot = Layout.of(value.dtype, value.shape, dense_strides(value.shape))
+            self.nests.append(self._trace_map(value, snapshot))
+            self.homes[value] = snapshot
+            self.updates.append(self._trace_map(value, destination))
+            self.homes[value] = home
+        else:
+            self.updates.append(self._trace_map(value, destination))
+
+    def _start(self, tensor: Definition) -> Shape:
+        self._values, self._locations = {}, {tensor: tensor.location}
+        return tuple(ZERO if n == 1 else self.space.new_axis(n).expr for n in tensor.shape)
+
+    def _trace_map(self, tensor: Definition, layout: Layout | None) -> Nest:
+        place = self._start(tensor)
+        value = self._value(tensor, place, ())
+        return self._nest(place, [], [self._store(tensor, layout, place, value)])
+
+    def _trace_fold(self, fold: Folded, results: list[FoldResult]) -> Nest:
+        place, table = self._start(fold), self.space.table
+        inputs = [self._value(operand, place, ()) for operand in fold.operands]
+        reduced = _axes([place[d] for d in fold.dimensions])
+        if picked := sum_of_one_hot(table, fold, inputs, reduced):
+            values, place, reduced = (
+                [picked],
+                tuple(ZERO if d in fold.dimensions else i for d, i in enumerate(place)),
+                [],
+            )
+        elif reduced:
+            values = table.fold(fold.folding, fold.combiner, inputs)
+        else:
+            values = table.inline(fold.combiner.results, [*fold.combiner.identity, *inputs])
+        kept = place
+        if fold.folding is Folding.REDUCE:
+            kept = tuple(index for d, index in enumerate(place) if d not in fold.dimensions)
+        stores = [self._store(r, self._wanted.get(r), kept, values[r.position]) for r in results]
+        return self._nest(place, reduced, stores)
+
+    def _store(self, tensor: Definition, layout: Layout | None, place: Shape, value: Node) -> Store:
+        if layout is None:
+            # An intermediate lies as the tensors that it is computed from.
+            loads = [node for node in in_order([value]) if isinstance(node, Load)]
+            order = [place.index(a.expr) for a in self.space.by_stride(_axes(place), loads)]
+            units = [d for d in range(len(place)) if d not in order]
+            layout = Layout.of(
+                tensor.dtype, tensor.shape, dense_strides(tensor.shape, units + order)
+            )
+        self.homes.setdefault(tensor, layout)
+        offset = offset_of(place, layout.strides)
+        return self.space.table.add(Store(tensor.dtype, (value,), offset, (), layout.buffer))
+
+    def _nest(self, place: Shape, reduced: list[Atom], stores: list[Store]) -> Nest:
+        locations = tuple(self._locations.values())
+        nest = Nest(self.space, tuple(_axes(place)), frozenset(reduced), tuple(stores), locations)
+        return nest.refined().coalesced()
+
+    def _value(self, tensor: Definition, place: Shape, guards: Shape) -> Node:
+        key = tensor, place, guards
+        if key not in self._values:
+            if tensor in self.homes:
+                self._values[key] = self._load(self.homes[tensor], place, guards)
+            else:
+                self._values[key] = self._compute(tensor, place, guards)
+                self._locations[tensor] = tensor.location
+        return self._values[key]
+
+    def _load(self, home: Layout, place: Shape, guards: Shape) -> Node:
+        offset = offset_of(place, home.strides)
+        if guards and ZERO.at_most(offset) and offset.at_most(home.buffer.size - 1):
+            guards = ()
+        used = {atom for e in (offset, *guards) for atom in e.of_kind(Kind.DATUM)}
+        data = [node for node, atom in self._data.items() if atom in used] if used else []
+        own = {self._data[node]: datum(number).expr for number, node in enumerate(data)}
+        load = Load(home.buffer.dtype, tuple(data), offset, guards, home.buffer)
+        return self.space.table.add(load.with_exprs(lambda e: e.substitute(own)))
+
+    def _compute(self, tensor: Definition, place: Shape, guards: Shape) -> Node:
+        table, here = self.space.table, dict(zip(axes_of(tensor.shape), place, strict=True))
+        match tensor:
+            case Elementwise():
+                arguments = [
+                    self._value(operand, tuple(i.substitute(here) for i in indices), guards)
+                    for operand, indices in zip(tensor.operands, tensor.indices, strict=True)
+                ]
+                return table.inline([tensor.body], arguments)[0]
+            case View():
+                for number, indices in enumerate(tensor.operands[1:]):
+                    node = self._value(indices, place, guards)
+                    here[datum(number)] = self._data.setdefault(
+                        node, datum(next(self._data_numbers))
+                    ).expr
+                inner = tuple(index.substitute(here) for index in tensor.indices)
+                more = [guard.substitute(here) for guard in tensor.guards]
+                return self._guarded(tensor.operands[0], inner, guards, more)
+            case Positions(operands=()):
+                return self._index(tensor.offset.substitute(here))
+            case Positions(operands=(seed,)):
+                key = self._value(seed, (ZERO,) * len(seed.shape), ())
+                return table.add(Random("f32", (key,), tensor.offset.substitute(here), ()))
+            case Chunks():
+                return self._chunk(tensor, place, guards)
+        raise AssertionError(f"{type(tensor).__name__} has no buffer")
+
+    def _index(self, value: Expr) -> Node:
+        if value.constant is not None:
+            return self.space.table.constant(value.constant, "i64")
+        return self.space.table.add(Index("i64", (), value, ()))
+
+    def _guarded(self, source: Definition, place: Shape, guards: Shape, more: list[Expr]) -> Node:
+        if any(guard.at_most(-1) for guard in more):
+            return self.space.table.constant(0, source.dtype)
+        needed = [guard for guard in more if not ZERO.at_most(guard)]
+        return self._value(source, place, tuple(dict.fromkeys([*guards, *needed])))
+
+    def _chunk(self, tensor: Chunks, place: Shape, guards: Shape) -> Node:
+        (source,), table = tensor.operands, self.space.table
+        *others, part, within = place
+        extents = [source.shape[d] for d in tensor.dimensions]
+        position = part * tensor.shape[-1] + within
+        dealt, rest = iter(unflatten(position, extents)), iter(others)
+        inner = tuple(
+            next(dealt if d in tensor.dimensions else rest) for d in range(len(source.shape))
+        )
+        room = product(extents) - 1 - position
+        inside = table.compare("ge", self._index(room), table.constant(0, "i64"))
+        value = self._guarded(source, inner, guards, [room])
+        return table.op("arith.select", inside, value, table.add(tensor.identity))
+
+
+def _axes(place: Sequence[Expr]) -> list[Atom]:
+    return [atom for index in place for atom in index.of_kind(Kind.AXIS)]

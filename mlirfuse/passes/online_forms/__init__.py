@@ -1,0 +1,1 @@
+"""The algebra behind `fuse-online`."""
