@@ -1,0 +1,234 @@
+"""The loop nest whose vectors lie along a row."""
+
+from collections.abc import Mapping, Sequence
+
+from mlirfuse.codegen.cpu.evaluator import CpuEvaluator
+from mlirfuse.codegen.cpu.prefetch import Prefetcher
+from mlirfuse.codegen.cpu.segments import Segments, share, unflattened
+from mlirfuse.codegen.cpu.walker import Totals, Walker, Work
+from mlirfuse.codegen.folding import Accumulators, State, get, put
+from mlirfuse.codegen.points import Point, Tile
+from mlirfuse.dtypes import is_narrow_float
+from mlirfuse.ir.control import fold_loop, loop
+from mlirfuse.ir.kernel import Sweep
+from mlirfuse.ir.memory import advance, masked_load, masked_store, stack_array
+from mlirfuse.ir.nodes import Fold, Node, Partial, in_order
+from mlirfuse.ir.values import Value, smaller
+from mlirfuse.schedule.cpu import BLOCKS_PER_LEVEL, LONGEST_CACHED_ROW, SEGMENT
+from mlirfuse.schedule.plan import Keep
+from mlirfuse.sizes import product
+
+MOST_CACHED_VALUES = 4
+
+
+class AlongRows(Walker):
+    def __init__(self, evaluator: CpuEvaluator) -> None:
+        super().__init__(evaluator)
+        repeats = self.kernel.costly_repeats if self.plan.keep is Keep.CACHE else []
+        # A half type's value is kept once it has been widened again, or else computed again.
+        usable = [n for n in repeats if n.dtype != "i1" and not is_narrow_float(n.dtype)]
+        self.cached = {
+            n: stack_array(n.dtype, LONGEST_CACHED_ROW) for n in usable[:MOST_CACHED_VALUES]
+        }
+        self._in_cache: set[Node] = set()
+
+    def tile_count(self) -> Value:
+        return self.evaluator.size(product(self.kernel.axes[n].bound for n in self.plan.rows))
+
+    def _row(self, work: Work, known: Sequence[Totals]) -> Point:
+        row = Point(unflattened(self.evaluator, work.tile, self.plan.rows))
+        self.bind(row, known)
+        return row
+
+    def sweep(
+        self,
+        work: Work,
+        sweep: Sweep,
+        known: Sequence[Totals],
+        out: Totals,
+        carried: Mapping[Fold, Totals],
+    ) -> None:
+        row, scans = self._row(work, known), self.scans_in(sweep, known)
+        needed = in_order(sweep.roots, {*row.values, *self._in_cache})
+        self.evaluator.hoist(row, sweep.roots)
+        overall = [s for s in sweep.stores if isinstance(s, Partial) and not s.keeps_columns]
+        totals = Accumulators(self.evaluator, [*sweep.folds, *overall])
+        fresh = [node for node in self.cached if node in needed]
+        body = _SweepBody(self, work, row, sweep, totals, scans, fresh, set(self._in_cache))
+        self._in_cache.update(fresh)
+
+        carries = [
+            value.splat(self.plan.vector)
+            for scan in scans
+            for value in (carried[scan.folds[0]].read() if carried else scan.identity())  # type: ignore[index]
+        ]
+        start, stop = share(body.segments.count, work.part, work.parts)
+        state = body.fold_segments(start, stop, max(2, self.plan.levels), carries)
+        state = totals.across_lanes(state[: len(totals.dtypes)])
+        out.write(state[: len(out.arrays)])
+        for partial, value in zip(overall, state[len(out.arrays) :], strict=True):
+            self.accumulate(row, partial, value, work)
+
+    def finish(self, work: Work, known: Sequence[Totals]) -> None:
+        row = self._row(work, known)
+        values = [self.evaluator.value(row, store.operands[0]) for store in self.kernel.row_stores]
+        for store, value in zip(self.kernel.row_stores, values, strict=True):
+            if isinstance(store, Partial):
+                self.accumulate(row, store, value, work)
+            else:
+                self.evaluator.store(row, store, value)
+
+    def start_group(self, group: Value) -> None:
+        """Set the group's totals across rows to the identity."""
+        for partial in self.kernel.partials:
+            columns = self.kernel.reduced if partial.keeps_columns else ()
+            width = self.evaluator.size(product(atom.bound for atom in columns))
+            (identity,) = Accumulators(self.evaluator, [partial]).identity()
+            with loop(group * width, (group + 1) * width) as offset:
+                put(identity, self.evaluator.address(partial, offset))
+
+    def accumulate(self, point: Point, partial: Partial, value: Value, work: Work) -> None:
+        address = self.evaluator.address(
+            partial, self.evaluator.position(partial.offset, point, [work.group])
+        )
+        before = _read(address, value.dtype, point)
+        (after,) = Accumulators(self.evaluator, [partial]).combine([before], [value])
+        _write(after, address, point)
+
+
+def _read(address: Value, dtype: str, point: Point) -> Value:
+    if point.mask is None:
+        return get(address, dtype, point.lanes)
+    return (
+        masked_load(address, "i8", point.mask).ne(0)
+        if dtype == "i1"
+        else masked_load(address, dtype, point.mask)
+    )
+
+
+def _write(value: Value, address: Value, point: Point) -> None:
+    if point.mask is None:
+        put(value.splat(point.lanes), address)
+    else:
+        masked_store(
+            (value.to("i8") if value.dtype == "i1" else value).splat(point.lanes),
+            address,
+            point.mask,
+        )
+
+
+class _SweepBody:
+    """The loops of one sweep. Their state is the totals' values, then the scans' carries."""
+
+    def __init__(
+        self,
+        walker: AlongRows,
+        work: Work,
+        row: Point,
+        sweep: Sweep,
+        totals: Accumulators,
+        scans: list[Accumulators],
+        to_cache: list[Node],
+        from_cache: set[Node],
+    ) -> None:
+        self.walker, self.work, self.row, self.sweep = walker, work, row, sweep
+        self.totals, self.scans, self.to_cache, self.from_cache = (
+            totals,
+            scans,
+            to_cache,
+            from_cache,
+        )
+        self.evaluator, self.plan = walker.evaluator, walker.plan
+        self.step = self.plan.unroll * self.plan.vector
+        self.segments = Segments(self.evaluator, self.plan.swept, SEGMENT // self.step * self.step)
+        self.prefetcher = Prefetcher(self.evaluator, sweep, work.tile)
+
+    def _joined(self, state: State, later: State) -> State:
+        count = len(self.totals.dtypes)
+        return self.totals.combine(state[:count], later[:count]) + later[count:]
+
+    def fold_segments(self, start: Value, stop: Value, level: int, carries: State) -> State:
+        block, count = BLOCKS_PER_LEVEL ** (level - 2), len(self.totals.dtypes)
+
+        def step(first: Value, state: State) -> State:
+            if level == 2:
+                return self._joined(state, self._segment(first, state[count:]))
+            inner = self.fold_segments(
+                first, smaller(first + block, stop), level - 1, state[count:]
+            )
+            return self._joined(state, inner)
+
+        return fold_loop(start, stop, block, self.totals.identity(self.plan.vector) + carries, step)
+
+    def _segment(self, number: Value, carries: State) -> State:
+        indices, line, start, stop = self.segments.locate(number)
+        scope, vector = self.row.inside(indices), self.plan.vector
+        self.evaluator.hoist(scope, self.sweep.roots)
+        cache_line = line * self.segments.inner
+
+        def step(first: Value, state: State, count: int, edge: Value | None) -> State:
+            inner = scope.inside()
+            starts = [first + number * vector for number in range(count)]
+            axis = self.plan.vector_axis
+            points = [
+                inner if axis is None else self.evaluator.vector_at(inner, axis, s, edge)
+                for s in starts
+            ]
+            slots = [cache_line + start for start in starts]
+            return self._joined(
+                state, self._tile(Tile(inner, points), slots, state[len(self.totals.dtypes) :])
+            )
+
+        state = self.totals.identity(vector) + carries
+        rest = stop - (stop - start) % self.step
+        if self.segments.may_hold(self.step):
+            state = fold_loop(
+                start, rest, self.step, state, lambda i, s: step(i, s, self.plan.unroll, None)
+            )
+        if self.segments.may_leave(self.step):
+            edge = stop if self.segments.may_leave(vector) else None
+            state = fold_loop(rest, stop, vector, state, lambda i, s: step(i, s, 1, edge))
+        return state
+
+    def _tile(self, tile: Tile, slots: list[Value], carries: State) -> State:
+        walker, evaluator = self.walker, self.evaluator
+        self.prefetcher.run(tile)
+        for point, slot in zip(tile.points, slots, strict=True):
+            for node in (node for node in walker.cached if node in self.from_cache):
+                point.values[node] = _read(
+                    advance(walker.cached[node], slot, node.dtype), node.dtype, point
+                )
+        remaining, carries = iter(carries), []
+        for scan in self.scans:
+            carry = [next(remaining) for _ in scan.dtypes]
+            for point in tile.points:
+                carry = _scan_vector(scan, point, carry)
+            carries += carry
+        state = self.totals.of_tile(tile, to_scalar=False)
+        stores = [store for store in self.sweep.stores if store not in self.totals.folds]
+        for point, slot in zip(tile.points, slots, strict=True):
+            values = [evaluator.value(point, store.operands[0]) for store in stores]
+            for node in self.to_cache:
+                _write(
+                    evaluator.value(point, node),
+                    advance(walker.cached[node], slot, node.dtype),
+                    point,
+                )
+            for store, value in zip(stores, values, strict=True):
+                if isinstance(store, Partial):
+                    walker.accumulate(point, store, value, self.work)
+                else:
+                    evaluator.store(point, store, value)
+        return state + carries
+
+
+def _scan_vector(scan: Accumulators, point: Point, carry: State) -> State:
+    """Bind the scan's values at the point, and give the next carry."""
+    state, lanes, distance = scan.operands_at(point), point.lanes, 1
+    while distance < lanes:
+        picks = [lane - distance if lane >= distance else lanes for lane in range(lanes)]
+        pairs = zip(state, scan.identity(lanes), strict=True)
+        state = scan.combine([value.shuffle(picks, start) for value, start in pairs], state)
+        distance *= 2
+    scan.bind(point, scan.combine(carry, state))
+    return scan.combine(carry, [value[lanes - 1] for value in state])

@@ -1,0 +1,328 @@
+"""Evaluates a kernel's nodes at a point. A target supplies its vector accesses and its errors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from mlirfuse.codegen import philox
+from mlirfuse.codegen.math.library import MathLibrary
+from mlirfuse.codegen.points import Point, Tile, both
+from mlirfuse.codegen.precision import coarse_nodes
+from mlirfuse.codegen.scalars import ScalarOps, stored_type
+from mlirfuse.codegen.vectors import any_lane, concatenated, iota, transposed
+from mlirfuse.dtypes import is_narrow_float
+from mlirfuse.ir.control import branch, when
+from mlirfuse.ir.kernel import Kernel
+from mlirfuse.ir.memory import advance, load, store
+from mlirfuse.ir.nodes import (
+    CHECKED_INDEX,
+    Access,
+    Addressed,
+    Buffer,
+    Constant,
+    Fold,
+    Index,
+    Load,
+    Node,
+    Parameter,
+    Random,
+    Result,
+    Scalar,
+    Store,
+    in_order,
+)
+from mlirfuse.ir.values import Value, constant, from_lanes, larger, select
+from mlirfuse.schedule.choices import Variant
+from mlirfuse.sizes import Atom, Expr, Kind
+
+PHILOX_WORDS = 4
+
+
+@dataclass(frozen=True)
+class Arguments:
+    symbols: Sequence[Value]
+    parameters: Sequence[Value]
+    pointers: dict[Buffer, Value]
+
+
+class Evaluator(ABC):
+    """`index_type` is for addresses. `narrow_type` holds any index of this size class."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        variant: Variant,
+        arguments: Arguments,
+        math: MathLibrary,
+        index_type: str,
+    ) -> None:
+        self.kernel, self.plan, self.size_class = kernel, variant.plan, variant.size_class
+        self.arguments, self.index_type = arguments, index_type
+        self.narrow_type = f"i{variant.size_class.index_bits}"
+        self.ops = ScalarOps(math, coarse_nodes(kernel))
+        self.alignment = dict(zip(kernel.accesses, variant.size_class.alignments, strict=True))
+
+    @abstractmethod
+    def load_vector(self, point: Point, node: Load, offset: Value, guard: Value | None) -> Value:
+        """Neighbouring elements in their stored type. `guard` has a condition for each lane."""
+
+    @abstractmethod
+    def load_run(self, node: Load, offset: Value, lanes: int) -> Value:
+        """Neighbouring elements that all exist."""
+
+    @abstractmethod
+    def store_vector(
+        self, point: Point, node: Store, offset: Value, value: Value, guard: Value | None
+    ) -> None:
+        """The counterpart of `load_vector`."""
+
+    @abstractmethod
+    def report_bad_index(self) -> None: ...
+
+    # Index arithmetic
+
+    def index(self, number: int) -> Value:
+        return constant(number, self.index_type)
+
+    def size(self, value: Expr) -> Value:
+        return self.position(value, Point({}))
+
+    def position(
+        self,
+        value: Expr,
+        point: Point,
+        data: Sequence[Value] = (),
+        *,
+        lanes: bool = False,
+        dtype: str = "",
+    ) -> Value:
+        """At the point's first lane, or with `lanes` at each of them."""
+        dtype = dtype or self.index_type
+
+        def of(atom: Atom) -> Value:
+            match atom.kind:
+                case Kind.SYMBOL:
+                    return self.arguments.symbols[atom.number].to(dtype)
+                case Kind.DATUM:
+                    return data[atom.number].to(dtype)
+                case Kind.QUOTIENT:
+                    return total(atom.dividend) // larger(total(atom.bound), 1)
+            first = point.indices[atom.number].to(dtype)
+            return (
+                first + iota(point.lanes, dtype) if lanes and atom.number == point.axis else first
+            )
+
+        def total(polynomial: Expr) -> Value:
+            terms = []
+            for monomial, factor in polynomial.terms:
+                term = constant(factor, dtype)
+                for atom in monomial:
+                    term *= of(atom)
+                terms.append(term)
+            terms.sort(key=lambda term: term.lanes)
+            return sum(terms[1:], terms[0]) if terms else constant(0, dtype)
+
+        return total(value)
+
+    def _varies(self, point: Point, node: Node) -> bool:
+        return point.lanes > 1 and any(a.number == point.axis for a in self.kernel.axes_of[node])
+
+    def _runs_along(self, node: Access | Random, number: int) -> bool:
+        atom = self.kernel.axes[number]
+        return node.offset.stride(atom) == 1 and atom not in self.kernel.gathered_axes(node)
+
+    def _guards(
+        self, point: Point, node: Addressed, data: Sequence[Value]
+    ) -> tuple[Value | None, Value | None]:
+        """The condition for the whole vector, and that for each lane."""
+        conditions: dict[bool, Value | None] = {False: None, True: None}
+        for guard in node.guards:
+            holds = self.position(guard, point, data, lanes=not self._is_uniform(guard, point)) >= 0
+            conditions[holds.lanes > 1] = both(conditions[holds.lanes > 1], holds)
+        return conditions[False], conditions[True]
+
+    def _is_uniform(self, guard: Expr, point: Point) -> bool:
+        """Whether the guard only changes between vectors, as at a well-placed concatenation."""
+        if point.axis is None or point.mask is not None:
+            return False
+        atom = self.kernel.axes[point.axis]
+        step = guard.stride(atom)
+        if step not in (1, -1):
+            return False
+        boundary = guard.substitute({atom: atom.expr * 0}) + (step == -1)
+        return boundary.divided_exactly(point.lanes) is not None
+
+    # Values
+
+    def value(self, point: Point, root: Node) -> Value:
+        for node in in_order([root], point):
+            point.values[node] = self._compute(point, node)
+        return point[root]
+
+    def hoist(self, scope: Point, roots: Iterable[Node]) -> list[Node]:
+        """Evaluate at `scope` all that the roots need and that it can know. Gives those values."""
+        known: set[Node] = set()
+        nodes = in_order(roots, scope)
+        for node in nodes:
+            ready = all(operand in known or operand in scope for operand in node.operands)
+            placed = all(atom.number in scope.indices for atom in self.kernel.axes_of[node])
+            if ready and placed and not isinstance(node, (Fold, Result, Store)):
+                known.add(node)
+                scope.values[node] = self._compute(scope, node)
+        return list(
+            dict.fromkeys(o for n in nodes if n not in known for o in n.operands if o in scope)
+        )
+
+    def _compute(self, point: Point, node: Node) -> Value:
+        operands = [point[operand] for operand in node.operands]
+        match node:
+            case Constant():
+                return self.ops.constant(node)
+            case Parameter():
+                return self.arguments.parameters[node.position]
+            case Index():
+                return self.narrow_index(point, node).to("i64")
+            case Load():
+                stored = self._load(point, node, operands)
+                return stored.ne(0) if node.dtype == "i1" else stored
+            case Random():
+                return self._random(point, node, operands[0])
+            case Scalar(name=name) if name == CHECKED_INDEX:
+                return self._checked(point, *operands)
+            case Scalar(
+                name="arith.extf", dtype="f32", operands=(Scalar(name="arith.truncf") as down,)
+            ):
+                if (
+                    is_narrow_float(down.dtype)
+                    and down.operands[0].dtype == "f32"
+                    and down.operands[0] in point
+                ):
+                    return self.ops.rounded(down, point[down.operands[0]])
+        assert isinstance(node, Scalar), f"{type(node).__name__} must be bound before it is used"
+        return self.ops.apply(node, operands)
+
+    def narrow_index(self, point: Point, node: Index) -> Value:
+        return self.position(node.offset, point, lanes=True, dtype=self.narrow_type)
+
+    def _checked(self, point: Point, index: Value, size: Value) -> Value:
+        bad = index.compare("uge", size)
+        real = both(bad, point.mask if bad.lanes > 1 else None)
+        assert real is not None
+        with when(both(any_lane(real), point.active)):
+            self.report_bad_index()
+        return select(bad, 0, index)
+
+    def _random(self, point: Point, node: Random, seed: Value) -> Value:
+        if self.alignment[node] % PHILOX_WORDS == 0 and point.lanes % PHILOX_WORDS == 0:
+            first = self.position(node.offset, point).to("i64") // PHILOX_WORDS
+            groups = point.lanes // PHILOX_WORDS
+            words = concatenated(philox.uniform(seed, first + iota(groups, "i64")))
+            return words.shuffle(
+                [i % PHILOX_WORDS * groups + i // PHILOX_WORDS for i in range(point.lanes)]
+            )
+        position = self.position(node.offset, point, lanes=True).to("i64")
+        first, *others = philox.uniform(seed, position // PHILOX_WORDS)
+        for number, word in enumerate(others, 1):
+            first = select((position % PHILOX_WORDS).eq(number), word, first)
+        return first
+
+    # Memory
+
+    def address(self, node: Access, offset: Value) -> Value:
+        return advance(self.arguments.pointers[node.buffer], offset, node.dtype)
+
+    def load_flags(self, node: Load) -> tuple[str, ...]:
+        return () if node.buffer in self.kernel.overwritten else ("invariant",)
+
+    def _load_one(self, node: Load, offset: Value, condition: Value | None) -> Value:
+        def read() -> list[Value]:
+            return [
+                load(
+                    self.address(node, offset),
+                    stored_type(node.dtype),
+                    1,
+                    0,
+                    *self.load_flags(node),
+                )
+            ]
+
+        if condition is None:
+            return read()[0]
+        return branch(condition, read, lambda: [constant(0, stored_type(node.dtype))])[0]
+
+    def _load(self, point: Point, node: Load, data: Sequence[Value]) -> Value:
+        condition, guard = self._guards(point, node, data)
+        if not self._varies(point, node):
+            return self._load_one(node, self.position(node.offset, point, data), condition)
+
+        def read() -> list[Value]:
+            assert point.axis is not None
+            if self._runs_along(node, point.axis):
+                return [
+                    self.load_vector(point, node, self.position(node.offset, point, data), guard)
+                ]
+            return [
+                self.load_lanes(
+                    point, node, self.position(node.offset, point, data, lanes=True), guard
+                )
+            ]
+
+        if condition is None:
+            return read()[0]
+        return branch(condition, read, lambda: [constant(0, stored_type(node.dtype), point.lanes)])[
+            0
+        ]
+
+    def load_lanes(self, point: Point, node: Load, offsets: Value, guard: Value | None) -> Value:
+        """One element at a time. Lanes past the edge read the buffer's first element."""
+        if guard is not None:
+            guard = both(guard, point.mask)
+        elif point.mask is not None:
+            offsets = select(point.mask, offsets, 0)
+        conditions = [None if guard is None else guard[lane] for lane in range(point.lanes)]
+        return from_lanes([self._load_one(node, offsets[i], c) for i, c in enumerate(conditions)])
+
+    def load_transposed(self, tile: Tile, nodes: Iterable[Node]) -> None:
+        """Load what runs along the tile, rather than along its vectors, and turn it in registers."""
+        first, depth = tile.points[0], len(tile.points)
+        if not self.plan.transposed or first.mask is not None or first.axis is None or depth == 1:
+            return
+        for node in nodes:
+            plain = isinstance(node, Load) and not node.guards and not node.operands
+            if not (plain and self._varies(first, node)):
+                continue
+            assert isinstance(node, Load)
+            if self._runs_along(node, self.plan.swept[-1]) and not self._runs_along(
+                node, first.axis
+            ):
+                starts = self.position(node.offset, first, lanes=True)
+                runs = [self.load_run(node, starts[lane], depth) for lane in range(first.lanes)]
+                for point, vector in zip(tile.points, transposed(runs), strict=True):
+                    point.values[node] = vector.ne(0) if node.dtype == "i1" else vector
+
+    def store_all(self, point: Point, stores: Sequence[Store]) -> None:
+        """All values come first, since a store may overwrite what another one's value reads."""
+        values = [self.value(point, node.operands[0]) for node in stores]
+        for node, value in zip(stores, values, strict=True):
+            self.store(point, node, value)
+
+    def store(self, point: Point, node: Store, value: Value, data: Sequence[Value] = ()) -> None:
+        value = value.to("i8") if node.dtype == "i1" else value
+        condition, guard = self._guards(point, node, data)
+        with when(both(condition, point.active)):
+            if point.axis is None or point.lanes == 1:
+                store(value, self.address(node, self.position(node.offset, point, data)))
+            elif self._runs_along(node, point.axis):
+                offset = self.position(node.offset, point, data)
+                self.store_vector(point, node, offset, value.splat(point.lanes), guard)
+            else:
+                offsets = self.position(node.offset, point, data, lanes=True)
+                self.store_lanes(point, node, offsets, value, guard)
+
+    def store_lanes(
+        self, point: Point, node: Store, offsets: Value, value: Value, guard: Value | None
+    ) -> None:
+        mask = both(guard, point.mask)
+        for lane in range(point.lanes):
+            with when(None if mask is None else mask[lane]):
+                store(value[lane], self.address(node, offsets[lane]))

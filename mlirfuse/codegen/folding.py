@@ -1,0 +1,126 @@
+"""The state of several reductions side by side, and how a tile, a vector or two states fold."""
+
+from collections.abc import Sequence
+
+from mlirfuse.codegen.evaluator import Evaluator
+from mlirfuse.codegen.points import Point, Tile
+from mlirfuse.codegen.scalars import stored_type
+from mlirfuse.codegen.vectors import halves
+from mlirfuse.dtypes import BITS, is_narrow_float
+from mlirfuse.ir.memory import load, store
+from mlirfuse.ir.nodes import Constant, Fold, Folding, Index, Node, Partial, Result, in_order
+from mlirfuse.ir.values import Value, constant, select
+
+State = list[Value]
+
+
+class Accumulators:
+    """The joint state of `folds`. A reduction across rows counts as one, within its row."""
+
+    def __init__(self, evaluator: Evaluator, folds: Sequence[Fold | Partial]) -> None:
+        self.evaluator, self.folds = evaluator, folds
+        self.dtypes = [self._dtype(fold, operand) for fold in folds for operand in fold.operands]
+
+    def _is_narrow_index(self, fold: Fold | Partial, operand: Node) -> bool:
+        """The index beside a value, as in argmax, is only ever compared and picked."""
+        return isinstance(operand, Index) and operand is not fold.operands[0]
+
+    def _dtype(self, fold: Fold | Partial, operand: Node) -> str:
+        if self._is_narrow_index(fold, operand):
+            return self.evaluator.narrow_type
+        return stored_type(operand.dtype) if is_narrow_float(operand.dtype) else operand.dtype
+
+    def identity(self, lanes: int = 1) -> State:
+        def of(start: Constant, dtype: str) -> Value:
+            if start.dtype == "i64":
+                return constant(min(start.value, (1 << (BITS[dtype] - 1)) - 1), dtype, lanes)
+            return self.evaluator.ops.constant(start).splat(lanes)
+
+        starts = (start for fold in self.folds for start in fold.combiner.identity)
+        return [of(start, dtype) for start, dtype in zip(starts, self.dtypes, strict=True)]
+
+    def _by_fold(self, state: Sequence[Value]) -> list[State]:
+        values = iter(state)
+        return [[next(values) for _ in fold.operands] for fold in self.folds]
+
+    def combine(self, a: Sequence[Value], b: Sequence[Value]) -> State:
+        triples = zip(self.folds, self._by_fold(a), self._by_fold(b), strict=True)
+        return [
+            v for fold, x, y in triples for v in self.evaluator.ops.combine(fold.combiner, x, y)
+        ]
+
+    def tree(self, states: Sequence[State]) -> State:
+        """Pairwise, which is both accurate and short in latency."""
+        while len(states) > 1:
+            paired = [self.combine(a, b) for a, b in zip(states[::2], states[1::2], strict=False)]
+            states = [*paired, *states[2 * len(paired) :]]
+        return states[0]
+
+    def across_lanes(self, state: State) -> State:
+        while state and state[0].lanes > 1:
+            low, high = zip(*map(halves, state), strict=True)
+            state = self.combine(low, high)
+        return state
+
+    def only_if(self, condition: Value | None, state: State) -> State:
+        """The identity wherever `condition` fails."""
+        if condition is None:
+            return state
+        return [
+            select(condition, value, start)
+            for value, start in zip(state, self.identity(), strict=True)
+        ]
+
+    def operands_at(self, point: Point) -> State:
+        """Lanes past the edge hold the identity. Whether the point is active is left open."""
+        values = [
+            self.evaluator.narrow_index(point, operand)
+            if isinstance(operand, Index) and self._is_narrow_index(fold, operand)
+            else self.evaluator.value(point, operand)
+            for fold in self.folds
+            for operand in fold.operands
+        ]
+        return self.only_if(point.mask, [value.splat(point.lanes) for value in values])
+
+    def of_tile(self, tile: Tile, *, to_scalar: bool) -> State:
+        """The tile's own state: one for each lane, or with `to_scalar` one for all."""
+        state: State = []
+        for fold in self.folds:
+            if isinstance(fold, Fold) and fold.folding is Folding.MERGE:
+                state += self._of_piece(fold, tile, to_scalar)
+                continue
+            alone, states = Accumulators(self.evaluator, [fold]), []
+            for point in tile.points:
+                own = alone.operands_at(point)
+                states.append(
+                    alone.only_if(point.active, alone.across_lanes(own) if to_scalar else own)
+                )
+            state += alone.tree(states)
+        return state
+
+    def _of_piece(self, merge: Fold, tile: Tile, to_scalar: bool) -> State:
+        for node in in_order(merge.operands, tile.scope):
+            if isinstance(node, Fold):
+                inner = Accumulators(self.evaluator, [node])
+                self.evaluator.hoist(tile.scope, node.operands)
+                inner.bind(tile.scope, inner.of_tile(tile, to_scalar=to_scalar))
+        return [self.evaluator.value(tile.scope, operand) for operand in merge.operands]
+
+    def bind(self, point: Point, state: Sequence[Value]) -> None:
+        """Make `state` the folds' results, as seen from `point`."""
+        values = dict(zip(self.folds, self._by_fold(state), strict=True))
+        for node in self.evaluator.kernel.nodes:
+            if isinstance(node, Result) and node.fold in values:
+                value = values[node.fold][node.position]
+                point.values[node] = value.to("i64") if node.dtype == "i64" else value
+
+
+def put(value: Value, pointer: Value, alignment: int = 0) -> None:
+    """Store a value of a state. A boolean takes a byte."""
+    store(value.to("i8") if value.dtype == "i1" else value, pointer, alignment)
+
+
+def get(pointer: Value, dtype: str, lanes: int = 1, alignment: int = 0) -> Value:
+    if dtype == "i1":
+        return load(pointer, "i8", lanes, alignment).ne(0)
+    return load(pointer, dtype, lanes, alignment)

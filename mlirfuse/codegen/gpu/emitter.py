@@ -1,0 +1,292 @@
+"""Emits a GPU kernel: a block takes one part of a tile of rows through all of its sweeps.
+
+The parameters are: the symbols, the scalars, the buffers, the workspace, the counters, the number
+of parts and its reciprocal, and the reciprocal of each axis's number of steps.
+"""
+
+import itertools
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from torch_mlir import ir
+
+from mlirfuse.codegen.evaluator import Arguments
+from mlirfuse.codegen.folding import Accumulators, State
+from mlirfuse.codegen.footprint import Footprint
+from mlirfuse.codegen.gpu import hardware
+from mlirfuse.codegen.gpu.evaluator import GpuEvaluator
+from mlirfuse.codegen.gpu.exchange import Cluster, Parts
+from mlirfuse.codegen.gpu.layout import Layout, divided
+from mlirfuse.codegen.gpu.math import GpuMath
+from mlirfuse.codegen.gpu.stash import Stash
+from mlirfuse.codegen.gpu.teams import Block, Team
+from mlirfuse.codegen.gpu.totals import RowTotals
+from mlirfuse.codegen.points import Point, Tile, both
+from mlirfuse.ir.control import branch, fold_loop, when
+from mlirfuse.ir.kernel import Kernel, Sweep
+from mlirfuse.ir.nodes import Fold, Folding, Load, Node, Partial, Result, in_order
+from mlirfuse.ir.values import Value, constant, from_lanes, smaller
+from mlirfuse.schedule import gpu_grid
+from mlirfuse.schedule.choices import Variant
+from mlirfuse.schedule.facts import KernelFacts
+from mlirfuse.schedule.plan import Keep
+from mlirfuse.targets import GpuTarget
+
+# Takes a tile, its turn among the block's tiles, and the state so far.
+TileBody = Callable[[Tile, Value, State], State]
+
+
+def emit_gpu_kernel(
+    module: ir.Module,
+    name: str,
+    kernel: Kernel,
+    facts: KernelFacts,
+    variant: Variant,
+    target: GpuTarget,
+) -> Footprint:
+    index_type, plan = f"i{variant.size_class.index_bits}", variant.plan
+    dtypes = (
+        [index_type] * len(kernel.symbols)
+        + [*kernel.parameters]
+        + ["ptr"] * (len(kernel.buffers) + 2)
+    )
+    dtypes += ["i32"] + ["i64"] * (1 + len(kernel.axes))
+    with hardware.kernel_function(module, name, dtypes, plan.threads, plan.blocks) as values:
+        rest = iter(values)
+        arguments = Arguments(
+            symbols=[next(rest) for _ in kernel.symbols],
+            parameters=[next(rest) for _ in kernel.parameters],
+            pointers={buffer: next(rest) for buffer in kernel.buffers},
+        )
+        gpu_module = ir.InsertionPoint.current.block.owner.parent.regions[0].blocks[0]
+        math = GpuMath(gpu_module, target.arch, saturate_e4m3=bool(target.saturate_e4m3))
+        evaluator = GpuEvaluator(kernel, variant, arguments, math, index_type)
+        return _Emitter(evaluator, facts, *rest).emit()
+
+
+class _Emitter:
+    def __init__(
+        self,
+        evaluator: GpuEvaluator,
+        facts: KernelFacts,
+        workspace: Value,
+        counters: Value,
+        parts: Value,
+        per_part: Value,
+        *reciprocals: Value,
+    ) -> None:
+        self.evaluator, self.kernel, self.plan = evaluator, evaluator.kernel, evaluator.plan
+        plan, self.layout = self.plan, Layout(evaluator, reciprocals)
+        self.in_registers = plan.keep is Keep.REGISTERS
+        self.loops_over_rows = gpu_grid.loops_over_rows(plan, facts)
+        self.waits_for_grid = gpu_grid.waits_for_grid(plan, facts)
+        scratch = gpu_grid.scratch_of(plan, facts)
+        self.block = Block(
+            scratch, repeats=self.loops_over_rows or (bool(facts.scans) and not self.in_registers)
+        )
+        stride = plan.slots if plan.across else 1
+        self.team = Team(stride, plan.lanes, self.layout.lane, self.layout.slot, plan.slots)
+
+        number, parts = hardware.block_id(), parts if plan.split else constant(plan.cluster, "i32")
+        group = divided(number, per_part) if plan.split else number // parts
+        group = group if plan.rows else constant(0, "i32")
+        part, groups = number - group * parts, hardware.grid_size() // parts
+        self.group, self.groups, self.part, self.part_count = (
+            value.to(evaluator.index_type) for value in (group, groups, part, parts)
+        )
+        self.cluster = Cluster(plan.cluster, part) if plan.cluster > 1 else None
+        self.parts = Parts(self.block, workspace, counters, self.layout.row_tiles, parts, part)
+        self.totals = RowTotals(evaluator, self.layout, self.group)
+        stashed = (
+            self.kernel.accesses[n] for n in gpu_grid.stashed(plan, facts, evaluator.size_class)
+        )
+        self.stash = Stash(
+            evaluator, [node for node in stashed if isinstance(node, Load)], scratch.total
+        )
+
+    def emit(self) -> Footprint:
+        if self.loops_over_rows:
+
+            def step(row_tile: Value, state: State) -> State:
+                self.totals.state = state
+                self._rows(row_tile)
+                return self.totals.state
+
+            bounds = self.group, self.layout.row_tiles, self.groups
+            self.totals.state = fold_loop(
+                *bounds, self.totals.state, step, self.evaluator.index_type
+            )
+        else:
+            self._rows(self.group)
+        self.totals.write(self.block, self.part)
+        if self.cluster is not None:
+            self.cluster.leave()
+        if self.plan.split and self.kernel.scans:
+            self.parts.clear_flags(self.plan.threads)
+        return self.parts.footprint
+
+    def _streams(self, nodes: list[Node]) -> list[Load]:
+        """The loads that carry the traffic. They are all issued before anything waits for one."""
+        loads = (
+            node for node in nodes if isinstance(node, Load) and not self.kernel.ready_after[node]
+        )
+        plain = (n for n in loads if not any(isinstance(o, Result) for o in in_order(n.operands)))
+        return [node for node in plain if len(self.kernel.axes_of[node]) == len(self.kernel.axes)]
+
+    def _issue_loads(self, tile: Tile, nodes: list[Node]) -> None:
+        self.evaluator.load_transposed(tile, nodes)
+        for node in self._streams(nodes):
+            for point in tile.points:
+                self.evaluator.value(point, node)
+
+    def _rows(self, row_tile: Value) -> None:
+        row, held = self.layout.row(row_tile), None
+        if self.in_registers:
+            held = self.layout.tile(row, self.part)
+            self.evaluator.hoist(row, self._streams(self.kernel.nodes))
+            self._issue_loads(held, self.kernel.nodes)
+            if self.loops_over_rows:
+                self._prefetch(smaller(row_tile + self.groups, self.layout.row_tiles - 1))
+        elif self.stash.loads:
+            self._over_tiles(row, [], lambda tile, turn, _: self.stash.fill(tile, turn) or [])  # type: ignore[func-returns-value]
+            hardware.wait_for_copies()
+        with ExitStack() as only_last_block:
+            is_owner = self.part.eq(0) if self.plan.split or self.cluster else None
+            for number, sweep in enumerate(self.kernel.sweeps):
+                folds = Accumulators(self.evaluator, sweep.folds)
+                state = self._sweep(row, row_tile, sweep, folds, held, backwards=number % 2 == 1)
+                if sweep.folds:
+                    folds.bind(
+                        row, self._combine(folds, state, row_tile.to("i32"), only_last_block)
+                    )
+                    is_owner = is_owner if self.waits_for_grid or self.cluster else None
+            self._finish(row, is_owner)
+
+    def _prefetch(self, row_tile: Value) -> None:
+        """A block that keeps totals is too large for others to hide its wait for the next row."""
+        tile = self.layout.tile(self.layout.row(row_tile), self.part)
+        for node in self._streams(self.kernel.nodes):
+            for point in tile.points if not node.operands and not node.guards else ():
+                hardware.prefetch_l2(
+                    self.evaluator.address(node, self.evaluator.position(node.offset, point))
+                )
+
+    def _over_tiles(
+        self, row: Point, state: State, body: TileBody, *, backwards: bool = False
+    ) -> State:
+        layout = self.layout
+        turns = (layout.tiles + self.part_count - 1 - self.part) // self.part_count
+
+        def step(count: Value, state: State) -> State:
+            turn = turns - 1 - count if backwards else count
+            number = turn * self.part_count + self.part
+            if not layout.has_ragged_line or self.kernel.scans:
+                return body(layout.tile(row, number), turn, state)
+            return branch(
+                layout.is_interior(number),
+                lambda: body(layout.tile(row, number, interior=True), turn, state),
+                lambda: body(layout.tile(row, number), turn, state),
+            )
+
+        return fold_loop(0, turns, 1, state, step, self.evaluator.index_type)
+
+    def _sweep(
+        self,
+        row: Point,
+        row_tile: Value,
+        sweep: Sweep,
+        folds: Accumulators,
+        held: Tile | None,
+        *,
+        backwards: bool,
+    ) -> State:
+        """`backwards` starts where the last sweep ended, while that is still in L2."""
+        self.evaluator.hoist(row, sweep.roots)
+        nodes = in_order(sweep.roots, held.points[0] if held else row)
+        scans = [
+            Accumulators(self.evaluator, [n])
+            for n in nodes
+            if isinstance(n, Fold) and n.folding is Folding.SCAN
+        ]
+        lanes, count = row.lanes, len(folds.dtypes)
+        carries = [value for scan in scans for value in scan.identity(lanes)]
+
+        def work(tile: Tile, carries: State) -> tuple[State, State]:
+            rest = iter(carries)
+            carries = [
+                v
+                for s in scans
+                for v in self._scan(s, tile, [next(rest) for _ in s.dtypes], row_tile)
+            ]
+            state = folds.of_tile(tile, to_scalar=not self.plan.across)
+            for partial in (store for store in sweep.stores if isinstance(store, Partial)):
+                self.totals.add_tile(partial, tile, row_tile.eq(self.group))
+            for point in tile.points:
+                self.evaluator.store_all(
+                    point, [s for s in sweep.stores if not isinstance(s, Partial)]
+                )
+            return state, carries
+
+        if held is not None:
+            return work(held, carries)[0]
+
+        def step(tile: Tile, turn: Value, state: State) -> State:
+            self.stash.recall(tile, turn)
+            self._issue_loads(tile, nodes)
+            self.totals.state = state[count + len(carries) :]
+            own, carried = work(tile, state[count : count + len(carries)])
+            return folds.combine(state[:count], own) + carried + self.totals.state
+
+        start = folds.identity(lanes) + carries + self.totals.state
+        state = self._over_tiles(row, start, step, backwards=backwards and not scans)
+        self.totals.state = state[count + len(carries) :]
+        return state[:count]
+
+    def _scan(self, scan: Accumulators, tile: Tile, carry: State, row_tile: Value) -> State:
+        """Bind the scan's values in the tile, and give the carry for the next one."""
+        running: list[list[State]] = []
+        for point in tile.points:
+            operands = scan.only_if(point.active, scan.operands_at(point))
+            lanes = (
+                [operands]
+                if self.plan.across
+                else [[v[i] for v in operands] for i in range(point.lanes)]
+            )
+            running.append(list(itertools.accumulate(lanes, scan.combine)))
+        shares = self.block.scan(self.team, scan, [own[-1] for own in running])
+        if self.plan.split:
+            total = scan.tree([total for _, total in shares])
+            carry = self.parts.look_back(self.team, row_tile.to("i32"), scan, total)
+        for point, own, (before, total) in zip(tile.points, running, shares, strict=True):
+            start = scan.combine(carry, before)
+            values = zip(*(scan.combine(start, state) for state in own), strict=True)
+            scan.bind(point, [from_lanes(lanes) for lanes in values])
+            carry = scan.combine(carry, total)
+        return carry
+
+    def _combine(
+        self, folds: Accumulators, state: State, row_tile: Value, only_last_block: ExitStack
+    ) -> State:
+        team = self.team
+        by_column = 1 < state[0].lanes <= team.size
+        if by_column:
+            team, state = self.block.to_columns(team, folds, state)
+        state = self.block.reduce(team, folds, state)
+        if self.cluster is not None:
+            state = self.cluster.reduce(team, folds, state)
+        if self.plan.split:
+            arrays, is_last = self.parts.publish(team, row_tile, state, wait=self.waits_for_grid)
+            only_last_block.enter_context(when(is_last))
+            state = self.parts.gather(arrays, team, row_tile, folds)
+        return self.block.to_vectors(team, self.team, state) if by_column else state
+
+    def _finish(self, row: Point, is_owner: Value | None) -> None:
+        owner = row.inside()
+        owner.active = both(both(row.active, is_owner), self.layout.lane.eq(0))
+        stores = self.kernel.row_stores
+        for partial in (store for store in stores if isinstance(store, Partial)):
+            self.totals.add_row(partial, owner)
+        with when(owner.active):
+            self.evaluator.store_all(
+                owner, [store for store in stores if not isinstance(store, Partial)]
+            )

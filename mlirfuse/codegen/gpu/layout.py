@@ -1,0 +1,153 @@
+"""Maps a block's threads onto rows, and onto the vectors of a row's tiles."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+from mlirfuse.codegen.gpu import hardware
+from mlirfuse.codegen.gpu.evaluator import GpuEvaluator
+from mlirfuse.codegen.points import Point, Tile, both
+from mlirfuse.codegen.vectors import iota
+from mlirfuse.ir.values import Value, larger, smaller
+from mlirfuse.schedule.plan import Keep, ceil_div
+from mlirfuse.schedule.size_class import Edges
+
+
+def reciprocal_of(divisor: int) -> int:
+    """What `divided` needs to divide 31-bit numbers by multiplying: a shift above a multiplier."""
+    shift = (max(1, divisor) - 1).bit_length()
+    return shift << 32 | ((1 << 32) * ((1 << shift) - max(1, divisor)) // max(1, divisor) + 1)
+
+
+def divided(number: Value, reciprocal: Value) -> Value:
+    high = (number.to("i64", signed=False) * (reciprocal & 0xFFFFFFFF)).shift_in_zeros(32)
+    return (high.to("i32") + number).shift_in_zeros((reciprocal >> 32).to("i32"))
+
+
+class Layout:
+    """A step is one vector along the vector's axis, and one element along any other.
+
+    `reciprocals` has `reciprocal_of` each axis's number of steps.
+    """
+
+    def __init__(self, evaluator: GpuEvaluator, reciprocals: Sequence[Value]) -> None:
+        self.evaluator, self.plan, self.reciprocals = evaluator, evaluator.plan, reciprocals
+        plan, self.thread = self.plan, hardware.thread_id()
+        if plan.across:
+            self.slot, self.lane = self.thread % plan.slots, self.thread // plan.slots
+        else:
+            self.slot, self.lane = self.thread // plan.lanes, self.thread % plan.lanes
+        self.edges = evaluator.size_class.edges if plan.vector > 1 else Edges.WHOLE
+        self.extents = [atom.bound for atom in evaluator.kernel.axes]
+        self.steps_per_tile = plan.lanes * (1 if plan.transposed else plan.unroll)
+        self.row_count, self.static_rows = self._total(plan.rows)
+        self.step_count, self.static_steps = self._total(plan.swept)
+        self.row_tiles = (self.row_count + (plan.slots - 1)) // plan.slots
+        self.tiles = (self.step_count + (self.steps_per_tile - 1)) // self.steps_per_tile
+
+    def _step_size(self, axis: int) -> tuple[int, int]:
+        """The elements in a step, and how many more than the extent the steps must cover."""
+        if axis == self.plan.vector_axis:
+            return self.plan.vector, self.plan.vector - 1 if self.edges is Edges.SHIFTED else 0
+        return self.plan.unroll if self.plan.transposed and axis == self.plan.swept[-1] else 1, 0
+
+    def _count(self, axis: int) -> Value:
+        size, overhang = self._step_size(axis)
+        extent = self.evaluator.size(self.extents[axis])
+        return (extent + (overhang + size - 1)) // size
+
+    def _total(self, axes: Sequence[int]) -> tuple[Value, int | None]:
+        """The steps of a merged loop, and the same as a number if it is static."""
+        total = functools.reduce(operator.mul, map(self._count, axes), self.evaluator.index(1))
+        extents = [self.extents[axis].constant for axis in axes]
+        if None in extents:
+            return total, None
+        sizes = map(self._step_size, axes)
+        return total, math.prod(
+            ceil_div((n or 0) + over, size) for n, (size, over) in zip(extents, sizes, strict=True)
+        )
+
+    def _divided(self, position: Value, axis: int) -> Value:
+        if self.extents[axis].constant is not None or position.dtype == "i64":
+            return position // larger(self._count(axis), 1)
+        return divided(position, self.reciprocals[axis])
+
+    def _indices(self, position: Value, axes: Sequence[int]) -> dict[int, Value]:
+        steps = {}
+        for axis in reversed(axes[1:]):
+            outer = self._divided(position, axis)
+            steps[axis], position = position - outer * self._count(axis), outer
+        steps.update(dict.fromkeys(axes[:1], position))
+        return {axis: step * self._step_size(axis)[0] for axis, step in steps.items()}
+
+    def _as_vector(self, point: Point, *, at_edge: bool = True) -> Point:
+        axis, lanes = self.plan.vector_axis, self.plan.vector
+        if axis is None:
+            return point
+        point.axis, point.lanes = axis, lanes
+        if self.edges is Edges.SHIFTED:
+            anchor = self.evaluator.kernel.accesses[self.evaluator.size_class.anchor]
+            start = Point(point.indices | {axis: self.evaluator.index(0)})
+            point.indices[axis] -= self.evaluator.position(anchor.offset, start) & (lanes - 1)
+        if at_edge and self.edges is not Edges.WHOLE:
+            first, extent = point.indices[axis], self.evaluator.size(self.extents[axis])
+            point.mask = (first + iota(lanes, first.dtype)).compare("ult", extent)
+            point.whole = (first >= 0) & (first + lanes <= extent)
+        return point
+
+    def row(self, row_tile: Value) -> Point:
+        position, active = row_tile * self.plan.slots + self.slot.to(row_tile.dtype), None
+        if self.plan.slots > 1 and (self.static_rows is None or self.static_rows % self.plan.slots):
+            position, active = smaller(position, self.row_count - 1), position < self.row_count
+        row = Point(self._indices(position, self.plan.rows), active=active)
+        return self._as_vector(row) if self.plan.across else row
+
+    @property
+    def has_ragged_line(self) -> bool:
+        """Whether masks are needed in a row's first and last tiles, and nowhere else."""
+        return self.edges is not Edges.WHOLE and not self.plan.across and len(self.plan.swept) == 1
+
+    def is_interior(self, number: Value) -> Value:
+        extent = self.evaluator.size(self.extents[self.plan.swept[0]])
+        ends_inside = (number + 1) * (self.steps_per_tile * self.plan.vector) <= extent
+        return ends_inside & (number > 0) if self.edges is Edges.SHIFTED else ends_inside
+
+    def tile(self, row: Point, number: Value, *, interior: bool = False) -> Tile:
+        plan, scope, points = self.plan, row.inside(), []
+        for unrolled in range(plan.unroll):
+            offset = 0 if plan.transposed else unrolled * plan.lanes
+            position = number * self.steps_per_tile + self.lane.to(number.dtype) + offset
+            active = None
+            if not interior and self._may_overrun(offset):
+                position, active = (
+                    smaller(position, self.step_count - 1),
+                    position < self.step_count,
+                )
+            point = scope.inside(self._indices(position, plan.swept))
+            point.active = both(row.active, active)
+            if plan.transposed:
+                point.indices[plan.swept[-1]] += unrolled
+            at_edge = not interior and self._may_meet_edge(offset)
+            points.append(point if plan.across else self._as_vector(point, at_edge=at_edge))
+        return Tile(scope, points)
+
+    @property
+    def _is_one_tile(self) -> bool:
+        return self.plan.keep is Keep.REGISTERS and not self.plan.split and self.plan.cluster == 1
+
+    def _may_overrun(self, offset: int) -> bool:
+        steps = self.static_steps
+        if steps is None:
+            return True
+        if self.plan.keep is Keep.REGISTERS and self.plan.cluster > 1:
+            return steps != self.plan.cluster * self.steps_per_tile
+        in_last_tile = (steps - 1) % self.steps_per_tile + 1
+        return offset + self.plan.lanes > in_last_tile
+
+    def _may_meet_edge(self, offset: int) -> bool:
+        extent = self.extents[self.plan.swept[0]].constant if self.has_ragged_line else None
+        if extent is None or not self._is_one_tile:
+            return True
+        starts_inside = offset > 0 or self.edges is Edges.TAIL
+        return not starts_inside or (offset + self.plan.lanes) * self.plan.vector > extent

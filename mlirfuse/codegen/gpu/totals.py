@@ -1,0 +1,102 @@
+"""The first level of reductions across rows: a block's totals over the rows that it visits."""
+
+from mlirfuse.codegen.folding import Accumulators, State, get
+from mlirfuse.codegen.gpu import hardware
+from mlirfuse.codegen.gpu.evaluator import GpuEvaluator
+from mlirfuse.codegen.gpu.layout import Layout
+from mlirfuse.codegen.gpu.teams import Block, Team
+from mlirfuse.codegen.points import Point, Tile, both
+from mlirfuse.ir.control import branch
+from mlirfuse.ir.nodes import Partial
+from mlirfuse.ir.values import Value, from_lanes, select
+from mlirfuse.schedule.plan import Keep
+
+
+class RowTotals:
+    """A thread's totals are in `values`, one for each vector of its tile if they keep columns.
+
+    Where a row takes several tiles, the columns' totals are updated in global memory instead.
+    """
+
+    def __init__(self, evaluator: GpuEvaluator, layout: Layout, group: Value) -> None:
+        self.evaluator, self.layout, self.plan, self.group = (
+            evaluator,
+            layout,
+            evaluator.plan,
+            group,
+        )
+        self.in_registers = self.plan.keep is Keep.REGISTERS
+        self.values: dict[Partial, State] = {}
+        for partial in evaluator.kernel.partials:
+            if not partial.keeps_columns:
+                self.values[partial] = self._folds(partial).identity()
+            elif self.in_registers:
+                self.values[partial] = (
+                    self._folds(partial).identity(self.plan.vector) * self.plan.unroll
+                )
+
+    def _folds(self, partial: Partial) -> Accumulators:
+        return Accumulators(self.evaluator, [partial])
+
+    @property
+    def state(self) -> State:
+        """All values in a list, to carry through a loop."""
+        return [value for values in self.values.values() for value in values]
+
+    @state.setter
+    def state(self, state: State) -> None:
+        rest = iter(state)
+        self.values = {partial: [next(rest) for _ in old] for partial, old in self.values.items()}
+
+    def add_tile(self, partial: Partial, tile: Tile, is_first_row: Value) -> None:
+        folds = self._folds(partial)
+        if not partial.keeps_columns:
+            self.values[partial] = folds.combine(
+                self.values[partial], folds.of_tile(tile, to_scalar=True)
+            )
+            return
+        terms = [
+            folds.only_if(tile.scope.active, folds.operands_at(point)) for point in tile.points
+        ]
+        if self.in_registers:
+            pairs = zip(self.values[partial], terms, strict=True)
+            self.values[partial] = [folds.combine([total], term)[0] for total, term in pairs]
+            return
+        for point, term in zip(tile.points, terms, strict=True):
+            (before,) = branch(
+                is_first_row,
+                lambda: folds.identity(point.lanes),
+                lambda: [self._read(partial, point)],
+            )  # noqa: B023
+            self.evaluator.store(point, partial, folds.combine([before], term)[0], [self.group])
+
+    def _read(self, partial: Partial, point: Point) -> Value:
+        offsets = self.evaluator.position(partial.offset, point, [self.group], lanes=True)
+        offsets = offsets if point.mask is None else select(point.mask, offsets, 0)
+        addresses = (self.evaluator.address(partial, offsets[lane]) for lane in range(point.lanes))
+        return from_lanes([get(address, partial.dtype) for address in addresses])
+
+    def add_row(self, partial: Partial, row: Point) -> None:
+        """`row` is active in just one thread."""
+        folds = self._folds(partial)
+        self.values[partial] = folds.combine(
+            self.values[partial], folds.only_if(row.active, folds.operands_at(row))
+        )
+
+    def write(self, block: Block, part: Value) -> None:
+        plan, layout = self.plan, self.layout
+        for partial, values in self.values.items():
+            folds = self._folds(partial)
+            if not partial.keeps_columns:
+                everyone = Team(1, plan.threads, block.thread, block.thread * 0, 1)
+                (total,) = block.reduce(everyone, folds, values)
+                self.evaluator.store(
+                    Point({}, active=block.thread.eq(0)), partial, total, [hardware.block_id()]
+                )
+                continue
+            same_columns = Team(plan.lanes, plan.slots, layout.slot, layout.lane, plan.lanes)
+            points = layout.tile(Point({}), part).points
+            for point, value in zip(points, values, strict=True):
+                (total,) = block.reduce(same_columns, folds, [value])
+                point.active = both(point.active, layout.slot.eq(0))
+                self.evaluator.store(point, partial, total, [self.group])

@@ -1,0 +1,42 @@
+"""Finds where cheaper arithmetic cannot be told from the exact kind."""
+
+import struct
+
+from mlirfuse.dtypes import is_float, is_narrow_float
+from mlirfuse.ir.kernel import Kernel
+from mlirfuse.ir.nodes import Constant, Fold, Node, Result, Scalar, Store
+
+# After one of these, an error in the last place can become a whole step.
+_STEPS = {"arith.remf", "math.floor", "math.ceil", "math.trunc", "math.roundeven"}
+_PICKS_AN_OPERAND = {"arith.maximumf", "arith.minimumf", "arith.negf", "math.absf", "arith.select"}
+_LONGEST_PROOF = 6
+
+
+def coarse_nodes(kernel: Kernel) -> set[Node]:
+    """Elementwise values that only end in a half type, whose rounding hides an error of 2**-20."""
+    exact: set[Node] = set()
+    for node in reversed(kernel.nodes):
+        if isinstance(node, Scalar) and is_narrow_float(node.dtype):
+            continue
+        smooth = is_float(node.dtype) and not (isinstance(node, Scalar) and node.name in _STEPS)
+        if node in exact or isinstance(node, Store) or not (smooth or isinstance(node, Fold)):
+            exact.update(node.operands)
+    elementwise = (n for n in kernel.nodes if not kernel.reduced or not kernel.is_per_row(n))
+    return {node for node in elementwise if node not in exact}
+
+
+def is_representable(node: Node, dtype: str, depth: int = 0) -> bool:
+    """Whether rounding this f32 value to the narrow `dtype` provably changes nothing."""
+    match node:
+        case Constant(value=value):
+            return value in (0, 1, -1) or (
+                dtype == "bf16" and struct.pack("<f", value)[:2] == b"\0\0"
+            )
+        case Scalar(name="arith.extf", operands=(source,)):
+            return source.dtype == dtype
+        case Scalar(name=name) if name in _PICKS_AN_OPERAND and depth < _LONGEST_PROOF:
+            floats = (operand for operand in node.operands if is_float(operand.dtype))
+            return all(is_representable(operand, dtype, depth + 1) for operand in floats)
+        case Result() if node.fold.combiner.single_op in _PICKS_AN_OPERAND:
+            return is_representable(node.fold.operands[0], dtype, depth + 1)
+    return False
