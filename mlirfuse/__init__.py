@@ -1,1 +1,25 @@
-"""A torch.compile backend that fuses reductions through MLIR."""
+"""A torch.compile backend that fuses reductions through MLIR.
+
+The public surface is what `__all__` names, the options, and the two commands.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from mlirfuse.errors import CompileError, FallbackWarning, MlirfuseError, OptionError
+
+if TYPE_CHECKING:
+    from mlirfuse.frontend.api import compile
+    from mlirfuse.tools.explain import explain
+
+__all__ = ["CompileError", "FallbackWarning", "MlirfuseError", "OptionError", "compile", "explain"]
+
+_LAZY = {"compile": "mlirfuse.frontend.api", "explain": "mlirfuse.tools.explain"}
+
+
+def __getattr__(name: str) -> Any:
+    """These need torch, which mlirfuse-opt must start without."""
+    if name not in _LAZY:
+        raise AttributeError(f"module 'mlirfuse' has no attribute '{name}'")
+    import importlib
+
+    return getattr(importlib.import_module(_LAZY[name]), name)

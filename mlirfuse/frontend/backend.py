@@ -1,0 +1,52 @@
+"""The `torch.compile` backend."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from mlirfuse.frontend.decompositions import decompositions
+from mlirfuse.frontend.graph import BoxedCall, compile_graph
+from mlirfuse.frontend.hints import hinted_symbols
+from mlirfuse.frontend.session import Session
+from mlirfuse.options import Options
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """What `backend="mlirfuse"` finds through the package's entry point."""
+    return compile_captured(module, example_inputs, Session(Options.of(mode, options)))
+
+
+def compile_captured(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    session: Session,
+    *,
+    names_checked: bool = False,
+) -> Callable[..., Any]:
+    """Compile a graph from Dynamo: its forward pass now, and its backward pass on first use."""
+    hints = hinted_symbols(module, session.options.hints or {}, names_checked=names_checked)
+    session = replace(session, user_hints=hints)
+
+    def compiler(kind: str, graph: fx.GraphModule, _: Sequence[Any]) -> BoxedCall:
+        return compile_graph(graph, session, kind)
+
+    compile_with_autograd = aot_autograd(
+        fw_compiler=functools.partial(compiler, "forward"),
+        bw_compiler=functools.partial(compiler, "backward"),
+        inference_compiler=functools.partial(compiler, "inference"),
+        decompositions=decompositions(eager_random=session.options.eager_random),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
+    compiled: Callable[..., Any] = compile_with_autograd(module, example_inputs)
+    return compiled

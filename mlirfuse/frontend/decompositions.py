@@ -1,0 +1,119 @@
+"""The operators that AOTAutograd takes apart before we see them.
+
+Norms, softmax and losses become reductions and pointwise work, so the compiler has no code for any
+of them, and the partitioner of the backward pass can recompute their pieces.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch._prims_common import is_contiguous_or_false
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from mlirfuse.frontend.random import random_decompositions
+
+aten = torch.ops.aten
+
+# torch's own decompositions of these keep to the operators that have an import rule.
+_FROM_TORCH = """
+    detach _log_softmax _log_softmax_backward_data _softmax_backward_data _safe_softmax logsumexp
+    native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward
+    native_group_norm native_group_norm_backward _weight_norm_interface
+    native_batch_norm native_batch_norm_backward batch_norm_backward
+    _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    _batch_norm_with_update _batch_norm_with_update_functional _batch_norm_no_update
+    cudnn_batch_norm cudnn_batch_norm_backward native_dropout_backward
+    nll_loss_forward nll_loss2d_forward binary_cross_entropy binary_cross_entropy_backward
+    binary_cross_entropy_with_logits mse_loss mse_loss_backward huber_loss huber_loss_backward
+    smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward
+    celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
+    hardswish_backward hardtanh hardtanh_backward leaky_relu_backward log_sigmoid_forward
+    log_sigmoid_backward logit logit_backward mish mish_backward softplus softplus_backward
+    softshrink threshold _prelu_kernel _prelu_kernel_backward
+    deg2rad rad2deg frac heaviside hypot fmax fmin isneginf isposinf logaddexp logaddexp2 nan_to_num
+    sinc xlogy special_entr special_xlog1py ldexp
+    aminmax count_nonzero nansum norm dist trace renorm linalg_cross addr
+    slice_backward select_backward diagonal_backward diag_embed roll rot90 stack eye linspace logspace
+    channel_shuffle pixel_shuffle pixel_unshuffle take _unsafe_masked_index
+    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
+    replication_pad3d alias_copy t_copy transpose_copy unsqueeze_copy squeeze_copy permute_copy
+    expand_copy view_copy diagonal_copy unfold_copy narrow_copy
+"""
+
+
+def _computing(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
+    """With one reciprocal for a row, as eager has it."""
+    if not x.is_floating_point() or any(
+        isinstance(extent, int) and not extent for extent in x.shape
+    ):
+        return NotImplemented
+    wide = _computing(x.contiguous())
+    weights = (wide - wide.amax(dim, keepdim=True)).exp()
+    result = weights * weights.sum(dim, keepdim=True).reciprocal()
+    return result if half_to_float else result.to(x.dtype)
+
+
+def _nll_loss_backward(
+    gradient: torch.Tensor,
+    scores: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: torch.Tensor,
+) -> torch.Tensor:
+    """Compares each class with the target, so that no one-hot tensor is scattered."""
+    dim, mean = min(1, scores.dim() - 1), 1
+    counted = target != ignore_index
+    scale = -_computing(gradient) / total_weight if reduction == mean else -_computing(gradient)
+    if weight is not None:
+        scale = scale * weight[torch.where(counted, target, 0).long().flatten()].view(target.shape)
+    scale = torch.where(counted, scale, 0).to(scores.dtype)
+    if scores.dim() == 1:
+        target, scale = target.reshape(()), scale.reshape(())
+    classes = torch.arange(scores.shape[dim], device=scores.device).view(
+        -1, *[1] * (scores.dim() - dim - 1)
+    )
+    return torch.where(classes == target.unsqueeze(dim), scale.unsqueeze(dim), 0)
+
+
+def _cat(pieces: list[torch.Tensor], dim: int = 0) -> Any:
+    """Without the empty pieces, such as a cache that nothing is in yet."""
+    full = [piece for piece in pieces if not any(isinstance(n, int) and not n for n in piece.shape)]
+    same_type = all(piece.dtype == pieces[0].dtype for piece in pieces)
+    return torch.cat(full, dim) if same_type and 0 < len(full) < len(pieces) else NotImplemented
+
+
+def _as_strided(
+    x: torch.Tensor, size: list[int], stride: list[int], storage_offset: int | None = None
+) -> Any:
+    """Some of torch's decompositions spell a reshape this way, which would cut a region."""
+    dense = [math.prod(size[dim + 1 :]) for dim in range(len(size))]
+    same = [*(a == b for a, b in zip(stride, dense, strict=True)), math.prod(size) == x.numel()]
+    reshapes = storage_offset is None and all(map(statically_known_true, same))
+    return x.view(size) if reshapes and is_contiguous_or_false(x) else NotImplemented
+
+
+@functools.cache
+def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
+    table = dict(
+        get_decompositions(
+            [getattr(aten, name) for name in _FROM_TORCH.split() if hasattr(aten, name)]
+        )
+    )
+    table |= {
+        aten._softmax.default: _softmax,
+        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.nll_loss2d_backward.default: _nll_loss_backward,
+        aten.cat.default: _cat,
+        aten.as_strided.default: _as_strided,
+    }
+    return table if eager_random else table | random_decompositions()

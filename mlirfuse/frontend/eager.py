@@ -1,0 +1,43 @@
+"""Runs a region's nodes one by one, through ATen."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from mlirfuse.frontend.partition import Region
+from mlirfuse.frontend.support import is_number, is_update
+from mlirfuse.frontend.symbols import evaluator, sympy_of
+
+
+def eager_runner(
+    region: Region, sizes: Sequence[sympy.Symbol], numbers: Sequence[fx.Node]
+) -> Callable[..., tuple[torch.Tensor, ...]]:
+    """A function with the signature of the compiled region: sizes, inputs, then `numbers`."""
+
+    def run(*arguments: Any) -> tuple[torch.Tensor, ...]:
+        given = arguments[len(sizes) :]
+        values = dict(zip(region.inputs, given, strict=False))
+        by_value = {
+            sympy_of(n.meta["val"]): v
+            for n, v in zip(numbers, given[len(region.inputs) :], strict=True)
+        }
+
+        def value_of(node: fx.Node) -> Any:
+            if not is_number(node):
+                return values[node]
+            number = sympy_of(node.meta["val"])
+            return (
+                by_value[number]
+                if number in by_value
+                else evaluator([number], sizes)(*arguments[: len(sizes)])[0]
+            )
+
+        for node in sorted(region.nodes, key=is_update):  # updates come after all reads
+            positional, keywords = fx.node.map_arg((node.args, node.kwargs), value_of)
+            values[node] = node.target(*positional, **keywords)  # type: ignore[operator]
+        return tuple(values[node] for node in region.outputs)
+
+    return run

@@ -1,0 +1,168 @@
+"""Compiles one ATen graph into a program of region calls and ATen calls."""
+
+import logging
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from mlirfuse.errors import CompileError
+from mlirfuse.frontend.partition import Partitioner, Region, is_size_query, tensor_inputs
+from mlirfuse.frontend.regions import RegionCompiler, numbers_of
+from mlirfuse.frontend.session import Session
+from mlirfuse.frontend.support import is_number, is_update, tensors_in
+from mlirfuse.frontend.symbols import evaluator, sympy_of
+from mlirfuse.records import Fallback, GraphRecord, Stage
+
+log = logging.getLogger(__name__)
+
+# Takes the arguments as a list, and empties it, so that each is freed at its last use.
+BoxedCall = Callable[[list[Any]], Any]
+
+
+def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> BoxedCall:
+    record = session.new_record(kind) if session.new_record else None
+    if record is not None:
+        record.stages.append(
+            Stage("fx", module.print_readable(print_output=False, include_stride=True), "py")
+        )
+        record.inputs_of = {
+            n.name: tuple(s.name for s in n.all_input_nodes) for n in module.graph.nodes
+        }
+    program = _Assembler(module, session, record).assemble()
+    if record is not None:
+        record.stages.append(Stage("program", program.code, "py"))
+        record.changed(record)
+    forward = program.forward
+
+    def run(arguments: list[Any]) -> Any:
+        return forward(arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _shape_env(module: fx.GraphModule) -> Any:
+    tensors = (tensor for node in module.graph.nodes for tensor in tensors_in(node.meta.get("val")))
+    modes = (getattr(tensor, "fake_mode", None) for tensor in tensors)
+    return next((mode.shape_env for mode in modes if mode and mode.shape_env), None) or ShapeEnv()
+
+
+class _Assembler:
+    def __init__(
+        self, module: fx.GraphModule, session: Session, record: GraphRecord | None
+    ) -> None:
+        self.module, self.record = module, record
+        self.partitioner = Partitioner(module.graph)
+        self.regions = RegionCompiler(session, _shape_env(module), record)
+        self.graph = fx.Graph()
+        self.values: dict[fx.Node, fx.Node] = {}
+        self.sizes: dict[sympy.Expr, fx.Node] = {}
+
+    def assemble(self) -> fx.GraphModule:
+        arguments = self.graph.placeholder("arguments")
+        numbered = enumerate(self.module.graph.find_nodes(op="placeholder"))
+        for number, node in sorted(numbered, key=lambda pair: not is_number(pair[1])):
+            self._define(
+                node,
+                self.graph.create_node(
+                    "call_function", operator.getitem, (arguments, number), name=node.name
+                ),
+            )
+        self.graph.call_method("clear", (arguments,))
+        for step in self.partitioner.steps():
+            if isinstance(step, Region):
+                self._run_region(step)
+            elif step not in self.values and not _is_arithmetic(step):
+                self._define(step, self.graph.node_copy(step, self._value))
+                self._note_fallback(step, self.partitioner.objections[step])
+        return fx.GraphModule(self.module, self.graph)
+
+    def _define(self, node: fx.Node, value: fx.Node) -> None:
+        self.values[node], fake = value, node.meta.get("val")
+        if is_number(node):
+            self.sizes.setdefault(sympy_of(fake), value)
+        elif isinstance(fake, torch.Tensor) and fake.layout == torch.strided:
+            for method, numbers in (("size", fake.shape), ("stride", fake.stride())):
+                for dim, number in enumerate(numbers):
+                    # Asked at once, as a later question would keep the tensor alive.
+                    if (size := sympy_of(number)).is_Symbol and size not in self.sizes:
+                        self.sizes[size] = self.graph.call_method(method, (value, dim))
+
+    def _size(self, size: sympy.Expr) -> Any:
+        if size.is_Integer:
+            return int(size)
+        if size not in self.sizes:
+            if size.is_Symbol:
+                raise CompileError(f"nothing in the graph gives the size {size}")
+            symbols = sorted(size.free_symbols, key=str)
+            values = self.graph.call_function(
+                evaluator([size], symbols), tuple(map(self._size, symbols))
+            )
+            self.sizes[size] = self.graph.call_function(operator.getitem, (values, 0))
+        return self.sizes[size]
+
+    def _value(self, node: fx.Node) -> Any:
+        """Views and size arithmetic are made when something first needs them."""
+        chain = [node]
+        while chain[-1] not in self.values and chain[-1] in self.partitioner.views:
+            chain += tensor_inputs(chain[-1])
+        for link in reversed(chain):
+            if link not in self.values:
+                if is_size_query(link) and link.args[0] not in self.values:
+                    return self._size(sympy_of(link.meta["val"]))
+                self.values[link] = self.graph.node_copy(link, self._value)
+        return self.values[node]
+
+    def _run_region(self, region: Region) -> None:
+        compiled = self.regions.compile(region)
+        try:
+            sizes = [] if compiled is None else [self._size(size) for size in compiled.sizes]
+        except CompileError as error:
+            self.regions.report(region, error)
+            compiled = None
+        if compiled is None:
+            self._run_eagerly(region)
+            return
+        numbers = numbers_of(region)
+        sources = [*region.inputs, *(numbers[position] for position in compiled.by_value)]
+        results = self.graph.call_function(compiled.run, (*sizes, *map(self._value, sources)))
+        for number, node in enumerate(region.outputs):
+            self.values[node] = self.graph.create_node(
+                "call_function", operator.getitem, (results, number), name=node.name
+            )
+        self.values.update((node, self._value(node.args[0])) for node in region.updates)  # type: ignore[arg-type]
+
+    def _run_eagerly(self, region: Region) -> None:
+        copies: dict[fx.Node, fx.Node] = {}
+        for node in sorted(region.nodes, key=is_update):
+            copies[node] = self.graph.node_copy(node, lambda n: copies.get(n) or self._value(n))
+            if node not in self.partitioner.views:
+                self._note_fallback(node, "its region failed to compile")
+        self.values.update((node, copies[node]) for node in (*region.outputs, *region.updates))
+
+    def _note_fallback(self, node: fx.Node, reason: str) -> None:
+        if (
+            node.op == "call_function"
+            and node.target is not operator.getitem
+            and not is_number(node)
+        ):
+            computes = tensors_in(node.meta.get("val")) and not getattr(
+                node.target, "is_view", False
+            )
+            if computes:
+                log.debug("%s stays with ATen: %s", node.target, reason)
+                if self.record is not None:
+                    self.record.fallbacks.append(Fallback(str(node.target), reason, node.name))
+
+
+def _is_arithmetic(node: fx.Node) -> bool:
+    """On sizes, with no effect of its own."""
+    on_numbers = all(map(is_number, node.all_input_nodes)) and not isinstance(
+        node.target, torch._ops.OpOverload
+    )
+    return node.op == "call_function" and is_number(node) and (on_numbers or is_size_query(node))

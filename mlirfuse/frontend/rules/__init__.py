@@ -1,0 +1,1 @@
+"""How each ATen operator is imported. `table.rule_for` finds an operator's rule."""

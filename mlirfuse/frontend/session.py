@@ -1,0 +1,23 @@
+"""What all graphs of one `torch.compile` call share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import sympy
+import torch
+
+from mlirfuse.options import Options
+from mlirfuse.records import GraphRecord
+from mlirfuse.runtime import devices
+from mlirfuse.runtime.device import Device
+
+
+@dataclass(frozen=True)
+class Session:
+    """`new_record` takes a graph's kind, such as "forward", and gives where to note what was done."""
+
+    options: Options
+    device_for: Callable[[torch.device], Device] = lambda place: devices.device_for(place)
+    new_record: Callable[[str], GraphRecord] | None = None
+    keeps_stages: bool = True  # whether records also get each kernel's text after each pass
+    user_hints: Mapping[sympy.Symbol, int] = field(default_factory=dict)

@@ -1,0 +1,100 @@
+"""The allowlist: which nodes of a graph our kernels can compute, and why the others stay with ATen."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from mlirfuse.frontend.rules.base import aten
+from mlirfuse.frontend.rules.table import positional_arguments, rule_for
+from mlirfuse.frontend.terms import ELEMENT_TYPES
+from mlirfuse.runtime.devices import SUPPORTED
+
+# Beyond this, index arithmetic would outweigh the work.
+HIGHEST_RANK = 16
+NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+
+
+def fake(value: Any) -> Any:
+    """An argument with each node replaced by its fake value."""
+    return fx.node.map_arg(value, lambda node: node.meta.get("val"))
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    leaves = [value] if isinstance(value, torch.Tensor) else tree_leaves(value)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def is_number(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), NUMBERS)
+
+
+def is_update(node: fx.Node) -> bool:
+    """A write to one of the graph's inputs."""
+    return node.target is aten.copy_.default
+
+
+def objection(node: fx.Node) -> str | None:
+    """Why the node cannot go into a region; None if it can."""
+    if node.op != "call_function" or node.target is operator.getitem:
+        return "not an operator"
+    rule = rule_for(node.target)
+    if rule is None:
+        return "no kernel is generated for this operator"
+    results, operands = tensors_in(node.meta.get("val")), tensors_in(fake(node.all_input_nodes))
+    if not results or any(user.meta.get("val") is None for user in node.all_input_nodes):
+        return "its result is not known to be a tensor"
+    for tensor in (*results, *operands):
+        if reason := _tensor_objection(tensor):
+            return reason
+    device = results[0].device
+    if any(
+        t.device != device and (t.dim() or t.device.type != "cpu") for t in operands
+    ) or node.kwargs.get("pin_memory"):
+        return "it moves data between devices"
+    if not rule.is_view and (reason := _layout_objection(node, results)):
+        return reason
+    if is_update(node) and (reason := _update_objection(node)):
+        return reason
+    assert isinstance(node.target, torch._ops.OpOverload)
+    arguments, keywords = positional_arguments(node.target, fake(node.args), fake(node.kwargs))
+    return rule.objection(*arguments, **keywords) if rule.objection else None
+
+
+def _tensor_objection(tensor: torch.Tensor) -> str | None:
+    if tensor.dtype not in ELEMENT_TYPES:
+        return f"{tensor.dtype} is not supported"
+    if tensor.device.type not in SUPPORTED:
+        return f"the device {tensor.device.type} is not supported"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+        return "the tensor is not a plain strided one"
+    if tensor.dim() > HIGHEST_RANK:
+        return f"a tensor has more than {HIGHEST_RANK} dimensions"
+    if any(isinstance(extent, int) and extent == 0 for extent in tensor.shape):
+        return "a tensor is empty"
+    return None
+
+
+def _layout_objection(node: fx.Node, results: list[torch.Tensor]) -> str | None:
+    for tensor in results:
+        pairs = zip(tensor.shape, tensor.stride(), strict=True)
+        if any(
+            isinstance(stride, int) and stride == 0 and not statically_known_true(n == 1)
+            for n, stride in pairs
+        ):
+            return "its result's elements overlap"
+    reads_storage = any("as_strided" in str(user.target) for user in node.users)
+    if reads_storage and not torch._prims_common.is_non_overlapping_and_dense_or_false(results[0]):
+        return "the storage around its result is read"
+    return None
+
+
+def _update_objection(node: fx.Node) -> str | None:
+    destination = node.args[0]
+    whole_input = isinstance(destination, fx.Node) and destination.op == "placeholder"
+    if not whole_input or any(user.op != "output" for user in node.users):
+        return "it is not the final update of an input"
+    return None

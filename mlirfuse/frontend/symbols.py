@@ -1,0 +1,121 @@
+"""Turns torch's symbolic sizes into size expressions over a region's own symbols."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.functions import Max
+from torch.utils._sympy.printers import PythonPrinter
+
+from mlirfuse.ir.affine import Symbol
+from mlirfuse.sizes import Expr, expr, product, symbol
+
+Size = int | torch.SymInt
+
+
+def sympy_of(size: Any) -> sympy.Expr:
+    return (
+        size.node.expr
+        if isinstance(size, (torch.SymInt, torch.SymFloat, torch.SymBool))
+        else sympy.sympify(size)
+    )
+
+
+def evaluator(
+    values: Sequence[sympy.Expr], sizes: Sequence[sympy.Symbol]
+) -> Callable[..., tuple[Any, ...]]:
+    """A function from the `sizes` to the `values`."""
+    printed = "".join(f"{PythonPrinter().doprint(value)}, " for value in values)
+    source = f"lambda {', '.join(map(str, sizes))}: ({printed})"
+    function: Callable[..., tuple[Any, ...]] = eval(
+        source, {"__name__": __name__, "math": math, "torch": torch}
+    )
+    return function
+
+
+@functools.lru_cache(maxsize=4096)
+def _factors(value: sympy.Expr) -> tuple[int, tuple[tuple[sympy.Expr, int], ...]]:
+    """A stride is a product of sizes, but sympy has multiplied it out."""
+    if not value.has(sympy.Add):
+        scale, rest = value.as_coeff_Mul()
+        powers = list(rest.as_powers_dict().items())
+    else:
+        opaque = {part: sympy.Dummy() for part in value.atoms(sympy.Function)}
+        scale, powers = sympy.factor_list(value.xreplace(opaque))
+        restore = {dummy: part for part, dummy in opaque.items()}
+        powers = [(base.xreplace(restore), power) for base, power in powers]
+    if not (
+        scale.is_Integer
+        and scale > 0
+        and all(sympy.Integer(1) * p in sympy.S.Naturals for _, p in powers)
+    ):
+        return 1, ((value, 1),)
+    return int(scale), tuple((base, int(power)) for base, power in powers)
+
+
+class SymbolTable:
+    """Every size becomes a product of symbols, each of which the host evaluates at a call.
+
+    So a sum, a quotient or a maximum is one symbol, and index arithmetic stays simple.
+    """
+
+    def __init__(self, shape_env: Any, user_hints: Mapping[sympy.Symbol, int]) -> None:
+        self.shape_env, self.user_hints = shape_env, user_hints
+        self.values: dict[sympy.Expr, Expr] = {}
+
+    def size(self, size: Size | sympy.Expr) -> Expr:
+        """Of something that is never negative."""
+        if isinstance(size, int):
+            return expr(size)
+        value = sympy_of(size)
+        if value.is_Integer:
+            return expr(int(value))
+        scale, powers = _factors(value)
+        if any(self.shape_env.bound_sympy(base).lower < 0 for base, _ in powers if base != value):
+            scale, powers = 1, ((value, 1),)
+        atoms = (
+            self.values.setdefault(b, symbol(len(self.values)).expr)
+            for b, p in powers
+            for _ in range(p)
+        )
+        return product(atoms) * scale
+
+    def shape(self, tensor: torch.Tensor) -> tuple[Expr, ...]:
+        return tuple(map(self.size, tensor.shape))
+
+    def strides(self, tensor: torch.Tensor) -> tuple[Expr, ...]:
+        def plain(stride: Size) -> Size | sympy.Expr:
+            # Max(1, n) only differs from n for a tensor with no elements.
+            if isinstance(stride, int):
+                return stride
+            return sympy_of(stride).replace(
+                lambda e: isinstance(e, Max) and e.args[:1] == (1,), lambda e: Max(*e.args[1:])
+            )
+
+        return tuple(self.size(plain(stride)) for stride in tensor.stride())
+
+    def hint(self, size: sympy.Symbol) -> int | None:
+        known = getattr(self.shape_env, "backed_var_to_val", None) or self.shape_env.var_to_val
+        overrides = getattr(self.shape_env, "var_to_hint_override", {})
+        hint = self.user_hints.get(size, overrides.get(size, known.get(size)))
+        return None if hint is None else int(hint)
+
+    def symbols(self) -> list[Symbol]:
+        def described(value: sympy.Expr) -> Symbol:
+            bounds, sizes = self.shape_env.bound_sympy(value), list(value.free_symbols)
+            hints = [self.hint(size) for size in sizes]
+            hint = (
+                None
+                if None in hints
+                else max(0, min(evaluator([value], sizes)(*hints)[0], 1 << 62))
+            )
+            lowest = max(0, int(bounds.lower)) if bounds.lower.is_Integer else 0
+            highest = (
+                int(bounds.upper) if bounds.upper.is_Integer and bounds.upper < 1 << 62 else None
+            )
+            return Symbol(hint, lowest, highest)
+
+        return [described(value) for value in self.values]

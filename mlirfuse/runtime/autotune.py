@@ -1,0 +1,90 @@
+"""Times a few plans near the default one, and remembers the fastest."""
+
+import logging
+import statistics
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from mlirfuse.dtypes import is_float, size_of
+from mlirfuse.runtime.binaries import describe
+from mlirfuse.runtime.disk_cache import DiskCache
+from mlirfuse.runtime.kernel import FusedKernel
+from mlirfuse.schedule.choices import Variant, choose_variant
+from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.legality import objection
+from mlirfuse.schedule.neighbours import neighbours
+from mlirfuse.schedule.plan import Plan
+from mlirfuse.schedule.transforms import format_plan, parse_plan
+
+log = logging.getLogger(__name__)
+
+ROUNDS = 9
+# A plan must beat the default by this factor, so that noise doesn't unseat it.
+MARGIN = 1.02
+_FLOATS = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_winners: weakref.WeakKeyDictionary[FusedKernel, dict[str, Plan]] = weakref.WeakKeyDictionary()
+
+
+def tuned(kernel: FusedKernel, default: Variant, sizes: Sizes, symbols: Sequence[int]) -> Variant:
+    """Sizes of one magnitude share a winner, as far as it is legal for them."""
+    target = kernel.device.target
+    if kernel.pinned is not None or kernel.checks_indices or not sizes.points:
+        return default  # made-up indices could be out of range
+    cache, magnitudes = DiskCache.default(), [extent.bit_length() for extent in sizes.extents]
+    key = cache.key(
+        "winner",
+        kernel.source,
+        repr((default.plan, default.size_class, magnitudes)),
+        describe(target),
+    )
+    winners = _winners.setdefault(kernel, {})
+    if key not in winners:
+        if (stored := cache.get(key)) is None:
+            stored = format_plan(_fastest(kernel, default, sizes, symbols)).encode()
+            cache.put(key, stored)
+        winners[key] = parse_plan(stored.decode())
+    if winners[key] == default.plan or objection(winners[key], sizes, target):
+        return default
+    variant = choose_variant(sizes, target, winners[key])
+    return kernel.bounded(
+        Variant(variant.plan, variant.size_class, "the fastest of the plans that were timed"), sizes
+    )
+
+
+def _fastest(kernel: FusedKernel, default: Variant, sizes: Sizes, symbols: Sequence[int]) -> Plan:
+    device = kernel.device
+    variants = [
+        default,
+        *(
+            choose_variant(sizes, device.target, p)
+            for p in neighbours(default.plan, sizes, device.target)
+        ),
+    ]
+    filled = [kernel.with_parts(variant, sizes, symbols) for variant in variants]
+    launches = [
+        kernel.launcher_of(device.binary(kernel.name, kernel.source, variant), variant, sizes, own)
+        for variant, own in zip(variants, filled, strict=True)
+    ]
+    buffers = []
+    for buffer in kernel.buffers:  # made-up data, since the real buffers may be updated in place
+        count = max(buffer.size.evaluate(own) for own in filled) * size_of(buffer.dtype)
+        buffers.append(raw := device.allocate((count,), (1,), torch.uint8).fill_(1))
+        if is_float(buffer.dtype) and buffer.dtype in _FLOATS:
+            raw.view(_FLOATS[buffer.dtype]).uniform_(0.5, 1, generator=torch.Generator(raw.device))
+    arguments = [1] * len(kernel.scalars) + [buffer.data_ptr() for buffer in buffers]
+    rounds = [
+        [device.time(lambda run=run: run(*arguments)) for run in launches] for _ in range(ROUNDS)
+    ]  # type: ignore[misc]
+    seconds = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    for variant, time in zip(variants, seconds, strict=True):
+        log.debug(
+            "%s at %s: %.1f us for %s",
+            kernel.name,
+            sizes.extents,
+            time * 1e6,
+            format_plan(variant.plan),
+        )
+    seconds[0] /= MARGIN
+    return variants[seconds.index(min(seconds))].plan

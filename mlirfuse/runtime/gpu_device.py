@@ -1,0 +1,87 @@
+"""Works out a GPU launch: its grid, its parameters and its workspace."""
+
+import struct
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from mlirfuse.codegen.gpu.layout import reciprocal_of
+from mlirfuse.errors import CompileError
+from mlirfuse.runtime.binaries import Binary
+from mlirfuse.runtime.device import Device, Launch, Request
+from mlirfuse.schedule.choices import Variant
+from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.gpu_grid import grid_of, scratch_of, waits_for_grid
+from mlirfuse.targets import GpuTarget
+
+
+@dataclass(frozen=True)
+class GpuLaunch:
+    """`slots` has 8 bytes for each parameter. `changing` packs those of one call, at `offset`."""
+
+    blocks: int
+    threads: int
+    shared_bytes: int
+    cluster: int
+    cooperative: bool
+    workspace_bytes: int
+    counters: int
+    slots: bytes
+    changing: struct.Struct  # the scalars, the buffers, the workspace and the counters
+    offset: int
+
+
+class GpuDevice(Device):
+    target: GpuTarget
+    needs_alignment = True
+
+    @abstractmethod
+    def launcher_for(self, binary: Binary, launch: GpuLaunch) -> Launch: ...
+
+    def parts_across_rows(self, variant: Variant, sizes: Sizes, *, keeps_columns: bool) -> int:
+        grid = grid_of(variant.plan, variant.size_class, sizes, self.target)
+        return grid.row_groups if keeps_columns else grid.blocks
+
+    def launcher(self, binary: Binary, request: Request) -> Launch:
+        plan, facts = request.variant.plan, request.sizes.facts
+        grid = grid_of(plan, request.variant.size_class, request.sizes, self.target)
+        if not grid.blocks:
+            return lambda *_: None
+        changing = struct.Struct(f"<{request.scalars}{request.buffers + 2}Q")
+        before = struct.pack(f"<{len(request.symbols)}q", *request.symbols)
+        reciprocals = [reciprocal_of(min(n, 1 << 31)) for n in (grid.parts, *grid.counts)]
+        after = struct.pack(f"<{1 + len(reciprocals)}q", grid.parts, *reciprocals)
+        launch = GpuLaunch(
+            blocks=grid.blocks,
+            threads=plan.threads,
+            shared_bytes=scratch_of(plan, facts).total + grid.stash_bytes,
+            cluster=plan.cluster,
+            cooperative=waits_for_grid(plan, facts) and grid.parts > 1,
+            workspace_bytes=binary.footprint.workspace_bytes * grid.row_tiles * grid.parts,
+            counters=binary.footprint.counters * grid.row_tiles * grid.parts,
+            slots=before + bytes(changing.size) + after,
+            changing=changing,
+            offset=len(before),
+        )
+        return self.launcher_for(binary, launch)
+
+
+class AbsentGpu(GpuDevice):
+    """Compiles for a GPU that is not here. The regions then run eagerly, on CPU tensors."""
+
+    runs_kernels = False
+
+    def __init__(self, target: GpuTarget) -> None:
+        self.target = target
+
+    @property
+    def allocate(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
+        return torch._C._dynamo.guards._empty_strided_cpu
+
+    def launcher_for(self, binary: Binary, launch: GpuLaunch) -> Launch:
+        return lambda *_: self.time(list)
+
+    def time(self, run: Callable[[], object]) -> float:
+        raise CompileError(f"there is no {self.target.arch_name} device to run on")

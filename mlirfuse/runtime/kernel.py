@@ -1,0 +1,104 @@
+"""A fused kernel and its variants: picks, and on first use compiles, the one for a call's sizes."""
+
+import fnmatch
+import logging
+from collections.abc import Callable, Container, Sequence
+
+from mlirfuse.ir.functions import Function
+from mlirfuse.ir.host import SAVED_BYTES
+from mlirfuse.ir.kernel import OPS
+from mlirfuse.ir.kernel_reader import read_kernel
+from mlirfuse.ir.locations import lines_at
+from mlirfuse.options import Options
+from mlirfuse.passes.kernel_facts import facts_of
+from mlirfuse.records import KernelRecord, Stage
+from mlirfuse.runtime.binaries import Binary, compile_binary
+from mlirfuse.runtime.device import Device, Launch, Request
+from mlirfuse.schedule.choices import Variant, choose_variant, general_variant
+from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.transforms import format_plan, parse_plan
+from mlirfuse.sizes import Kind
+
+log = logging.getLogger(__name__)
+
+# Past this many variants of one kernel, a general one serves the sizes that none of them fits.
+MOST_VARIANTS = 32
+
+
+class FusedKernel:
+    """`record` is told of each variant that is compiled."""
+
+    def __init__(
+        self,
+        function: Function,
+        device: Device,
+        options: Options,
+        record: Callable[[KernelRecord], None] | None,
+        *,
+        keeps_stages: bool = False,
+    ) -> None:
+        kernel = read_kernel(function)
+        self.name, self.device, self.record = function.name, device, record
+        self.keeps_stages = keeps_stages
+        self.ops = tuple(function.strings(OPS))
+        self.lines = tuple(lines_at([function.op.location]))
+        self.saved_bytes: int = function.op.attributes[SAVED_BYTES].value
+        self.source: str = function.op.get_asm(use_local_scope=True)
+        self.facts, self.buffers = facts_of(kernel), kernel.buffers
+        self.checks_indices = kernel.checks_indices
+        self.scalars = "".join("d" if dtype == "f64" else "q" for dtype in kernel.parameters)
+        # The symbols that count partial results, and whether those keep the columns.
+        self.part_symbols = {
+            p.parts.of_kind(Kind.SYMBOL)[0].number: p.keeps_columns for p in kernel.partials
+        }
+        plans = (
+            plan
+            for name, plan in (options.plans or {}).items()
+            if fnmatch.fnmatchcase(self.name, name)
+        )
+        self.pinned = next(map(parse_plan, plans), None)
+        self.variants: dict[Variant, Binary] = {}
+
+    def choose(self, symbols: Sequence[int], misaligned: Container[int]) -> tuple[Variant, Sizes]:
+        sizes = self.facts.at(symbols, misaligned)
+        return self.bounded(choose_variant(sizes, self.device.target, self.pinned), sizes), sizes
+
+    def bounded(self, variant: Variant, sizes: Sizes) -> Variant:
+        if variant in self.variants or len(self.variants) < MOST_VARIANTS:
+            return variant
+        return general_variant(sizes, self.device.target, f"past {MOST_VARIANTS} variants")
+
+    def with_parts(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> list[int]:
+        """The symbols, with the numbers of partial results that the variant leaves."""
+        filled = list(symbols)
+        for number, keeps_columns in self.part_symbols.items():
+            filled[number] = self.device.parts_across_rows(
+                variant, sizes, keeps_columns=keeps_columns
+            )
+        return filled
+
+    def launcher(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> Launch:
+        if variant not in self.variants:
+            self.variants[variant] = self._compile(variant, sizes)
+        return self.launcher_of(self.variants[variant], variant, sizes, symbols)
+
+    def launcher_of(
+        self, binary: Binary, variant: Variant, sizes: Sizes, symbols: Sequence[int]
+    ) -> Launch:
+        return self.device.launcher(
+            binary, Request(variant, sizes, symbols, self.scalars, len(self.buffers))
+        )
+
+    def _compile(self, variant: Variant, sizes: Sizes) -> Binary:
+        plan = format_plan(variant.plan)
+        log.debug("%s at %s: %s, as %s", self.name, sizes.extents, plan, variant.reason)
+        if self.record is not None:
+            stages: list[Stage] = []
+            if self.keeps_stages:
+                compile_binary(self.source, variant, self.device.target, stages)
+            moved = sum(
+                sizes.traffic(walk) for walk in sizes.walks if walk.facts.buffer is not None
+            )
+            description = self.name, self.ops, plan, variant.reason, sizes.extents, self.lines
+            self.record(KernelRecord(*description, moved, self.saved_bytes, tuple(stages)))
+        return self.device.binary(self.name, self.source, variant)

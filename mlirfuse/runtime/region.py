@@ -1,0 +1,168 @@
+"""A compiled region: remembers, for each shape, what to allocate and what to launch."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mlirfuse.dtypes import size_of
+from mlirfuse.ir.host import Allocation, Call, HostProgram
+from mlirfuse.runtime.autotune import tuned
+from mlirfuse.runtime.device import Device, Launch
+from mlirfuse.runtime.host_code import host_source
+from mlirfuse.runtime.kernel import FusedKernel
+from mlirfuse.sizes import Expr
+
+# The oldest shape is forgotten past this many. Its variants stay, so it is soon bound again.
+MOST_SHAPES = 4096
+_UNTYPED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+Outputs = tuple[torch.Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a region meets its caller, who passes `size_count` sizes and then the arguments."""
+
+    size_count: int
+    symbols: Callable[..., Sequence[int]]  # the module's symbols, from those sizes
+    strides: Mapping[int, Sequence[Expr]]  # of each tensor argument
+    scalars: Mapping[int, str]  # how to read each by-value argument, such as "{}.item()"
+    result_dtypes: Sequence[torch.dtype]
+
+
+class CompiledRegion:
+    """`run` is the entry. `failed` hears why a shape has to run eagerly, and may raise."""
+
+    def __init__(
+        self,
+        name: str,
+        program: HostProgram,
+        kernels: Mapping[str, FusedKernel],
+        signature: Signature,
+        device: Device,
+        eager: Callable[..., Outputs],
+        failed: Callable[[Exception], None],
+        *,
+        autotune: bool = False,
+    ) -> None:
+        self.program, self.kernels, self.signature, self.device = (
+            program,
+            kernels,
+            signature,
+            device,
+        )
+        self.eager, self.failed, self.autotune = eager, failed, autotune
+        self._bindings: dict[tuple[int, ...], tuple[object, ...]] = {}
+        self._lock = threading.RLock()
+        self.source = host_source(
+            name,
+            program,
+            signature.size_count,
+            signature.scalars,
+            check_alignment=device.needs_alignment,
+        )
+        results = dict(zip(program.results, signature.result_dtypes, strict=True))
+        namespace: dict[str, Any] = {
+            f"dtype{step.value}": results.get(step.value, _UNTYPED[size_of(step.dtype)])
+            for step in program.steps
+            if isinstance(step, Allocation)
+        }
+        namespace |= {
+            "__name__": __name__,
+            "bindings": self._bindings,
+            "bind": self.bind,
+            "allocate": device.allocate,
+        }
+        namespace |= {
+            "run_eagerly": eager,
+            "restrided": self._restrided,
+            "bad_index": self._bad_index,
+        }
+        exec(compile(self.source, f"<{name}>", "exec"), namespace)
+        self._entry: Callable[..., Outputs] = namespace[name]
+        self.run = self._entry if device.guard is None else self._guarded
+
+    def _guarded(self, *arguments: object) -> Outputs:
+        assert self.device.guard is not None
+        with self.device.guard():
+            return self._entry(*arguments)
+
+    def prepare(self, sizes: Sequence[int]) -> None:
+        """Compile for hinted sizes ahead of time. They are only a guess, and may be impossible."""
+        with contextlib.suppress(Exception):
+            self._bound(tuple(sizes))
+
+    def bind(self, key: tuple[int, ...]) -> tuple[object, ...]:
+        """`key` is the sizes, and if any tensor is misaligned, a flag for each."""
+        with self._lock:
+            if key not in self._bindings:
+                try:
+                    bound = self._bound(key)
+                except Exception as error:
+                    if isinstance(error, torch.OutOfMemoryError):
+                        raise
+                    self.failed(error)
+                    bound = ()
+                if len(self._bindings) >= MOST_SHAPES:
+                    del self._bindings[next(iter(self._bindings))]
+                self._bindings[key] = bound if self.device.runs_kernels else ()
+            return self._bindings[key]
+
+    def _bound(self, key: tuple[int, ...]) -> tuple[object, ...]:
+        count, tensors = self.signature.size_count, sorted(self.signature.strides)
+        symbols = list(self.signature.symbols(*key[:count]))
+        symbols += [1] * (self.program.symbol_count - len(symbols))
+        misaligned = {number for number, flag in zip(tensors, key[count:], strict=False) if flag}
+        calls = [step for step in self.program.steps if isinstance(step, Call)]
+        launches = iter([self._launch(call, symbols, misaligned) for call in calls])
+        bound: list[object] = [_evaluated(self.signature.strides[n], symbols) for n in tensors]
+        for step in self.program.steps:
+            if isinstance(step, Allocation):
+                bound += [_evaluated(step.shape, symbols), _evaluated(step.strides, symbols)]
+            else:
+                bound.append(next(launches))
+        return tuple(bound)
+
+    def _launch(self, call: Call, symbols: list[int], misaligned: set[int]) -> Launch:
+        """Also sets the symbols that the kernel's plan decides."""
+        kernel, own = self.kernels[call.kernel], [symbols[number] for number in call.symbols]
+        buffers = call.values[len(kernel.scalars) :]
+        variant, sizes = kernel.choose(
+            own, {n for n, value in enumerate(buffers) if value in misaligned}
+        )
+        if self.autotune and self.device.runs_kernels:
+            variant = tuned(kernel, variant, sizes, own)
+        own = kernel.with_parts(variant, sizes, own)
+        for number, value in zip(call.symbols, own, strict=True):
+            symbols[number] = value
+        return kernel.launcher(variant, sizes, own)
+
+    def _restrided(self, *arguments: Any) -> Outputs:
+        """An ATen operator may give other strides than its meta function promised."""
+        sizes, values = (
+            arguments[: self.signature.size_count],
+            list(arguments[self.signature.size_count :]),
+        )
+        symbols = self.signature.symbols(*sizes)
+        for number, expected in self.signature.strides.items():
+            tensor, strides = values[number], _evaluated(expected, symbols)
+            pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
+            if tensor.numel() == 0 or all(extent == 1 or a == b for extent, a, b in pairs):
+                values[number] = tensor.as_strided(tensor.shape, strides)
+            elif 0 in strides:
+                return self.eager(*arguments)
+            else:
+                values[number] = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+        return self._entry(*sizes, *values)
+
+    def _bad_index(self, *arguments: object) -> Outputs:
+        self.eager(*arguments)  # raises eager's own error
+        raise IndexError("an index is out of range, or an integer is divided by zero")
+
+
+def _evaluated(values: Sequence[Expr], symbols: Sequence[int]) -> tuple[int, ...]:
+    return tuple(value.evaluate(symbols) for value in values)
