@@ -1,6 +1,7 @@
 """What the compiler did to a graph, as plain data for reports and dumps."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 
@@ -15,8 +16,19 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """`floor` is the seconds that a plain copy takes to move as many bytes."""
+
+    seconds: float
+    floor: float
+
+
+@dataclass(frozen=True)
 class KernelRecord:
-    """One variant of a kernel. The byte counts are for the sizes that it was first chosen for."""
+    """One variant of a kernel. The byte counts are for the sizes that it was first chosen for.
+
+    `measure` times it at those sizes. It is None if the kernel cannot run here on made-up data.
+    """
 
     name: str
     ops: tuple[str, ...]
@@ -27,6 +39,7 @@ class KernelRecord:
     bytes_moved: int
     bytes_saved: int
     stages: tuple[Stage, ...]
+    measure: Callable[[], Timing] | None = field(default=None, repr=False, compare=False)
 
     @property
     def asm(self) -> str:
@@ -63,3 +76,23 @@ class GraphRecord:
     regions: list[RegionRecord] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     changed: Callable[["GraphRecord"], None] = lambda _: None
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """The names, with ".2", ".3" and so on after those that repeat."""
+    seen: Counter[str] = Counter()
+    numbered = []
+    for name in names:
+        seen[name] += 1
+        numbered.append(name if seen[name] == 1 else f"{name}.{seen[name]}")
+    return numbered
+
+
+def stages_of(graph: GraphRecord) -> Iterator[tuple[tuple[str, ...], Stage]]:
+    """Each stage, after the names of the region and the kernel that it belongs to, if any."""
+    yield from (((), stage) for stage in graph.stages)
+    for region in graph.regions:
+        yield from (((region.name,), stage) for stage in region.stages)
+        names = distinct(kernel.name for kernel in region.kernels)
+        for name, kernel in zip(names, region.kernels, strict=True):
+            yield from (((region.name, name), stage) for stage in kernel.stages)

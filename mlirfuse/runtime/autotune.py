@@ -1,16 +1,13 @@
 """Times a few plans near the default one, and remembers the fastest."""
 
 import logging
-import statistics
 import weakref
 from collections.abc import Sequence
 
-import torch
-
-from mlirfuse.dtypes import is_float, size_of
 from mlirfuse.runtime.binaries import describe
 from mlirfuse.runtime.disk_cache import DiskCache
 from mlirfuse.runtime.kernel import FusedKernel
+from mlirfuse.runtime.trials import made_up, median_seconds, trial
 from mlirfuse.schedule.choices import Variant, choose_variant
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.legality import objection
@@ -20,10 +17,8 @@ from mlirfuse.schedule.transforms import format_plan, parse_plan
 
 log = logging.getLogger(__name__)
 
-ROUNDS = 9
 # A plan must beat the default by this factor, so that noise doesn't unseat it.
 MARGIN = 1.02
-_FLOATS = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _winners: weakref.WeakKeyDictionary[FusedKernel, dict[str, Plan]] = weakref.WeakKeyDictionary()
 
 
@@ -67,17 +62,8 @@ def _fastest(kernel: FusedKernel, default: Variant, sizes: Sizes, symbols: Seque
         kernel.launcher_of(device.binary(kernel.name, kernel.source, variant), variant, sizes, own)
         for variant, own in zip(variants, filled, strict=True)
     ]
-    buffers = []
-    for buffer in kernel.buffers:  # made-up data, since the real buffers may be updated in place
-        count = max(buffer.size.evaluate(own) for own in filled) * size_of(buffer.dtype)
-        buffers.append(raw := device.allocate((count,), (1,), torch.uint8).fill_(1))
-        if is_float(buffer.dtype) and buffer.dtype in _FLOATS:
-            raw.view(_FLOATS[buffer.dtype]).uniform_(0.5, 1, generator=torch.Generator(raw.device))
-    arguments = [1] * len(kernel.scalars) + [buffer.data_ptr() for buffer in buffers]
-    rounds = [
-        [device.time(lambda run=run: run(*arguments)) for run in launches] for _ in range(ROUNDS)
-    ]  # type: ignore[misc]
-    seconds = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    tensors = made_up(device, kernel.buffers, filled)
+    seconds = median_seconds(device, [trial(run, len(kernel.scalars), tensors) for run in launches])
     for variant, time in zip(variants, seconds, strict=True):
         log.debug(
             "%s at %s: %.1f us for %s",

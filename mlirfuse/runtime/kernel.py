@@ -1,5 +1,6 @@
 """A fused kernel and its variants: picks, and on first use compiles, the one for a call's sizes."""
 
+import contextlib
 import fnmatch
 import logging
 from collections.abc import Callable, Container, Sequence
@@ -11,9 +12,10 @@ from mlirfuse.ir.kernel_reader import read_kernel
 from mlirfuse.ir.locations import lines_at
 from mlirfuse.options import Options
 from mlirfuse.passes.kernel_facts import facts_of
-from mlirfuse.records import KernelRecord, Stage
+from mlirfuse.records import KernelRecord, Stage, Timing
 from mlirfuse.runtime.binaries import Binary, compile_binary
 from mlirfuse.runtime.device import Device, Launch, Request
+from mlirfuse.runtime.trials import against_floor, made_up, trial
 from mlirfuse.schedule.choices import Variant, choose_variant, general_variant
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.transforms import format_plan, parse_plan
@@ -79,7 +81,7 @@ class FusedKernel:
 
     def launcher(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> Launch:
         if variant not in self.variants:
-            self.variants[variant] = self._compile(variant, sizes)
+            self.variants[variant] = self._compile(variant, sizes, symbols)
         return self.launcher_of(self.variants[variant], variant, sizes, symbols)
 
     def launcher_of(
@@ -89,16 +91,34 @@ class FusedKernel:
             binary, Request(variant, sizes, symbols, self.scalars, len(self.buffers))
         )
 
-    def _compile(self, variant: Variant, sizes: Sizes) -> Binary:
+    def _compile(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> Binary:
         plan = format_plan(variant.plan)
         log.debug("%s at %s: %s, as %s", self.name, sizes.extents, plan, variant.reason)
         if self.record is not None:
-            stages: list[Stage] = []
-            if self.keeps_stages:
-                compile_binary(self.source, variant, self.device.target, stages)
-            moved = sum(
-                sizes.traffic(walk) for walk in sizes.walks if walk.facts.buffer is not None
-            )
-            description = self.name, self.ops, plan, variant.reason, sizes.extents, self.lines
-            self.record(KernelRecord(*description, moved, self.saved_bytes, tuple(stages)))
+            self.record(self._described(variant, sizes, symbols))
         return self.device.binary(self.name, self.source, variant)
+
+    def _described(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> KernelRecord:
+        stages: list[Stage] = []
+        if self.keeps_stages:  # afresh, as the cache has only the binary
+            compile_binary(self.source, variant, self.device.target, stages)
+        moved = sum(sizes.traffic(walk) for walk in sizes.walks if walk.facts.buffer is not None)
+
+        def measure() -> Timing:
+            with self.device.guard() if self.device.guard else contextlib.nullcontext():
+                tensors = made_up(self.device, self.buffers, [symbols])
+                run = trial(self.launcher(variant, sizes, symbols), len(self.scalars), tensors)
+                return against_floor(self.device, run, moved)
+
+        return KernelRecord(
+            name=self.name,
+            ops=self.ops,
+            plan=format_plan(variant.plan),
+            reason=variant.reason,
+            extents=sizes.extents,
+            lines=self.lines,
+            bytes_moved=moved,
+            bytes_saved=self.saved_bytes,
+            stages=tuple(stages),
+            measure=measure if self.device.runs_kernels and not self.checks_indices else None,
+        )
