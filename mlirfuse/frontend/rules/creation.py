@@ -36,6 +36,8 @@ def iota(site: Site, _: Any = None, *, start: Any, step: Any, **__: Any) -> Term
     else:
         dtype = torch.int64
     position = site.index(indices_of(site.shape)[0], site.shape)
+    if type(start) is type(step) is int and (start, step) == (0, 1):
+        return position.to(dtype)  # left plain, so that fusion can tell that it is the position
     return position.to(dtype) * site.term(step, dtype) + site.term(start, dtype)
 
 

@@ -10,6 +10,16 @@ from mlirfuse.sizes import Atom
 _KEEP_ZERO = ("arith.extf", "arith.truncf")
 
 
+def _before_casts(node: Node) -> Node:
+    while isinstance(node, Scalar) and node.name in _KEEP_ZERO:
+        node = node.operands[0]
+    return node
+
+
+def _is_zero(node: Node) -> bool:
+    return isinstance(plain := _before_casts(node), Constant) and plain.value == 0
+
+
 def sum_of_one_hot(
     table: NodeTable, fold: Folded, inputs: Sequence[Node], reduced: Sequence[Atom]
 ) -> Node | None:
@@ -20,14 +30,12 @@ def sum_of_one_hot(
         or len(reduced) != 1
     ):
         return None
-    (axis,), choice = reduced, inputs[0]
-    while isinstance(choice, Scalar) and choice.name in _KEEP_ZERO:
-        choice = choice.operands[0]
-    match choice:
+    (axis,) = reduced
+    match _before_casts(inputs[0]):
         case Scalar(
             name="arith.select",
-            operands=(Scalar(name="arith.cmpi") as test, value, Constant(value=0)),
-        ):
+            operands=(Scalar(name="arith.cmpi") as test, value, other)
+        ) if _is_zero(other):
             others = [
                 n for n in test.operands if not (isinstance(n, Index) and n.offset == axis.expr)
             ]
