@@ -36,9 +36,15 @@ def compile_captured(
     """Compile a graph from Dynamo: its forward pass now, and its backward pass on first use."""
     hints = hinted_symbols(module, session.options.hints or {}, names_checked=names_checked)
     session = replace(session, user_hints=hints)
+    replayer = None
+    if session.options.cuda_graphs and not session.options.check:  # a check waits for the device
+        from mlirfuse.frontend.cuda_graphs import Replayer  # imports most of Inductor
+
+        replayer = Replayer()
 
     def compiler(kind: str, graph: fx.GraphModule, _: Sequence[Any]) -> BoxedCall:
-        return compile_graph(graph, session, kind)
+        run = compile_graph(graph, session, kind)
+        return run if replayer is None else replayer.replayed(graph, run, kind)
 
     compile_with_autograd = aot_autograd(
         fw_compiler=functools.partial(compiler, "forward"),

@@ -38,10 +38,11 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> BoxedC
         record.stages.append(Stage("program", program.code, "py"))
         record.changed(record)
     forward = program.forward
+    return boxed(lambda arguments: forward(arguments))  # a bound method takes no attribute
 
-    def run(arguments: list[Any]) -> Any:
-        return forward(arguments)
 
+def boxed(run: BoxedCall) -> BoxedCall:
+    """Tell AOTAutograd of the calling convention."""
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
 

@@ -128,6 +128,10 @@ class CudaDevice(GpuDevice):
             self._counters[stream] = counters
         return counters
 
+    def forget_counters(self) -> None:
+        """Free those of the current stream. The next launch that needs them makes new ones."""
+        self._counters.pop(torch._C._cuda_getCurrentRawStream(self.index), None)
+
     def _config(self, launch: GpuLaunch) -> _Config:
         kinds, attributes = _driver().CUlaunchAttributeID, []
         if launch.cluster > 1:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from mlirfuse.dtypes import size_of
-from mlirfuse.ir.kernel import Buffer
+from mlirfuse.ir.nodes import Buffer
 from mlirfuse.records import Timing
 from mlirfuse.runtime.device import Device, Launch
 
