@@ -1,6 +1,5 @@
 """Runs a function through our kernels, on the CPU, the GPU emulator or CUDA, and compares it."""
 
-import ctypes
 import dataclasses
 import functools
 import shutil
@@ -10,6 +9,7 @@ import types
 
 import torch
 from emulator import EmulatedKernel
+from guard_pages import guarded_bytes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from mlirfuse.frontend.api import compile_in
@@ -22,6 +22,7 @@ from mlirfuse.runtime.cpu_device import CpuDevice
 from mlirfuse.runtime.device import saturates_e4m3
 from mlirfuse.runtime.devices import device_for
 from mlirfuse.runtime.gpu_device import GpuDevice
+from mlirfuse.schedule.gpu import WIDEST_ACCESS
 from mlirfuse.targets import parse_target
 
 # Few multiprocessors with little shared memory, so that small tensors reach every kind of plan.
@@ -30,10 +31,12 @@ DEVICES = ["cpu", "emulator", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
 def poisoned(shape, strides, dtype):
-    """So that an element which no thread writes shows."""
-    tensor = torch.empty_strided(shape, strides, dtype=dtype)
-    ctypes.memset(tensor.data_ptr(), 0x7B, tensor.untyped_storage().nbytes())
-    return tensor
+    """So that an element which no thread writes shows, and a write past the end faults."""
+    last = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+    if not all(shape):
+        return torch.empty_strided(shape, strides, dtype=dtype)
+    memory = guarded_bytes((last + 1) * dtype.itemsize, alignment=WIDEST_ACCESS).fill_(0x7B)
+    return torch.empty(0, dtype=dtype).set_(memory.untyped_storage(), 0, shape, strides)
 
 
 @functools.cache

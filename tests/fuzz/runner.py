@@ -1,0 +1,58 @@
+"""Compiles one case, and runs it under the usual plans and under random ones."""
+
+import contextlib
+from random import Random
+from unittest import mock
+
+import harness
+import torch
+
+from fuzz.cases import NAMESPACE
+from fuzz.oracle import Oracle, Unfit
+from fuzz.plans import replanning
+
+RANDOM_ROUNDS = 1
+
+
+def _oracle_for(case, resized):
+    oracle = Oracle()
+    for given in case.inputs:
+        oracle.give(given.name, given.make(case.seed, resized))
+    for line in case.lines:
+        if line.kind != "update":
+            oracle.add(line)
+            continue
+        try:
+            eval(line.text, {**NAMESPACE, **oracle.values})
+        except RuntimeError as error:
+            raise Unfit(line.text) from error
+    return oracle
+
+
+def _run(case, compiled, device, resized, oracle, random):
+    arguments = harness.on(device, [given.make(case.seed, resized) for given in case.inputs])
+    names, plans = [*case.outputs, *(given.name for given in case.inputs)], []
+    try:
+        with replanning(random, plans):
+            results = compiled(*arguments)
+        for name, got in zip(names, [*results, *arguments], strict=True):
+            oracle.compare(name, got)
+    except Exception as error:
+        error.add_note("\n".join([f"resized: {resized}, random plans: {bool(random)}", *plans]))
+        raise
+
+
+def run_case(case, device):
+    """Raises if any result differs. Gives the `Compiled`."""
+    torch._dynamo.reset()
+    dynamic, random = case.resized is not None, Random(case.seed)
+    compiled = harness.Compiled(case.function(), device, dynamic=dynamic, hints=case.hints)
+    with mock.patch.object(harness, "assemble"):
+        oracle = _oracle_for(case, None)
+        for planner in [None] + [random] * RANDOM_ROUNDS:
+            _run(case, compiled, device, None, oracle, planner)
+        if case.resized:
+            with contextlib.suppress(Unfit):
+                oracle = _oracle_for(case, case.resized)
+                _run(case, compiled, device, case.resized, oracle, random.choice([None, random]))
+    return compiled

@@ -1,0 +1,212 @@
+"""The ways to grow a graph. Each takes the grower and a value's name, and gives a new name."""
+
+from fuzz.oracle import Unfit
+
+LAYOUTS = {"step": (1, 1, 1, 2, 3), "gap": (0, 0, 1, 3, 4, 8), "offset": (0, 1, 2, 3, 4, 8)}
+
+
+def _axis(g, x):
+    if not g.shape_of(x):
+        raise Unfit(x)
+    rank = len(g.shape_of(x))
+    return rank - 1 if g.random.random() < 0.3 else g.random.randrange(rank)
+
+
+def _axes(g, x):
+    return tuple(sorted({_axis(g, x) for _ in range(g.random.choice([1, 1, 1, 2, 3]))}))
+
+
+def _floating(g, x):
+    return x if g.oracle.values[x].is_floating_point() else g.add(f"{x}.float()", "step")
+
+
+def permute(g, x):
+    order = list(range(len(g.shape_of(x))))
+    g.random.shuffle(order)
+    return g.add(f"{x}.permute({order}){g.random.choice(['', '', '.contiguous()'])}")
+
+
+def reshape(g, x):
+    axis, shape = _axis(g, x), g.shape_of(x)
+    factor = g.random.choice([n for n in (1, 2, 3, 4, 5, 8, 16, 32) if shape[axis] % n == 0])
+    split = g.random.choice([(factor, -1), (-1, factor)])
+    forms = [
+        f"{x}.flatten({max(0, axis - 1)}, {axis})",
+        f"{x}.flatten()",
+        f"{x}.unflatten({axis}, {split})",
+        f"{x}.unflatten({axis}, {split})",
+        f"{x}.reshape({split})",
+        f"{x}.reshape({x}.shape[::-1])",
+        f"{x}.unsqueeze({axis})",
+        f"{x}.squeeze({axis})",
+    ]
+    return g.add(g.random.choice(forms))
+
+
+def cut(g, x):
+    axis, choice = _axis(g, x), g.random.choice
+    before = ":, " * axis
+    forms = [
+        f"{x}[{before}{choice(['', 1, 2, 3, 4, -3])}:{choice(['', '', -1, -2, 5, 64])}]",
+        f"{x}[{before}{choice(['', 1])}::{choice([2, 3])}]",
+        f"{x}[{before}{choice([0, 1, -1])}]",
+        f"{x}.chunk(2, {axis})[{choice([0, 1])}]",
+        f"{x}.diagonal({choice([0, 1, -1])}, {axis}, {_axis(g, x)})",
+    ]
+    return g.add(choice(forms))
+
+
+def rearrange(g, x):
+    axis, rank, choice = _axis(g, x), len(g.shape_of(x)), g.random.choice
+    expanded, repeats = [-1] * rank, [1] * rank
+    expanded.insert(axis, choice([2, 3, 8, 33]))
+    repeats[axis] = choice([2, 3])
+    forms = [
+        f"{x}.unsqueeze({axis}).expand({expanded})",
+        f"{x}.flip({_axes(g, x)})",
+        f"{x}.roll({choice([1, -2, 5])}, {axis})",
+        f"{x}.repeat({repeats})",
+        f"{x}.{choice(['tril', 'triu'])}({choice([0, 1, -2])})",
+    ]
+    return g.add(choice(forms))
+
+
+def join(g, x):
+    axis, shape, choice = _axis(g, x), g.shape_of(x), g.random.choice
+    if g.random.random() < 0.4:
+        widths = [choice([0, 0, 1, 2, 4, -1]) for _ in range(2 * (len(shape) - axis))]
+        return g.add(f"F.pad({x}, {widths}, value={choice([0, 1])})")
+    others = [name for name in g.pool if g.shape_of(name) == shape]
+    if g.random.random() < 0.3:
+        shape[axis] = choice([0, 1, 3, 4, 16])
+        return g.add(f"torch.cat([{g.input(shape)}, {x}], {axis})")
+    parts = ", ".join([x, *g.random.choices(others, k=choice([1, 1, 2]))])
+    return g.add(f"torch.{choice(['cat', 'cat', 'stack'])}([{parts}], {axis})")
+
+
+def gather(g, x):
+    axis, shape = _axis(g, x), g.shape_of(x)
+    if not (below := shape[axis]):
+        raise Unfit(x)
+    shape[axis] = g.random.choice([1, 3, 8, 33, below])
+    if g.random.random() < 0.5 or shape[axis] > below:
+        return g.add(f"{x}.index_select({axis}, {g.input([shape[axis]], 'int64', below)})")
+    return g.add(f"{x}.gather({axis}, {g.input(shape, 'int64', below)})")
+
+
+def unary(g, x):
+    dtype = g.random.choice(["float()", "float()", "double()", "half()", "bfloat16()"])
+    exact = [f"-{x}", f"{x}.abs()", f"{x} * 2", f"{x} + 1", f"{x}.relu()", f"{x}.clamp(-2, 3)"]
+    stepped = [f"{x} > 0", f"{x}.{dtype}", f"{x}.nan_to_num(0, 3, -3).long()", f"{x}.isnan()"]
+    if g.random.random() < 0.25:
+        return g.add(g.random.choice(stepped), "step")
+    return g.add(g.random.choice([*exact, f"{x} * {x}"]))
+
+
+def smooth(g, x):
+    x = _floating(g, x)
+    forms = [
+        "{}.tanh()",
+        "{}.sigmoid()",
+        "{}.clamp(max=4).exp()",
+        "({}.abs() + 1).rsqrt()",
+        "{} / 3",
+    ]
+    return g.add(g.random.choice(forms).format(x), "rounded")
+
+
+def binary(g, x, y=None):
+    x, y = g.random.sample([x, y or g.operand_for(x)], 2)
+    if g.random.random() < 0.15:
+        forms = [f"torch.where({x} > {y}, {x}, {y} + 1)", f"{x} == {y}"]
+        return g.add(g.random.choice(forms), "step")
+    forms = [f"{x} + {y}", f"{x} - {y}", f"{x} * {y}", f"torch.maximum({x}, {y})"]
+    return g.add(g.random.choice(forms))
+
+
+def position(g, x):
+    axis = _axis(g, x)
+    spread = ", None" * (len(g.shape_of(x)) - 1 - axis)
+    return g.add(f"{x} + (torch.arange({x}.shape[{axis}], device={x}.device) % 5)[:{spread}]")
+
+
+def reduce(g, x, keep=None):
+    keep = g.random.random() < 0.4 if keep is None else keep
+    axes, axis, choice = f"{_axes(g, x)}, keepdim={keep}", f"{_axis(g, x)}, {keep}", g.random.choice
+    forms = [
+        *[(f"{x}.sum({axes})", "sum")] * 5,
+        (f"{x}.sum()", "sum"),
+        (f"{x}.{choice(['amax', 'amin'])}({axes})", "exact"),
+        (f"{x}.amax({axes})", "exact"),
+        (f"{x}.{choice(['max', 'min'])}()", "exact"),
+        (f"{x}.{choice(['argmax', 'argmin'])}({choice([axis, axis, ''])})", "step"),
+        (f"{x}.{choice(['max', 'min'])}({axis})[{choice([0, 1])}]", "step"),
+        (f"({x} > 3).{choice(['any', 'all'])}({axes})", "step"),
+        (f"torch.where({x} > 0, 1, -1).prod({axis})", "step"),
+    ]
+    if g.random.random() < 0.75:
+        return g.add(*choice(forms))
+    x = _floating(g, x)
+    forms = [f"mean({axes})", f"var({axes}, correction=0)", f"logsumexp({axes})"]
+    return g.add(f"{x}.{choice(forms)}", "rounded")
+
+
+def dependent(g, x):
+    """A reduction that is broadcast back, and often reduced again."""
+    y = binary(g, x, reduce(g, x, keep=True))
+    g.pool.append(y)
+    return reduce(g, y) if g.random.random() < 0.5 else y
+
+
+def normalise(g, x):
+    x, axis = _floating(g, x), _axis(g, x)
+    forms = [
+        f"{x}.softmax({axis})",
+        f"{x}.log_softmax({axis})",
+        f"({x} - {x}.amax({axis}, True)).exp().sum({axis})",
+        f"({x} - {x}.mean({axis}, True)).square().mean({axis})",
+        f"({x}.softmax({axis}) * {x}).sum({axis})",
+        f"F.layer_norm({x}, {x}.shape[{axis}:], eps=1.0)",
+    ]
+    return g.add(g.random.choice(forms), "rounded")
+
+
+def both_ways(g, x):
+    """As in a layer norm's backward pass: along the rows, and across them."""
+    axis = _axis(g, x)
+    others = tuple(n for n in range(len(g.shape_of(x))) if n != axis)
+    y = binary(g, x, g.add(f"{x}.amax({axis}, True)"))
+    g.pool.append(y)
+    across = g.random.choice([f"{y}.sum({others})", f"{y}.sum()", f"({y} * {x}).sum({others})"])
+    return g.add(across, "sum")
+
+
+def scan(g, x):
+    axis, choice = _axis(g, x), g.random.choice
+    if g.random.random() < 0.12:
+        return g.add(f"{_floating(g, x)}.logcumsumexp({axis})", "rounded")
+    forms = [
+        *[(f"{x}.cumsum({axis})", "sum")] * 3,
+        (f"{x}.{choice(['cummax', 'cummin'])}({axis})[{choice([0, 1])}]", "step"),
+        (f"torch.where({x} > 0, 1.0, -1.0).cumprod({axis})", "step"),
+    ]
+    return g.add(*choice(forms))
+
+
+WEIGHTS = {
+    permute: 6,
+    reshape: 7,
+    cut: 5,
+    rearrange: 4,
+    join: 4,
+    gather: 2,
+    unary: 5,
+    smooth: 1,
+    binary: 12,
+    position: 1,
+    reduce: 10,
+    dependent: 6,
+    normalise: 3,
+    both_ways: 3,
+    scan: 5,
+}
