@@ -5,13 +5,21 @@ The public surface is what `__all__` names, the options, and the two commands.
 
 from typing import TYPE_CHECKING, Any
 
-from mlirfuse.errors import CompileError, FallbackWarning, MlirfuseError, OptionError
+from mlirfuse.errors import CompileError, FallbackWarning, MismatchError, MlirfuseError, OptionError
 
 if TYPE_CHECKING:
     from mlirfuse.frontend.api import compile
     from mlirfuse.tools.explain import explain
 
-__all__ = ["CompileError", "FallbackWarning", "MlirfuseError", "OptionError", "compile", "explain"]
+__all__ = [
+    "CompileError",
+    "FallbackWarning",
+    "MismatchError",
+    "MlirfuseError",
+    "OptionError",
+    "compile",
+    "explain",
+]
 
 _LAZY = {"compile": "mlirfuse.frontend.api", "explain": "mlirfuse.tools.explain"}
 

@@ -21,5 +21,13 @@ class LocatedError(CompileError):
         self.location = str(location)
 
 
+class MismatchError(MlirfuseError):
+    """Under the `check` option, a region's result differs from eager's."""
+
+
+class DumpError(MlirfuseError):
+    """A dump folder cannot be read, or lacks what was asked for."""
+
+
 class FallbackWarning(UserWarning):
     """A region could not be compiled, and runs eagerly."""

@@ -39,6 +39,7 @@ class KernelRecord:
     bytes_moved: int
     bytes_saved: int
     stages: tuple[Stage, ...]
+    code: tuple[str, ...] = ()  # the text of `lines`
     measure: Callable[[], Timing] | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -75,7 +76,9 @@ class GraphRecord:
     stages: list[Stage] = field(default_factory=list)
     regions: list[RegionRecord] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
-    changed: Callable[["GraphRecord"], None] = lambda _: None
+    changed: Callable[["GraphRecord"], None] = field(
+        default=lambda _: None, repr=False, compare=False
+    )
 
 
 def distinct(names: Iterable[str]) -> list[str]:

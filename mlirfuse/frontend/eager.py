@@ -13,9 +13,12 @@ from mlirfuse.frontend.symbols import evaluator, sympy_of
 
 
 def eager_runner(
-    region: Region, sizes: Sequence[sympy.Symbol], numbers: Sequence[fx.Node]
+    region: Region, sizes: Sequence[sympy.Symbol], numbers: Sequence[fx.Node], *, wide: bool = False
 ) -> Callable[..., tuple[torch.Tensor, ...]]:
-    """A function with the signature of the compiled region: sizes, inputs, then `numbers`."""
+    """A function with the signature of the compiled region: sizes, inputs, then `numbers`.
+
+    With `wide`, float64 replaces every floating-point type that a node names.
+    """
 
     def run(*arguments: Any) -> tuple[torch.Tensor, ...]:
         given = arguments[len(sizes) :]
@@ -37,7 +40,13 @@ def eager_runner(
 
         for node in sorted(region.nodes, key=is_update):  # updates come after all reads
             positional, keywords = fx.node.map_arg((node.args, node.kwargs), value_of)
+            if wide:
+                positional, keywords = fx.node.map_aggregate((positional, keywords), _wide)
             values[node] = node.target(*positional, **keywords)  # type: ignore[operator]
         return tuple(values[node] for node in region.outputs)
 
     return run
+
+
+def _wide(value: Any) -> Any:
+    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value

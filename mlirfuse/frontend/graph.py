@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mlirfuse.errors import CompileError
 from mlirfuse.frontend.partition import Partitioner, Region, is_size_query, tensor_inputs
+from mlirfuse.frontend.recording import open_record
 from mlirfuse.frontend.regions import RegionCompiler, numbers_of
 from mlirfuse.frontend.session import Session
 from mlirfuse.frontend.support import is_number, is_update, tensors_in
@@ -25,7 +26,7 @@ BoxedCall = Callable[[list[Any]], Any]
 
 
 def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> BoxedCall:
-    record = session.new_record(kind) if session.new_record else None
+    record = open_record(session, kind)
     if record is not None:
         record.stages.append(
             Stage("fx", module.print_readable(print_output=False, include_stride=True), "py")
@@ -33,10 +34,13 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> BoxedC
         record.inputs_of = {
             n.name: tuple(s.name for s in n.all_input_nodes) for n in module.graph.nodes
         }
-    program = _Assembler(module, session, record).assemble()
-    if record is not None:
-        record.stages.append(Stage("program", program.code, "py"))
-        record.changed(record)
+    try:
+        program = _Assembler(module, session, record).assemble()
+        if record is not None:
+            record.stages.append(Stage("program", program.code, "py"))
+    finally:
+        if record is not None:  # a failure's stages are the ones most wanted
+            record.changed(record)
     forward = program.forward
     return boxed(lambda arguments: forward(arguments))  # a bound method takes no attribute
 

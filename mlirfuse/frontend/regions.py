@@ -4,7 +4,7 @@ import functools
 import logging
 import time
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,12 @@ import torch
 from torch import fx
 
 from mlirfuse.errors import CompileError, FallbackWarning, OptionError
+from mlirfuse.frontend.checking import checked
 from mlirfuse.frontend.eager import eager_runner
 from mlirfuse.frontend.importer import import_region, user_line
 from mlirfuse.frontend.partition import Region
+from mlirfuse.frontend.reproducer import write_reproducer
+from mlirfuse.frontend.rules.table import rule_for
 from mlirfuse.frontend.session import Session
 from mlirfuse.frontend.support import is_number, tensors_in
 from mlirfuse.frontend.symbols import SymbolTable, evaluator, sympy_of
@@ -24,12 +27,15 @@ from mlirfuse.ir.host import host_of, read_host
 from mlirfuse.ir.kernel_reader import kernels_in
 from mlirfuse.ir.planned import target_of
 from mlirfuse.passes.pipeline import Pipeline
+from mlirfuse.progress import compiling
 from mlirfuse.records import GraphRecord, KernelRecord, RegionRecord, Stage
 from mlirfuse.runtime.binaries import stage_observer
 from mlirfuse.runtime.kernel import FusedKernel
 from mlirfuse.runtime.region import CompiledRegion, Signature
 
 log = logging.getLogger(__name__)
+
+Sizes = Mapping[sympy.Symbol, int]
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,12 @@ class Compiled:
 
 def numbers_of(region: Region) -> list[fx.Node]:
     return [source for node in region.nodes for source in node.all_input_nodes if is_number(source)]
+
+
+def _is_view(node: fx.Node) -> bool:
+    """Many regions may read through one view, so it belongs to none of them."""
+    rule = rule_for(node.target)
+    return rule is not None and rule.is_view
 
 
 def _structure(region: Region) -> Hashable:
@@ -77,22 +89,29 @@ class RegionCompiler:
         key = _structure(region)
         if key not in self._compiled:
             try:
-                self._compiled[key] = self._compile(region, f"region_{len(self._compiled)}")
+                name = f"region_{len(self._compiled)}"
+                with compiling(f"{name}, of {len(region.nodes)} operators"):
+                    self._compiled[key] = self._compile(region, name)
             except Exception as error:
                 self.report(region, error)
                 self._compiled[key] = None
         compiled = self._compiled[key]
         if compiled is not None and compiled.record is not None:
-            compiled.record.uses.append(tuple(node.name for node in region.nodes))
+            compiled.record.uses.append(tuple(n.name for n in region.nodes if not _is_view(n)))
         return compiled
 
-    def report(self, region: Region, error: Exception) -> None:
+    def report(self, region: Region, error: Exception, sizes: Sizes | None = None) -> None:
         """Raise under `strict`, or for the user's own mistake. Otherwise warn."""
         if isinstance(error, OptionError):
             raise error
         file, line = next((place for place in map(user_line, region.nodes) if place[0]), (None, 0))
         where = f"the region at {file}:{line}" if file else "a region"
         message = f"mlirfuse could not compile {where}: {type(error).__name__}: {error}"
+        try:
+            script = write_reproducer(region, error, self.session.options, sizes or {})
+            message += f"\nTo reproduce it: python {script}"
+        except Exception as second:  # which must not hide the first
+            message += f"\nNo reproducer could be written: {second}"
         if self.session.options.strict:
             raise CompileError(message) from error
         warnings.warn(f"{message}\nIt runs eagerly instead.", FallbackWarning, stacklevel=1)
@@ -123,6 +142,7 @@ class RegionCompiler:
                 f.name: FusedKernel(f, device, options, on_kernel, keeps_stages=keeps_stages)
                 for f in kernels_in(module)
             }
+        log.debug("%s: %d operators became %s", name, len(region.nodes), ", ".join(kernels))
         for refusal in program.refusals:
             log.debug("%s: not fused: %s", name, refusal)
 
@@ -137,7 +157,7 @@ class RegionCompiler:
             len(sizes), evaluator(list(symbols.values), sizes), imported.strides, scalars, dtypes
         )
         eager = eager_runner(region, sizes, imported.numbers)
-        failed = _once(functools.partial(self.report, region))
+        failed = _once(functools.partial(self.report, region), sizes)
         compiled = CompiledRegion(
             name, program, kernels, signature, device, eager, failed, autotune=options.autotune
         )
@@ -147,7 +167,11 @@ class RegionCompiler:
         hints = [symbols.hint(size) for size in sizes]
         if None not in hints and not self.session.user_hints.keys().isdisjoint(sizes):
             compiled.prepare([hint or 0 for hint in hints])
-        return Compiled(compiled.run, sizes, tuple(map(numbers.index, imported.numbers)), record)
+        run = compiled.run
+        if options.check:
+            exact = eager_runner(region, sizes, imported.numbers, wide=True)
+            run = checked(f"{name} ({', '.join(kernels)})", region, len(sizes), run, eager, exact)
+        return Compiled(run, sizes, tuple(map(numbers.index, imported.numbers)), record)
 
     def _new_record(self, name: str) -> RegionRecord | None:
         if self.record is None:
@@ -161,13 +185,15 @@ class RegionCompiler:
         self.record.changed(self.record)
 
 
-def _once(report: Callable[[Exception], None]) -> Callable[[Exception], None]:
+def _once(
+    report: Callable[[Exception, Sizes], None], sizes: Sequence[sympy.Symbol]
+) -> Callable[[Exception, Sequence[int]], None]:
     """A region warns of its first failure only, however many shapes meet it."""
     reported: list[bool] = []
 
-    def failed(error: Exception) -> None:
+    def failed(error: Exception, values: Sequence[int]) -> None:
         if not reported:
-            report(error)
+            report(error, dict(zip(sizes, values, strict=True)))
             reported.append(True)
 
     return failed

@@ -12,6 +12,7 @@ def host_source(
     scalars: Mapping[int, str],
     *,
     check_alignment: bool,
+    name_launches: bool,
 ) -> str:
     """The function takes the sizes and then the arguments. `scalars` reads each by-value one.
 
@@ -47,11 +48,17 @@ def host_source(
         body.append(f"    return bad_index({signature})")
         dead = [n for n in step.values if last_use[n] == position and n >= program.argument_count]
         body += [f"del v{n}" for n in dead if n not in program.results]
+    naming = [
+        f"    launch{position} = named(launch{position}, {step.kernel!r})"
+        for position, step in enumerate(program.steps)
+        if name_launches and isinstance(step, Call)
+    ]
     body[unpack:unpack] = [
         "bound = bindings.get(key) or bind(key)",
         "if not bound:",
         f"    return run_eagerly({signature})",
         f"{_tuple(bound)} = bound",
+        *(["if profiler._is_profiler_enabled:", *naming] if naming else []),
     ]
     body.append(f"return {_tuple([f'v{number}' for number in program.results])}")
     return f"def {name}({signature}):\n" + "".join(f"    {line}\n" for line in body)

@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import linecache
 import logging
 from collections.abc import Callable, Container, Sequence
 
@@ -12,6 +13,7 @@ from mlirfuse.ir.kernel_reader import read_kernel
 from mlirfuse.ir.locations import lines_at
 from mlirfuse.options import Options
 from mlirfuse.passes.kernel_facts import facts_of
+from mlirfuse.progress import compiling
 from mlirfuse.records import KernelRecord, Stage, Timing
 from mlirfuse.runtime.binaries import Binary, compile_binary
 from mlirfuse.runtime.device import Device, Launch, Request
@@ -81,7 +83,8 @@ class FusedKernel:
 
     def launcher(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> Launch:
         if variant not in self.variants:
-            self.variants[variant] = self._compile(variant, sizes, symbols)
+            with compiling(self.name):
+                self.variants[variant] = self._compile(variant, sizes, symbols)
         return self.launcher_of(self.variants[variant], variant, sizes, symbols)
 
     def launcher_of(
@@ -120,5 +123,6 @@ class FusedKernel:
             bytes_moved=moved,
             bytes_saved=self.saved_bytes,
             stages=tuple(stages),
+            code=tuple(linecache.getline(*place).strip() for place in self.lines),
             measure=measure if self.device.runs_kernels and not self.checks_indices else None,
         )

@@ -15,6 +15,7 @@ from mlirfuse.runtime.device import Device, Launch
 from mlirfuse.runtime.host_code import host_source
 from mlirfuse.runtime.kernel import FusedKernel
 from mlirfuse.sizes import Expr
+from mlirfuse.targets import CpuTarget
 
 # The oldest shape is forgotten past this many. Its variants stay, so it is soon bound again.
 MOST_SHAPES = 4096
@@ -45,7 +46,7 @@ class CompiledRegion:
         signature: Signature,
         device: Device,
         eager: Callable[..., Outputs],
-        failed: Callable[[Exception], None],
+        failed: Callable[[Exception, Sequence[int]], None],
         *,
         autotune: bool = False,
     ) -> None:
@@ -64,6 +65,7 @@ class CompiledRegion:
             signature.size_count,
             signature.scalars,
             check_alignment=device.needs_alignment,
+            name_launches=isinstance(device.target, CpuTarget),  # the profiler names a GPU's
         )
         results = dict(zip(program.results, signature.result_dtypes, strict=True))
         namespace: dict[str, Any] = {
@@ -81,6 +83,8 @@ class CompiledRegion:
             "run_eagerly": eager,
             "restrided": self._restrided,
             "bad_index": self._bad_index,
+            "profiler": torch.autograd.profiler,
+            "named": _named,
         }
         exec(compile(self.source, f"<{name}>", "exec"), namespace)
         self._entry: Callable[..., Outputs] = namespace[name]
@@ -105,7 +109,7 @@ class CompiledRegion:
                 except Exception as error:
                     if isinstance(error, torch.OutOfMemoryError):
                         raise
-                    self.failed(error)
+                    self.failed(error, key[: self.signature.size_count])
                     bound = ()
                 if len(self._bindings) >= MOST_SHAPES:
                     del self._bindings[next(iter(self._bindings))]
@@ -162,6 +166,14 @@ class CompiledRegion:
     def _bad_index(self, *arguments: object) -> Outputs:
         self.eager(*arguments)  # raises eager's own error
         raise IndexError("an index is out of range, or an integer is divided by zero")
+
+
+def _named(launch: Launch, name: str) -> Launch:
+    def run(*arguments: float) -> int | None:
+        with torch._C._profiler._RecordFunctionFast(name):
+            return launch(*arguments)
+
+    return run
 
 
 def _evaluated(values: Sequence[Expr], symbols: Sequence[int]) -> tuple[int, ...]:
