@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 from torch._prims_common import is_contiguous_or_false
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
+from mlirfuse.frontend.layouts import in_eager_layout
 from mlirfuse.frontend.random import random_decompositions
 
 aten = torch.ops.aten
@@ -34,15 +35,25 @@ _FROM_TORCH = """
     hardswish_backward hardtanh hardtanh_backward leaky_relu_backward log_sigmoid_forward
     log_sigmoid_backward logit logit_backward mish mish_backward softplus softplus_backward
     softshrink threshold _prelu_kernel _prelu_kernel_backward
-    deg2rad rad2deg frac heaviside hypot fmax fmin isneginf isposinf logaddexp logaddexp2 nan_to_num
+    deg2rad rad2deg frac heaviside isneginf isposinf logaddexp logaddexp2 nan_to_num
     sinc xlogy special_entr special_xlog1py ldexp
     aminmax count_nonzero nansum norm dist trace renorm linalg_cross addr
     slice_backward select_backward diagonal_backward diag_embed roll rot90 stack eye linspace logspace
-    channel_shuffle pixel_shuffle pixel_unshuffle take _unsafe_masked_index
+    channel_shuffle pixel_shuffle pixel_unshuffle _unsafe_masked_index
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d alias_copy t_copy transpose_copy unsqueeze_copy squeeze_copy permute_copy
-    expand_copy view_copy diagonal_copy unfold_copy narrow_copy
+    expand_copy view_copy diagonal_copy unfold_copy narrow_copy unbind_copy split_with_sizes_copy
 """
+# Tracing gives these the layout of some inner step, where eager follows the first operand.
+_TRACED_WITH_OTHER_STRIDES = (
+    aten.copysign.Tensor,
+    aten.div.Tensor_mode,
+    aten.floor_divide.default,
+    aten.logaddexp.default,
+    aten.logaddexp2.default,
+    aten.special_xlog1py.default,
+    aten.xlogy.Tensor,
+)
 
 
 def _computing(x: torch.Tensor) -> torch.Tensor:
@@ -92,13 +103,22 @@ def _cat(pieces: list[torch.Tensor], dim: int = 0) -> Any:
     return torch.cat(full, dim) if same_type and 0 < len(full) < len(pieces) else NotImplemented
 
 
+def _take(x: torch.Tensor, index: torch.Tensor) -> Any:
+    if index.dtype != torch.int64:
+        return NotImplemented
+    return aten.index(x.reshape(-1), [index.contiguous()])
+
+
 def _as_strided(
     x: torch.Tensor, size: list[int], stride: list[int], storage_offset: int | None = None
 ) -> Any:
     """Some of torch's decompositions spell a reshape this way, which would cut a region."""
     dense = [math.prod(size[dim + 1 :]) for dim in range(len(size))]
-    same = [*(a == b for a, b in zip(stride, dense, strict=True)), math.prod(size) == x.numel()]
+    same = [
+        *(a == b for a, b in zip(stride, dense, strict=True)),
+    ]
     reshapes = storage_offset is None and all(map(statically_known_true, same))
+    reshapes = reshapes and guard_or_false(math.prod(size) == x.numel())
     return x.view(size) if reshapes and is_contiguous_or_false(x) else NotImplemented
 
 
@@ -114,6 +134,8 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
         aten.cat.default: _cat,
+        aten.take.default: _take,
         aten.as_strided.default: _as_strided,
     }
+    table |= {op: in_eager_layout(op, table.get(op)) for op in _TRACED_WITH_OTHER_STRIDES}
     return table if eager_random else table | random_decompositions()

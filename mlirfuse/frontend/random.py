@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from mlirfuse.frontend.layouts import memory_order, unpermuted
+
 aten = torch.ops.aten
 
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
@@ -53,11 +55,8 @@ def _uniform(size: Sequence[int], device: torch.device | None) -> torch.Tensor:
 
 def _uniform_like(x: torch.Tensor) -> torch.Tensor:
     """Drawn in the order in which `x` lies in memory, so that a vector's lanes share a draw."""
-    order = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(x)
-    order = order[0] if isinstance(order, tuple) else order
-    return _uniform([x.shape[dim] for dim in order], x.device).permute(
-        [order.index(d) for d in range(x.dim())]
-    )
+    order = memory_order(x)
+    return unpermuted(_uniform([x.shape[dim] for dim in order], x.device), order)
 
 
 def _fuses(device: torch.device | None) -> bool:

@@ -1,5 +1,6 @@
 """The allowlist: which nodes of a graph our kernels can compute, and why the others stay with ATen."""
 
+import math
 import operator
 from typing import Any
 
@@ -16,6 +17,8 @@ from mlirfuse.runtime.devices import SUPPORTED
 # Beyond this, index arithmetic would outweigh the work.
 HIGHEST_RANK = 16
 NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+# The arguments that eager converts with a check, where it would wrap an operand of arithmetic.
+_RANGE_CHECKED = {"alpha", "fill_value", "max", "min", "s", "value"}
 
 
 def fake(value: Any) -> Any:
@@ -61,7 +64,20 @@ def objection(node: fx.Node) -> str | None:
         return reason
     assert isinstance(node.target, torch._ops.OpOverload)
     arguments, keywords = positional_arguments(node.target, fake(node.args), fake(node.kwargs))
+    names = (parameter.name for parameter in node.target._schema.arguments)
+    for name, value in (*zip(names, arguments, strict=False), *keywords.items()):
+        if name in _RANGE_CHECKED and _overflows(value, results[0].dtype):
+            return f"{value} does not fit {results[0].dtype}, which ATen may refuse"
     return rule.objection(*arguments, **keywords) if rule.objection else None
+
+
+def _overflows(number: Any, dtype: torch.dtype) -> bool:
+    if not isinstance(number, (int, float)) or dtype == torch.bool:
+        return False
+    if dtype.is_floating_point:
+        return math.isfinite(number) and abs(number) > torch.finfo(dtype).max
+    limits = torch.iinfo(dtype)
+    return not limits.min <= number <= limits.max
 
 
 def _tensor_objection(tensor: torch.Tensor) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mlirfuse.frontend.rules.base import Rules, Site, aten, prims
-from mlirfuse.frontend.rules.promotion import Numbers, pointwise, promoted
+from mlirfuse.frontend.rules.promotion import Numbers, operand_pair, pointwise, promoted
 from mlirfuse.frontend.terms import Operand, Term
 
 RULES = Rules()
@@ -24,22 +24,38 @@ def _scaled(value: Term, factor: Operand) -> Term:
     return value if not isinstance(factor, Term) and factor == 1 else value * factor
 
 
-@binary(aten.add, prims.add, numbers=Numbers.KEPT_ON_GPU)
-def add(a: Term, b: Term, alpha: Operand = 1) -> Term:
-    return a + _scaled(b, alpha)
+def _sum(site: Site, a: Any, b: Any, alpha: Any = 1, *, sign: int, swapped: bool = False) -> Term:
+    a, b = operand_pair(site, a, b, Numbers.KEPT_ON_GPU, Numbers.KEPT_ON_GPU)
+    a, b = (b, a) if swapped else (a, b)
+    if isinstance(alpha, (int, float)) and alpha == 1:
+        return a + b if sign > 0 else a - b
+    factor = promoted(site, alpha, alpha, site.dtype, Numbers.KEPT_ON_GPU)
+    factor = factor if sign > 0 else -factor
+    return b.math("fma", factor, a) if a.is_float else a + b * factor
 
 
-@binary(aten.sub, prims.sub, numbers=Numbers.KEPT_ON_GPU)
-def sub(a: Term, b: Term, alpha: Operand = 1) -> Term:
-    return a - _scaled(b, alpha)
+RULES.of(aten.add, prims.add)(functools.partial(_sum, sign=1))
+RULES.of(aten.sub, prims.sub)(functools.partial(_sum, sign=-1))
+RULES.of(aten.rsub)(functools.partial(_sum, sign=-1, swapped=True))
 
 
-@binary(aten.rsub, numbers=Numbers.KEPT_ON_GPU)
-def rsub(a: Term, b: Term, alpha: Operand = 1) -> Term:
-    return b - _scaled(a, alpha)
+@RULES.of(aten.mul, prims.mul)
+def multiply(site: Site, a: Any, b: Any) -> Term:
+    left, right = operand_pair(site, a, b, Numbers.KEPT_ON_GPU, Numbers.KEPT)
+    return left * right
 
 
-binary(aten.mul, prims.mul, numbers=Numbers.KEPT)(operator.mul)
+@binary(aten.hypot)
+def hypot(a: Term, b: Term) -> Term:
+    """By the ratio of the sides, whose square cannot overflow."""
+    long, short = abs(a).maximum(abs(b)), abs(a).minimum(abs(b))
+    ratio = long.eq(0).where(0, short / long)
+    length = long * ratio.math("fma", ratio, 1).math("sqrt")
+    return (abs(a).eq(math.inf) | abs(b).eq(math.inf)).where(math.inf, length)
+
+
+binary(aten.fmax)(lambda a, b: ((a > b) | b.ne(b)).where(a, b))
+binary(aten.fmin)(lambda a, b: ((a < b) | b.ne(b)).where(a, b))
 binary(aten.maximum, aten.max.other)(Term.maximum)
 binary(aten.minimum, aten.min.other)(Term.minimum)
 binary(aten.copysign)(lambda a, b: a.math("copysign", b))
@@ -69,6 +85,18 @@ for _name in ("and", "or", "xor"):
         lambda a, b, op=_op: a.ne(0).op(op, b.ne(0))
     )
     binary(getattr(aten, f"bitwise_{_name}"))(lambda a, b, op=_op: a.op(op, b))
+
+
+def _narrow_decimals(x: torch.Tensor, **_: Any) -> str | None:
+    return None if x.dtype in (torch.float32, torch.float64) else f"decimals of {x.dtype}"
+
+
+@RULES.of(aten.round.decimals, objection=_narrow_decimals)
+def round_to_decimals(_: Site, x: Term, *, decimals: int) -> Term:
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return (x / scale).math("roundeven") * scale
+    return (x * scale).math("roundeven") / scale
 
 
 @RULES.of(aten.bitwise_not)
@@ -104,12 +132,14 @@ ternary(aten.addcmul)(lambda x, a, b, value=1: x + _scaled(a, value) * b)
 ternary(aten.addcdiv)(lambda x, a, b, value=1: x + _scaled(a, value) / b)
 
 
-@ternary(aten.lerp, numbers=Numbers.KEPT)
-def lerp(start: Term, end: Term, weight: Term) -> Term:
+@RULES.of(aten.lerp)
+def lerp(site: Site, start: Term, end: Term, weight: Any) -> Term:
+    start, end = operand_pair(site, start, end)
+    numbers = Numbers.KEPT_ON_GPU if isinstance(weight, Term) else Numbers.KEPT
+    weight = promoted(site, weight, site.fake_arguments[2], site.dtype, numbers)
     near_start = abs(weight) < 0.5  # so that both ends are hit exactly
-    return near_start.where(weight, weight - 1).math(
-        "fma", end - start, near_start.where(start, end)
-    )
+    slope, origin = near_start.where(weight, weight - 1), near_start.where(start, end)
+    return (end - start).math("fma", slope, origin)
 
 
 def _choose(site: Site, condition: Term, if_true: Any, if_false: Any) -> Term:
@@ -119,73 +149,6 @@ def _choose(site: Site, condition: Term, if_true: Any, if_false: Any) -> Term:
 
 RULES.of(aten.where.self, prims.where)(_choose)
 RULES.of(aten.masked_fill)(lambda site, x, mask, value: _choose(site, mask, value, x))
-
-
-def _integer_division(site: Site, a: Term, b: Term) -> tuple[Term, Term]:
-    """Towards zero. The CPU reports a zero divisor, as eager does, and -1 must not trap."""
-    if site.on_cpu:
-        a = a + b.eq(0).to(torch.int64).checked(1).to(a.dtype)
-    negates = b.eq(-1)
-    safe = negates.where(1, b)
-    return negates.where(-a, a.op("arith.divsi", safe)), a.op("arith.remsi", safe)
-
-
-def _points_away(remainder: Term, divisor: Term) -> Term:
-    return remainder.ne(0) & ((remainder < 0) ^ (divisor < 0))
-
-
-def _floor_divide(a: Term, b: Term) -> Term:
-    """Python's: exact where `floor(a / b)` is not, as in 1.0 // 0.1."""
-    remainder = a.op("arith.remf", b)
-    quotient = (a - remainder) / b
-    quotient = _points_away(remainder, b).where(quotient - 1, quotient)
-    whole = quotient.math("floor")
-    whole = (quotient - whole > 0.5).where(whole + 1, whole)
-    return b.eq(0).where(a / b, quotient.eq(0).where(a.of(0).math("copysign", a / b), whole))
-
-
-def _operands(site: Site, a: Any, b: Any, numbers: Numbers) -> list[Term]:
-    kinds = zip((a, b), site.fake_arguments, (Numbers.ROUNDED, numbers), strict=False)
-    return [promoted(site, operand, fake, site.dtype, kind) for operand, fake, kind in kinds]
-
-
-@RULES.of(aten.div, aten.true_divide)
-def divide(site: Site, a: Any, b: Any, *, rounding_mode: str | None = None) -> Term:
-    by_number = not isinstance(b, Term)
-    a, b = _operands(site, a, b, Numbers.KEPT)
-    if not a.is_float:
-        quotient, remainder = _integer_division(site, a, b)
-        return (
-            quotient - _points_away(remainder, b).to(a.dtype)
-            if rounding_mode == "floor"
-            else quotient
-        )
-    if rounding_mode == "floor":
-        return _floor_divide(a, b)
-    quotient = a * (1.0 / b) if by_number and not site.on_cpu else a / b  # as eager's CUDA kernel
-    if rounding_mode is None:
-        return quotient
-    return (quotient if by_number else quotient.to(site.dtype).widened()).math("trunc")
-
-
-RULES.of(aten.floor_divide)(functools.partial(divide, rounding_mode="floor"))
-RULES.of(prims.div)(
-    lambda site, a, b: divide(
-        site, a, b, rounding_mode=None if site.dtype.is_floating_point else "trunc"
-    )
-)
-
-
-def _remainder(site: Site, a: Any, b: Any, *, follows_divisor: bool) -> Term:
-    a, b = _operands(site, a, b, Numbers.ROUNDED)
-    remainder: Term = a.op("arith.remf", b) if a.is_float else _integer_division(site, a, b)[1]
-    return (
-        _points_away(remainder, b).where(remainder + b, remainder) if follows_divisor else remainder
-    )
-
-
-RULES.of(aten.fmod)(functools.partial(_remainder, follows_divisor=False))
-RULES.of(aten.remainder)(functools.partial(_remainder, follows_divisor=True))
 
 
 def _integer_power_objection(base: Any, exponent: Any) -> str | None:
@@ -210,7 +173,7 @@ def _whole_power(x: Term, exponent: int) -> Term:
 
 @RULES.of(aten.pow, objection=_integer_power_objection)
 def power(site: Site, base: Any, exponent: Any) -> Term:
-    x = promoted(site, base, site.fake_arguments[0], site.dtype, Numbers.ROUNDED)
+    x = promoted(site, base, site.fake_arguments[0], site.dtype)
     if isinstance(exponent, (int, float)):
         if not x.is_float or exponent in range(LARGEST_UNROLLED_POWER + 1):
             return _whole_power(x, int(exponent))
@@ -218,6 +181,4 @@ def power(site: Site, base: Any, exponent: Any) -> Term:
             return 1.0 / _whole_power(x, -int(exponent))
         if exponent in (0.5, -0.5):
             return x.math("sqrt" if exponent > 0 else "rsqrt")
-    return x.math(
-        "powf", promoted(site, exponent, site.fake_arguments[1], site.dtype, Numbers.ROUNDED)
-    )
+    return x.math("powf", promoted(site, exponent, site.fake_arguments[1], site.dtype))

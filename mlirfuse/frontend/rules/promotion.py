@@ -18,6 +18,9 @@ class Numbers(enum.Enum):
     KEPT = enum.auto()  # in f32
     KEPT_ON_GPU = enum.auto()
 
+    def are_kept(self, site: Site) -> bool:
+        return self is Numbers.KEPT or (self is Numbers.KEPT_ON_GPU and not site.on_cpu)
+
 
 def common_dtype(*operands: Any) -> torch.dtype:
     return elementwise_dtypes(
@@ -25,26 +28,33 @@ def common_dtype(*operands: Any) -> torch.dtype:
     )[1]
 
 
-def _is_number(fake: Any) -> bool:
+def acts_as_number(fake: Any) -> bool:
     return not isinstance(fake, torch.Tensor) or (fake.dim() == 0 and fake.device.type == "cpu")
 
 
-def promoted(site: Site, operand: Any, fake: Any, dtype: torch.dtype, numbers: Numbers) -> Term:
+def promoted(
+    site: Site, operand: Any, fake: Any, dtype: torch.dtype, numbers: Numbers = Numbers.ROUNDED
+) -> Term:
     """The operand as the operator computes on it: of the result's shape, or with no dimensions."""
-    keeps = numbers is Numbers.KEPT or (numbers is Numbers.KEPT_ON_GPU and not site.on_cpu)
-    if keeps and dtype.is_floating_point and _is_number(fake):
+    if numbers.are_kept(site) and dtype.is_floating_point and acts_as_number(fake):
         dtype = computation_type(dtype)
     term = site.computing(operand, dtype)
     return term.expand(site.shape) if term.shape else term
+
+
+def operand_pair(
+    site: Site, a: Any, b: Any, first: Numbers = Numbers.ROUNDED, second: Numbers = Numbers.ROUNDED
+) -> tuple[Term, Term]:
+    """The operator's first two arguments, promoted to its result's type."""
+    fakes, dtype = site.fake_arguments, site.dtype
+    return promoted(site, a, fakes[0], dtype, first), promoted(site, b, fakes[1], dtype, second)
 
 
 def pointwise(
     rules: Rules,
     *operators: Any,
     operands: int = 1,
-    numbers: Numbers = Numbers.ROUNDED,
     predicate: bool = False,
-    objection: Callable[..., str | None] | None = None,
 ) -> Callable[[Callable[..., Term]], Callable[..., Term]]:
     """Register a formula of the first `operands` arguments, promoted, and then the others as given.
 
@@ -56,9 +66,7 @@ def pointwise(
             fakes = site.fake_arguments[:operands]
             dtype = common_dtype(*fakes) if predicate else site.dtype
             pairs = zip(arguments, fakes, strict=False)
-            terms = [
-                None if a is None else promoted(site, a, fake, dtype, numbers) for a, fake in pairs
-            ]
+            terms = [None if a is None else promoted(site, a, fake, dtype) for a, fake in pairs]
 
             def setting(value: Any) -> Any:
                 symbolic = isinstance(value, (torch.SymInt, torch.SymFloat))
@@ -67,7 +75,7 @@ def pointwise(
             settings = {name: setting(value) for name, value in keywords.items()}
             return formula(*terms, *map(setting, arguments[operands:]), **settings)
 
-        rules.table.update(dict.fromkeys(operators, Rule(build, objection)))
+        rules.table.update(dict.fromkeys(operators, Rule(build)))
         return formula
 
     return register

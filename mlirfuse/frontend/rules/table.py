@@ -4,12 +4,20 @@ from typing import Any
 
 import torch
 
-from mlirfuse.frontend.rules import arithmetic, creation, functions, gathers, reductions, views
+from mlirfuse.frontend.rules import (
+    arithmetic,
+    creation,
+    division,
+    functions,
+    gathers,
+    reductions,
+    views,
+)
 from mlirfuse.frontend.rules.base import Rule
 
 RULES: dict[Any, Rule] = {
     operator: rule
-    for module in (arithmetic, creation, functions, gathers, reductions, views)
+    for module in (arithmetic, creation, division, functions, gathers, reductions, views)
     for operator, rule in module.RULES.table.items()
 }
 

@@ -194,16 +194,21 @@ def cat(site: Site, pieces: Sequence[Term], dim: int = 0) -> Term:
     return result
 
 
-def _unknown_sign(_: Any, pads: Sequence[Size], *__: Any) -> str | None:
-    known = all(isinstance(pad, int) or statically_known_true(pad >= 0) for pad in pads)
-    return None if known else "padding whose sign is not known"
+def _signed(site: Site, number: Size) -> Expr:
+    """No symbol is negative, so a number of unknown sign is the difference of two."""
+    if statically_known_true(number >= 0):
+        return site.size(number)
+    if statically_known_true(number <= 0):
+        return -site.size(-number)
+    value = sympy_of(number)
+    return site.size(sympy.Max(0, value)) - site.size(sympy.Max(0, -value))
 
 
-@RULES.of(aten.constant_pad_nd, objection=_unknown_sign)
+@RULES.of(aten.constant_pad_nd)
 def pad(site: Site, x: Term, pads: Sequence[Size], value: Any = 0) -> Term:
     place, guards = indices_of(site.shape), []
     for dim, before in zip(range(-1, -len(pads), -1), pads[::2], strict=False):
-        place[dim] -= site.size(before)
+        place[dim] -= _signed(site, before)
         guards += [place[dim], x.shape[dim] - 1 - place[dim]]
     return _overlaid(site, site.term(value, site.dtype), x, place, guards)
 

@@ -1,0 +1,1 @@
+"""Runs PyTorch's operator database through mlirfuse. `tests/operators/run.py` is the command."""

@@ -1,0 +1,110 @@
+"""Writes docs/operators.md from the records of one or more runs."""
+
+from collections import Counter, defaultdict
+
+from operators.database.samples import DTYPES, ENTRIES, MODES
+from operators.database.verdicts import FAULTS, VERDICTS
+
+_INTRODUCTION = """# Operators
+
+How mlirfuse does on PyTorch's operator database, `op_db`. This page is generated. One command runs
+every entry, dtype, mode and sample, and rewrites it:
+
+```
+python tests/operators/run.py --device cpu --jobs 16 --table docs/operators.md
+```
+
+`--dtypes`, `--modes`, `--entries`, `--samples` and `--time-limit` choose less, and `--help` has the
+rest. The tables say what the run behind this page covered. [numerics.md](numerics.md) has the
+tolerances. An entry that only makes a view is followed by a copy, so that a kernel reads through it.
+An entry whose eager run calls an operator that has no rule is counted as a fallback without being
+compiled.
+"""
+
+
+def _table(heads, rows):
+    lines = [heads, ["---"] * len(heads), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) + "\n"
+
+
+def _tally(records):
+    return Counter(verdict for record in records for _, verdict, *_ in record["verdicts"])
+
+
+def compiles(records):
+    """Whether kernels ran, with no fault, and no fallback but for empty tensors."""
+    tally = _tally(records)
+    return bool(tally["compiled"]) and not any(tally[v] for v in ("fallback", *FAULTS))
+
+
+def _grouped(records, *keys):
+    groups = defaultdict(list)
+    for record in records:
+        groups[tuple(record[key] for key in keys)].append(record)
+    return groups
+
+
+def summary(records):
+    def order(key):
+        return key[0], key[1], list(MODES).index(key[2]), list(DTYPES).index(key[3])
+
+    groups, rows = _grouped(records, "device", "torch", "mode", "dtype"), []
+    for key in sorted(groups, key=order):
+        group, tally = groups[key], _tally(groups[key])
+        limits = {record["samples"] or "all" for record in group}
+        rows.append(
+            [
+                f"{key[0]}, torch {key[1]}",
+                *key[2:],
+                " or ".join(sorted(map(str, limits))),
+                len(group),
+                sum(compiles([record]) for record in group),
+                *(tally[verdict] for verdict in VERDICTS),
+            ]
+        )
+    heads = ["Device", "Mode", "dtype", "Samples an entry", "Entries run", "With no fallback"]
+    return _table([*heads, *VERDICTS], rows)
+
+
+def _reasons(records, *verdicts):
+    found = (why for r in records for _, v, why, _ in r["verdicts"] if v in verdicts)
+    return sorted({part for why in found for part in why.split(", ")})
+
+
+def _entry_row(name, records):
+    tally = _tally(records)
+    dtypes = [d for d in DTYPES if _tally(r for r in records if r["dtype"] == d)["compiled"]]
+    counts = tally["compiled"], tally["fallback"] + tally["empty"], sum(tally[v] for v in FAULTS)
+    return [f"`{name}`", " ".join(dtypes), *counts, ", ".join(_reasons(records, "fallback"))]
+
+
+def page(records):
+    entries = {name: group for (name,), group in sorted(_grouped(records, "entry").items())}
+    ours = {name: group for name, group in entries.items() if _tally(group)["compiled"]}
+    faults = [
+        [f"`{r['entry']}`", r["device"], r["mode"], r["dtype"], number, why.replace("|", "/")[:140]]
+        for r in records
+        for number, verdict, why, _ in r["verdicts"]
+        if verdict in FAULTS
+    ]
+    heads = ["Entry", "Compiled in", "Samples compiled", "Fallbacks", "Faults", "Left to ATen"]
+    return "\n".join(
+        [
+            _INTRODUCTION,
+            _table(["Mode", "What runs"], MODES.items()),
+            _table(["Verdict on a sample", "Meaning"], VERDICTS.items()),
+            f"## Coverage\n\n{len(entries)} of the database's {len(ENTRIES)} entries were run. "
+            "A mode or dtype with no row was not run.\nSamples are a seeded choice. An entry has "
+            '"no fallback" if kernels did all the work for each of its\nchosen samples that has '
+            "elements.\n",
+            summary(records),
+            "## Faults\n",
+            _table(["Entry", "Device", "Mode", "dtype", "Sample", "What"], faults)
+            if faults
+            else "None.\n",
+            "## Entries that compile\n",
+            _table(heads, [_entry_row(name, group) for name, group in ours.items()]),
+            "## Entries with no compiled sample\n",
+            ", ".join(f"`{name}`" for name in entries if name not in ours) + "\n",
+        ]
+    )

@@ -1,0 +1,236 @@
+"""Runs one sample eagerly and compiled, and says how it went."""
+
+import contextlib
+import functools
+import warnings
+
+import harness
+import torch
+from functorch.compile import aot_function, min_cut_rematerialization_partition, nop
+from operators.database.samples import calls
+from torch._dispatch.python import enable_python_dispatcher
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from mlirfuse.frontend.decompositions import decompositions
+from mlirfuse.frontend.graph import compile_graph
+from mlirfuse.frontend.rules.table import RULES
+from mlirfuse.frontend.session import Session
+from mlirfuse.options import Options
+from mlirfuse.records import GraphRecord
+
+VERDICTS = {
+    "compiled": "our kernels did all the work, and the result is eager's",
+    "raised": "eager refuses the input, and so does the compiled function",
+    "empty": "a tensor has no elements, so ATen ran; the result is eager's",
+    "fallback": "ATen ran some of it, or there was nothing to compute",
+    "torch": "it fails in the same way with PyTorch's own tracing and no compiler",
+    "wrong": "a value, dtype, shape, stride or input differs from eager's",
+    "failed": "compiling or running raised an exception",
+    "crashed": "the process died or hung",
+}
+FAULTS = ("wrong", "failed", "crashed")
+# These compute nothing, and tracing removes or replaces them.
+_BOOKKEEPING = {"empty", "empty_like", "new_empty", "empty_strided", "resize", "lift_fresh"}
+
+
+@functools.cache
+def _known_names():
+    operators = [*RULES, *decompositions(eager_random=True)]
+    return {str(op).split(".")[1] for op in operators if not isinstance(op, str)} | _BOOKKEEPING
+
+
+class _Watcher(TorchDispatchMode):
+    """Notes eager's ATen calls, so that no time is spent tracing what we have no rule for."""
+
+    def __init__(self):
+        super().__init__()
+        self.computing = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view:
+            name = func.overloadpacket.__name__
+            self.computing.add(name if name.endswith("__") else name.removesuffix("_"))
+        return func(*args, **(kwargs or {}))
+
+
+def _twin(tensor):
+    """A copy with the same strides and offset."""
+    storage = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    storage.set_(tensor.untyped_storage().clone())
+    copy = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def _observe(fn, tensors, widen=False):
+    """The results, the gradients if there are any, and the inputs afterwards."""
+    inputs = [_twin(t) for t in tensors]
+    if widen:
+        inputs = [t.double() if t.is_floating_point() else t for t in inputs]
+    results = tree_leaves(fn(*inputs))
+    live = [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]
+    if live:
+        ramps = (
+            torch.arange(r.numel(), device=r.device).view(r.shape) % 7 / 4 - 0.625 for r in live
+        )
+        seeds = [ramp.to(r.dtype) for ramp, r in zip(ramps, live, strict=True)]
+        wanted = [t for t in inputs if t.requires_grad]
+        gradients = torch.autograd.grad(live, wanted, seeds, materialize_grads=True)
+        results += [gradient.contiguous() for gradient in gradients]
+    return results + inputs
+
+
+def _compare(got, eager, exact, elementwise):
+    if not isinstance(eager, torch.Tensor):
+        assert got == eager, f"{got} is not {eager}"
+        return
+    assert (got.dtype, got.shape) == (eager.dtype, eager.shape), (
+        f"{got.dtype}{list(got.shape)} is not {eager.dtype}{list(eager.shape)}"
+    )
+    if got.numel():
+        assert harness.strides_that_matter(got) == harness.strides_that_matter(eager), (
+            f"the strides {got.stride()} are not {eager.stride()}"
+        )
+    if not got.is_floating_point():
+        torch.testing.assert_close(got, eager, rtol=0, atol=0)
+        return
+    info = torch.finfo(got.dtype)
+    ulps = info.eps * (1 if got.dtype.itemsize < 4 else 8)
+    a, b = got.detach().double(), eager.detach().double()
+    near = torch.isclose(a, b, rtol=ulps, atol=info.tiny, equal_nan=True)
+    if near.all():
+        return
+    c = exact()
+    c = c.detach().double() if c is not None and c.shape == b.shape else b
+    error = (b - c).abs().nan_to_num(0, 0, 0)
+    scale = c.abs().nan_to_num(0, 0, 0)
+    # An element of a sum, or of a gradient, is only as exact as the terms that cancelled in it.
+    allowed = torch.maximum(2 * error, ulps * scale.clamp(min=1))
+    near |= (a - c).abs() <= (allowed if elementwise else allowed.max())
+    near |= a == c.to(got.dtype)
+    if not near.all():
+        at = (~near).flatten().nonzero()[0].item()
+        values = [t.flatten()[at].item() for t in (a, b, c)]
+        raise AssertionError("element {}: {} where eager has {} and f64 {}".format(at, *values))
+
+
+def _without_dynamo(fn, compiler, table):
+    """Dynamo adds nothing to a static sample but time."""
+
+    def run(*tensors):
+        traced = aot_function(
+            fn,
+            compiler,
+            partition_fn=min_cut_rematerialization_partition,
+            decompositions=table,
+            keep_inference_input_mutations=True,
+        )
+        with enable_python_dispatcher():
+            return traced(*tensors)
+
+    return run
+
+
+def _ours(task, fn, graphs):
+    if task.mode.startswith("dynamic"):
+        torch.compiler.reset()
+        compiled = harness.Compiled(
+            lambda *tensors: fn(*tensors), task.device, dynamic=True, eager_random=True
+        )
+        compiled.graphs = graphs
+        return compiled
+
+    def new_record(kind):
+        graphs.append(GraphRecord(kind))
+        return graphs[-1]
+
+    options = Options.of(None, {"strict": True})
+    session = Session(options, lambda at: harness.device_named(at.type), new_record, False)
+    return _without_dynamo(
+        fn, lambda graph, _: compile_graph(graph, session, "op"), decompositions(eager_random=True)
+    )
+
+
+def _torch_alone(task, fn):
+    if task.mode.startswith("dynamic"):
+        torch.compiler.reset()
+        return torch.compile(
+            lambda *tensors: fn(*tensors), backend="aot_eager", dynamic=True, fullgraph=True
+        )
+    return _without_dynamo(fn, nop, {})
+
+
+def _fault(task, fn, compiled, tensors, expected):
+    """The verdict and its reason if `compiled` does not do what eager does, and otherwise None."""
+
+    @functools.cache
+    def exact():
+        with contextlib.suppress(Exception):
+            return _observe(fn, tensors, widen=True)
+        return [None] * len(expected)
+
+    try:
+        got = _observe(compiled, tensors)
+    except Exception as error:
+        if isinstance(expected, Exception):
+            return None
+        return "failed", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    if isinstance(expected, Exception):
+        return "wrong", f"no error, where eager says: {str(expected)[:150]}"
+    elementwise = isinstance(task.op, (UnaryUfuncInfo, BinaryUfuncInfo)) and not task.differentiates
+    for number, (ours, eagers) in enumerate(zip(got, expected, strict=True)):
+        try:
+            _compare(ours, eagers, lambda number=number: exact()[number], elementwise)
+        except AssertionError as error:
+            return "wrong", f"result {number}: {' '.join(str(error).split())[:300]}"
+    return None
+
+
+def _judge(task, call):
+    tensors, fn, watcher = call.tensors, call, _Watcher()
+    if any(t.layout != torch.strided or t.is_complex() or t.is_meta for t in tensors):
+        return "fallback", "a sparse or complex tensor"
+    try:
+        copies = [_twin(t) for t in tensors]
+        with watcher:
+            call(*copies)
+        if not watcher.computing:  # a view: have a kernel read through it
+
+            def fn(*tensors):
+                return tree_map_only(torch.Tensor, torch.clone, call(*tensors))
+
+        expected = _observe(fn, tensors)
+    except Exception as error:
+        expected = error
+    if unknown := watcher.computing - _known_names():
+        return "fallback", ", ".join(sorted(unknown))
+    if watcher.computing and watcher.computing <= _BOOKKEEPING:
+        return "fallback", "nothing to compute"
+
+    graphs = []
+    if fault := _fault(task, fn, _ours(task, fn, graphs), tensors, expected):
+        theirs = _fault(task, fn, _torch_alone(task, fn), tensors, expected)
+        is_theirs = theirs is not None and (
+            theirs == fault or (not graphs and theirs[0] == "failed")
+        )
+        return ("torch", theirs[1]) if is_theirs else fault
+    if isinstance(expected, Exception):
+        return "raised", ""
+    if any(isinstance(t, torch.Tensor) and not t.numel() for t in expected):
+        return "empty", ""
+    if left := {fallback.op.split(".")[1] for graph in graphs for fallback in graph.fallbacks}:
+        return "fallback", ", ".join(sorted(left))
+    ran = any(region.kernels for graph in graphs for region in graph.regions)
+    return ("compiled", "") if ran else ("fallback", "nothing to compute")
+
+
+def verdicts(task):
+    """For each sample: its number, the verdict, the reason and the call."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            chosen = list(calls(task))
+        except Exception as error:
+            return [(-1, "torch", f"no samples: {error}"[:200], "")]
+        return [(number, *_judge(task, call), str(call)) for number, call in chosen]

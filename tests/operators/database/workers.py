@@ -1,0 +1,74 @@
+"""Worker processes. One that dies or hangs costs its task and is replaced."""
+
+import multiprocessing
+import time
+from multiprocessing.connection import wait
+
+import torch
+from operators.database.verdicts import verdicts
+
+
+def _serve(connection):
+    torch.set_num_threads(1)
+    while (task := connection.recv()) is not None:
+        results = verdicts(task)
+        if task.device == "cuda":
+            try:
+                torch.cuda.synchronize()
+            except Exception as error:  # the context is lost, and every later call would fail
+                connection.send(([(-1, "crashed", str(error)[:200], "")], False))
+                return
+        connection.send((results, True))
+
+
+class _Worker:
+    def __init__(self, context):
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def start(self, task):
+        self.task, self.since = task, time.monotonic()
+        self.connection.send(task)
+
+    def collect(self):
+        """The task's verdicts, and whether the worker can take another."""
+        if not self.connection.poll():
+            return [(-1, "crashed", "no answer in time", "")], False
+        try:
+            return self.connection.recv()
+        except (EOFError, OSError):
+            self.process.join()
+            return [(-1, "crashed", f"exit code {self.process.exitcode}", "")], False
+
+    def stop(self):
+        self.process.kill()
+        self.process.join()
+
+
+def run_in_workers(tasks, jobs, time_limit, task_limit):
+    """Gives each task with its verdicts. No task starts after `time_limit` seconds."""
+    forks = all(task.device == "cpu" for task in tasks)  # CUDA does not survive a fork
+    context = multiprocessing.get_context("fork" if forks else "spawn")
+    waiting, idle, busy, end = tasks[::-1], [], [], time.monotonic() + time_limit
+    try:
+        while True:
+            while waiting and len(busy) < jobs and time.monotonic() < end:
+                busy.append(idle.pop() if idle else _Worker(context))
+                busy[-1].start(waiting.pop())
+            if not busy:
+                return
+            ready = wait([worker.connection for worker in busy], timeout=1)
+            for worker in list(busy):
+                if worker.connection in ready or time.monotonic() - worker.since > task_limit:
+                    results, healthy = worker.collect()
+                    busy.remove(worker)
+                    if healthy:
+                        idle.append(worker)
+                    else:
+                        worker.stop()
+                    yield worker.task, results
+    finally:
+        for worker in (*idle, *busy):
+            worker.stop()

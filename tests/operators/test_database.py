@@ -1,0 +1,59 @@
+"""A seeded slice of PyTorch's operator database, and that its runner can tell a fault."""
+
+import os
+import random
+import signal
+
+import pytest
+import torch
+from operators.database import table, workers
+from operators.database.samples import DTYPES, ENTRIES, MODES, Task
+from operators.database.verdicts import FAULTS, verdicts
+
+from mlirfuse.frontend.rules.base import aten
+from mlirfuse.frontend.rules.table import RULES
+
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+# About half of them compile, at a tenth of a second each, or a few times that through Dynamo.
+ENTRIES_FOR_EACH_MODE = 24
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mode", MODES)
+def test_a_slice_has_no_fault(mode, device):
+    chooser, dtypes = random.Random(mode), ["f32"] if mode == "errors" else list(DTYPES)
+    tasks = [Task(name, chooser.choice(dtypes), mode, device, samples=1) for name in ENTRIES]
+    chosen = chooser.sample([task for task in tasks if task.applies], ENTRIES_FOR_EACH_MODE)
+    results = [(task, *result) for task in chosen for result in verdicts(task)]
+    assert not [result for result in results if result[2] in FAULTS]
+    assert any(result[2] == ("raised" if mode == "errors" else "compiled") for result in results)
+
+
+def outcomes(entry):
+    return {verdict for _, verdict, *_ in verdicts(Task(entry, "f32", "forward", samples=1))}
+
+
+def test_a_wrong_rule_is_caught(monkeypatch):
+    assert outcomes("sin") == {"compiled"}
+    monkeypatch.setitem(RULES, aten.sin, RULES[aten.cos])
+    assert outcomes("sin") == {"wrong"}
+
+
+def test_a_fallback_is_not_a_pass(monkeypatch):
+    monkeypatch.delitem(RULES, aten.sin)
+    record = {"verdicts": verdicts(Task("sin", "f32", "forward", samples=1))}
+    assert [result[1] for result in record["verdicts"]] == ["fallback"]
+    assert not table.compiles([record])
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_worker_that_dies_or_hangs_costs_one_task(monkeypatch, fate):
+    def judged(task):
+        if task.entry == "sin":
+            os.kill(os.getpid(), fate)
+        return [(0, "compiled", "", "")]
+
+    monkeypatch.setattr(workers, "verdicts", judged)
+    tasks = [Task(name, "f32", "forward") for name in ("sin", "cos")]
+    results = workers.run_in_workers(tasks, jobs=1, time_limit=60, task_limit=2)
+    assert [found[0][1] for _, found in results] == ["crashed", "compiled"]

@@ -1,0 +1,100 @@
+"""Views, pads and concatenations at changing sizes, indices from tensors, and layouts."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICES, Compiled, check, on
+from operators.exactly import check_exactly, normal
+
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+
+SYMBOLIC = {
+    "slices": lambda x, n: (x[n:] * 2, x[-n:] * 2, x[:, 1:-1:2] * 2, x[:, -7:] * 2, x[:, ::n] * 2),
+    "selects": lambda x, n: (x[n] * 2, x[-n] * 2, x[:, -1] * 2, x[x.shape[0] // 2] * 2),
+    "pads": lambda x, n: (F.pad(x, (n, 1, 0, n), value=7), F.pad(x, (-1, 2)), F.pad(x, (-n, n))),
+    "cats": lambda x, n: (torch.cat([x[n:], -x, x[:n]]), torch.stack([x, -x], 1), x.roll(n, 1)),
+    "windows": lambda x, n: (x.unfold(1, 2, n) * 2, x.diagonal(n - 1) * 2, x.repeat(n, 2)),
+    "reshapes": lambda x, n: (x.t().flatten() * 2, x.flatten()[n:].flip(0), x.chunk(2, 1)[1] * 2),
+    "scatters": lambda x, n: (
+        x.slice_scatter(-x[n::2], 0, n, None, 2),
+        x.select_scatter(x[0], 0, -n),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SYMBOLIC)
+def test_symbolic_sizes_and_offsets(device, name):
+    compiled = None
+    for rows, columns, n in [(7, 9, 2), (6, 5, 3), (13, 34, 4)]:
+        x = normal(rows, columns)
+        compiled = check_exactly(
+            SYMBOLIC[name], x, n, device=device, dynamic=True, compiled=compiled
+        )
+
+
+def test_a_slice_that_becomes_empty(device):
+    def fn(x, n):
+        return x[n:].sum(0), torch.cat([x[n:], x]), x[n:] * 2, x[-n:] * 2
+
+    compiled = Compiled(fn, device, dynamic=True)
+    for n in (2, 5, 6, 9):
+        arguments = on(device, (normal(6, 4).round(), n))
+        torch.testing.assert_close(compiled(*arguments), fn(*arguments), rtol=0, atol=0)
+
+
+READS = {
+    "index": lambda x, i: x[i],
+    "index_select": lambda x, i: x.index_select(0, i),
+    "gather": lambda x, i: x.gather(0, i[:, None]),
+    "embedding": lambda x, i: F.embedding(i, x),
+    "take": lambda x, i: x[:, 0].take(i),
+    "nll_loss": lambda x, i: F.nll_loss(x.t()[:3], i, reduction="none"),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_a_bad_index_raises_and_the_next_call_works(device, name):
+    rows = 5
+    fn, x, good = READS[name], normal(rows, 4), torch.tensor([0, rows - 1, 0])
+    compiled = check_exactly(fn, x, good, device=device)
+    if device == "cuda":
+        return  # eager's assertion would end the CUDA context
+    wraps = name in ("index", "take")
+    for bad in (rows, -rows - 1 if wraps else -1, 2**32):
+        indices = torch.tensor([0, bad, 0])
+        check_exactly(
+            fn, x, indices, device=device, raises=(IndexError, RuntimeError), compiled=compiled
+        )
+    check_exactly(fn, x, good - rows * wraps, device=device, compiled=compiled)
+
+
+def test_indices_broadcast_together(device):
+    def fn(x, i, j):
+        return x[i, :, j], x[:, i, j], x[i.int()], x[..., j]
+
+    i, j = torch.tensor([[0], [-1], [2]]), torch.tensor([1, -2])
+    check_exactly(fn, normal(3, 4, 5), i, j, device=device)
+
+
+def test_results_are_laid_out_as_eagers(device):
+    def fn(a, b):
+        direct = a + b, b + a, a.copysign(b), a // b, a % b, a.div(b, rounding_mode="floor")
+        chosen = a.fmax(b), a.heaviside(b), a.masked_fill(b > 0, 1), a.clamp(b), a.where(b > 0, b)
+        return *direct, *chosen, a.lerp(b, 0.5), a.ldexp(b.sign())
+
+    check_exactly(fn, normal(11, 7).round().t(), normal(7, 11, seed=1).round(), device=device)
+
+
+def test_no_dimensions(device):
+    def fn(s):
+        return s.softmax(-1), s.log_softmax(0), s.mean(-1), s.argmin(0), s.cumsum(0), *s.max(0)
+
+    check(fn, torch.tensor(-2.75), device=device)
+
+
+def test_views_and_statistics_of_nothing(device):
+    def fn(x):
+        return x.view(4, 0) + 1, x.t().reshape(-1) * 2, x.sum(0), x.prod(0), x.mean(0), x.softmax(0)
+
+    (x,) = on(device, (torch.zeros(0, 4),))
+    torch.testing.assert_close(Compiled(fn, device)(x), fn(x), equal_nan=True)

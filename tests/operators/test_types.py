@@ -1,0 +1,138 @@
+"""Integer widths, casts, NaN and the accumulators of narrow types."""
+
+import math
+
+import pytest
+import torch
+from harness import DEVICES, Compiled, check, on
+from operators.exactly import check_exactly, normal
+
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
+SPECIAL = torch.tensor([0.0, -0.0, 1, -1, 0.1, -2.5, 1e-40, 3e38, math.inf, -math.inf, math.nan])
+
+
+def pairs(values):
+    return values.repeat_interleave(len(values)), values.repeat(len(values))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_halves_accumulate_in_float32(device, dtype):
+    def fn(x):
+        return x.sum(1), (x * 64).mean(1), x.cumsum(1)[:, -1] + 0
+
+    check_exactly(fn, torch.ones(2, 4096, dtype=dtype), device=device)
+    factors = (1 + normal(500) / 100).to(dtype)
+    check(lambda x: x.prod(), factors, device=device)
+
+
+def test_variance_survives_an_offset(device):
+    check(lambda x: torch.var_mean(x, 1), normal(4, 300) + 40000, device=device)
+
+
+def test_nan_wins_every_choice(device):
+    def fn(a, b):
+        return a.maximum(b), a.minimum(b), a.clamp(b, b + 1), a.clamp(-1, 1), a.relu(), a.fmax(b)
+
+    check_exactly(fn, *pairs(SPECIAL), device=device)
+
+
+def test_nan_is_the_extreme_and_the_first_index_wins(device):
+    x = normal(6, 67).round()
+    x[0, 66] = x[1, 0] = x[2, 17] = x[2, 40] = math.nan
+    x[3], x[4] = -math.inf, math.inf
+
+    def fn(x):
+        return x.argmax(1), x.argmin(1), *x.max(0), x.amin(1), x.argmax(), *x.cummax(1)
+
+    check_exactly(fn, x, device=device)
+
+
+def test_bytes_widen_without_a_sign(device):
+    def fn(u):
+        return u.sum(), u.float(), u.int() - 1, u > 127, u.amax(), u.argmin(), u >> 1, -u, u.abs()
+
+    check_exactly(fn, torch.tensor([200, 100, 3, 255], dtype=torch.uint8), device=device)
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integer_division_at_the_limits(device, dtype):
+    limits = torch.iinfo(dtype)
+    a, b = pairs(torch.tensor([limits.min + 1, limits.max, -7, -2, -1, 1, 2, 7]).to(dtype))
+
+    def fn(a, b):
+        return a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc"), a / b, a * b, a**3
+
+    check_exactly(fn, a, b, device=device)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int64])
+def test_shifts_by_any_distance(device, dtype):
+    a, b = pairs(torch.tensor([-100, -1, 0, 1, 7, 8, 31, 32, 62, 64, 100]).to(dtype))
+    check_exactly(lambda a, b: (a << b, a >> b), a, b, device=device)
+
+
+@pytest.mark.parametrize("fn", [lambda a, b: a // b, lambda a, b: a % b, lambda a, b: a.fmod(0)])
+def test_integer_division_by_zero_raises_on_the_cpu(device, fn):
+    if device == "cuda":
+        pytest.skip("eager's result is unspecified on a GPU")
+    compiled = check_exactly(
+        fn, torch.arange(5), torch.arange(5), device=device, raises=RuntimeError
+    )
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(torch.arange(5), torch.arange(5))
+
+
+def test_floor_division_of_floats_is_exact(device):
+    values = torch.tensor([1, 0.1, -0.1, 0, -3, 7.5, math.inf, math.nan], dtype=torch.float64)
+    check_exactly(lambda a, b: (a // b, a % b, a.fmod(b)), *pairs(values), device=device)
+
+
+def test_expm1_and_log1p_near_zero(device):
+    x = torch.tensor([1e-9, -1e-9, 1e-20])
+    check_exactly(lambda x: (x.expm1(), x.log1p()), x, device=device)
+
+
+def test_arithmetic_on_bools(device):
+    def fn(a, b):
+        return a + b, a * b, ~a, a ^ b, a > b, a.maximum(b), a.sum(), a.cumsum(0), a / b, a.all()
+
+    check_exactly(fn, *pairs(torch.tensor([False, True])), device=device)
+
+
+@pytest.mark.parametrize("source", [torch.float64, torch.bfloat16, torch.int64, torch.bool])
+def test_casts(device, source):
+    targets = [*INTEGERS, torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    x = (normal(67, dtype=torch.float64).abs() * 10).clamp(max=127).to(source)
+    check_exactly(lambda x: [x.to(dtype, copy=True) for dtype in targets], x, device=device)
+
+
+def test_a_written_cast_down_rounds(device):
+    def fn(x):
+        return x - x.half().float(), x - x.bfloat16().float(), x.double().float(), x.int().float()
+
+    check_exactly(fn, normal(67) * 300, device=device)
+
+
+@pytest.mark.parametrize("dtype", FLOAT8)
+def test_float8_casts(device, dtype):
+    def fn(x, narrow):
+        down = x.to(dtype), x.bfloat16().to(dtype), x.double().to(dtype), x.to(dtype).float()
+        return *down, narrow.float(), narrow.half(), narrow.t().contiguous()
+
+    x = torch.cat([normal(200) * 100, normal(200) / 300, SPECIAL, torch.tensor([464, 465, 61440])])
+    every = torch.arange(256, dtype=torch.uint8).view(dtype).view(16, 16)
+    check_exactly(fn, x, every, device=device)
+
+
+def test_dropout_draws_from_torchs_generator(device):
+    compiled = Compiled(lambda x: torch.dropout(x, 0.25, True), device)
+    (x,), draws = on(device, (torch.ones(4096),)), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        draws.append(compiled(x))
+    assert torch.equal(draws[0], draws[1]) and not torch.equal(draws[0], draws[2])
+    assert torch.equal(draws[0].unique().cpu(), torch.tensor([0, 1 / 0.75]))
+    assert 0.22 < (draws[0] == 0).float().mean() < 0.28
