@@ -45,7 +45,7 @@ class FusedKernel:
         self.name, self.device, self.record = function.name, device, record
         self.keeps_stages = keeps_stages
         self.ops = tuple(function.strings(OPS))
-        self.lines = tuple(lines_at([function.op.location]))
+        self.lines = tuple(sorted(lines_at([function.op.location])))
         self.saved_bytes: int = function.op.attributes[SAVED_BYTES].value
         self.source: str = function.op.get_asm(use_local_scope=True)
         self.facts, self.buffers = facts_of(kernel), kernel.buffers

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
+from html import escape
 
 from mlirfuse.records import (
     Fallback,
@@ -64,6 +65,17 @@ class Report:
             counted(len(self.refusals), "refused fusion"),
         )
         return ", ".join(counts)
+
+    def html(self) -> str:
+        """One page that needs no other file."""
+        from mlirfuse.tools.page import render_page  # which imports this module
+
+        return render_page(self)
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that the page's styles and the notebook's stay apart."""
+        page = self.html().replace("<head>", '<head><base href="about:srcdoc">', 1)
+        return f'<iframe srcdoc="{escape(page)}" style="width:100%;height:40em;border:0"></iframe>'
 
     def __repr__(self) -> str:
         lines = [f"mlirfuse: {self.headline}"]
