@@ -49,6 +49,11 @@ class Options:
     autotune: bool = _option(
         False, bool, "Time a few plans for each kernel and keep the fastest. Set by `max-autotune`."
     )
+    gemm_template: bool | None = _option(
+        None,
+        bool,
+        "Always (True) or never (False) use the CPU's matmul template. Unset, `autotune` times it.",
+    )
     cuda_graphs: bool = _option(
         False, bool, "Replay each graph as a CUDA graph. Set by `reduce-overhead`."
     )

@@ -11,6 +11,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mlirfuse.errors import CompileError
+from mlirfuse.frontend.gemm import GemmCompiler, Template
 from mlirfuse.frontend.partition import Partitioner, Region, is_size_query, tensor_inputs
 from mlirfuse.frontend.recording import open_record
 from mlirfuse.frontend.regions import RegionCompiler, numbers_of
@@ -79,9 +80,17 @@ class _Assembler:
                 ),
             )
         self.graph.call_method("clear", (arguments,))
-        for step in self.partitioner.steps():
+        steps = list(self.partitioner.steps())
+        matmuls, waiting = GemmCompiler(self.partitioner, steps, self.regions), None
+        for number, step in enumerate(steps):
             if isinstance(step, Region):
-                self._run_region(step)
+                self._run_region(step, waiting)
+                waiting = None
+            elif (template := matmuls.compile(number)) is not None:
+                if template.has_epilogue:  # the next region, with which it runs
+                    waiting = template
+                else:
+                    self._run_matmul(template)
             elif step not in self.values and not _is_arithmetic(step):
                 self._define(step, self.graph.node_copy(step, self._value))
                 self._note_fallback(step, self.partitioner.objections[step])
@@ -123,7 +132,14 @@ class _Assembler:
                 self.values[link] = self.graph.node_copy(link, self._value)
         return self.values[node]
 
-    def _run_region(self, region: Region) -> None:
+    def _run_matmul(self, template: Template, *arguments: Any) -> fx.Node:
+        operands = fx.node.map_arg(template.operands, self._value)
+        results = self.graph.call_function(template.run, (*operands, *arguments))
+        if not template.has_epilogue:
+            self._define(template.node, self.graph.call_function(operator.getitem, (results, 0)))
+        return results
+
+    def _run_region(self, region: Region, matmul: Template | None) -> None:
         compiled = self.regions.compile(region)
         try:
             sizes = [] if compiled is None else [self._size(size) for size in compiled.sizes]
@@ -131,11 +147,18 @@ class _Assembler:
             self.regions.report(region, error)
             compiled = None
         if compiled is None:
+            if matmul is not None:
+                self._define(matmul.node, self.graph.node_copy(matmul.node, self._value))
+                self._note_fallback(matmul.node, "its epilogue failed to compile")
             self._run_eagerly(region)
             return
         numbers = numbers_of(region)
         sources = [*region.inputs, *(numbers[position] for position in compiled.by_value)]
-        results = self.graph.call_function(compiled.run, (*sizes, *map(self._value, sources)))
+        if matmul is None:
+            results = self.graph.call_function(compiled.run, (*sizes, *map(self._value, sources)))
+        else:
+            values = (None if source is matmul.node else self._value(source) for source in sources)
+            results = self._run_matmul(matmul, *sizes, *values)
         for number, node in enumerate(region.outputs):
             self.values[node] = self.graph.create_node(
                 "call_function", operator.getitem, (results, number), name=node.name

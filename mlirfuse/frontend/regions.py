@@ -32,6 +32,7 @@ from mlirfuse.records import GraphRecord, KernelRecord, RegionRecord, Stage
 from mlirfuse.runtime.binaries import stage_observer
 from mlirfuse.runtime.kernel import FusedKernel
 from mlirfuse.runtime.region import CompiledRegion, Signature
+from mlirfuse.sizes import Expr
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ class Compiled:
     sizes: tuple[sympy.Symbol, ...]
     by_value: tuple[int, ...]
     record: RegionRecord | None
+    region: CompiledRegion
+    shapes: Mapping[int, tuple[Expr, ...]]  # of the tensor inputs, in the region's symbols
 
 
 def numbers_of(region: Region) -> list[fx.Node]:
@@ -97,7 +100,9 @@ class RegionCompiler:
                 self._compiled[key] = None
         compiled = self._compiled[key]
         if compiled is not None and compiled.record is not None:
-            compiled.record.uses.append(tuple(n.name for n in region.nodes if not _is_view(n)))
+            use = tuple(n.name for n in region.nodes if not _is_view(n))
+            if use not in compiled.record.uses[-1:]:  # a matmul may have asked for it already
+                compiled.record.uses.append(use)
         return compiled
 
     def report(self, region: Region, error: Exception, sizes: Sizes | None = None) -> None:
@@ -171,7 +176,9 @@ class RegionCompiler:
         if options.check:
             exact = eager_runner(region, sizes, imported.numbers, wide=True)
             run = checked(f"{name} ({', '.join(kernels)})", region, len(sizes), run, eager, exact)
-        return Compiled(run, sizes, tuple(map(numbers.index, imported.numbers)), record)
+        shapes = {n: symbols.shape(region.inputs[n].meta["val"]) for n in imported.strides}
+        by_value = tuple(map(numbers.index, imported.numbers))
+        return Compiled(run, sizes, by_value, record, compiled, shapes)
 
     def _new_record(self, name: str) -> RegionRecord | None:
         if self.record is None:

@@ -61,7 +61,15 @@ def compile_binary(
     """`stages` receives the text after each step, with the assembly last."""
     with mlir_context():
         module, name = emitted(source, variant, target, stages)
-        footprint, start = read_footprint(module, name), time.perf_counter()
+        return lowered_binary(module, name, read_footprint(module, name), target, stages)
+
+
+def lowered_binary(
+    module: ir.Module, name: str, footprint: Footprint, target: Target, stages: list[Stage] | None
+) -> Binary:
+    """From loops and vectors to machine code."""
+    with mlir_context():
+        start = time.perf_counter()
         Pipeline.named("lower-gpu" if isinstance(target, GpuTarget) else "lower-cpu").run(module)
         if stages is not None:
             stage_observer(stages)("lower", module, time.perf_counter() - start)

@@ -1,0 +1,1 @@
+"""The matmul template for the CPU."""

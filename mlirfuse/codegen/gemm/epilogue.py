@@ -1,0 +1,79 @@
+"""Evaluates all that follows the sum on a finished tile, while that is in the nearest cache."""
+
+from dataclasses import replace
+
+from torch_mlir import ir
+
+from mlirfuse.codegen.cpu.evaluator import CpuEvaluator
+from mlirfuse.codegen.evaluator import Arguments
+from mlirfuse.codegen.points import Point
+from mlirfuse.ir.contraction import Contraction
+from mlirfuse.ir.control import loop, when
+from mlirfuse.ir.memory import advance, load
+from mlirfuse.ir.nodes import Buffer, Load, NodeTable, Store
+from mlirfuse.ir.values import Value
+from mlirfuse.schedule.choices import Variant
+from mlirfuse.schedule.plan import Plan
+from mlirfuse.schedule.size_class import Edges, SizeClass
+from mlirfuse.sizes import axis, expr
+from mlirfuse.targets import CpuTarget
+
+_BATCH, _ROW, _VECTOR, _LANE = range(4)
+
+
+class TileEpilogue:
+    """It splits the column into a vector and a lane.
+
+    An access that divides the column, as one into attention heads does, then stays contiguous
+    along the lanes wherever the divisor is a multiple of their number.
+    """
+
+    def __init__(
+        self,
+        contraction: Contraction,
+        arguments: Arguments,
+        target: CpuTarget,
+        module: ir.Module,
+        status: Value,
+    ) -> None:
+        self.plan, kernel, lanes = contraction.plan, contraction.kernel, contraction.plan.lanes
+        batch, row, column, _ = kernel.axes
+        vector, lane = axis(_VECTOR, (column.bound + lanes - 1) // lanes), axis(_LANE, expr(lanes))
+        split = {column: vector.expr * lanes + lane.expr}
+        tile = Buffer("f32", expr(lanes))
+        self.total = Load("f32", (), lane.expr, (), tile)
+        rebuilt = NodeTable().rebuild(
+            kernel.stores,
+            lambda node: node.with_exprs(lambda value: value.substitute(split)),
+            {contraction.total: self.total},
+        )
+        self.stores = tuple(node for node in rebuilt if isinstance(node, Store))
+        axes, buffers = (batch, row, vector, lane), (*kernel.buffers, tile)
+        pointwise = replace(kernel, buffers=buffers, axes=axes, kept=len(axes), stores=self.stores)
+        any_size = SizeClass(64, Edges.TAIL, 0, (1,) * len(pointwise.accesses))
+        variant = Variant(Plan(swept=(_LANE,), vector=lanes), any_size, "the template's epilogue")
+        self.evaluator = CpuEvaluator(pointwise, variant, arguments, target, module, status)
+        self.has_tail = column.bound.divided_exactly(lanes) is None
+
+    def run(
+        self, sums: Value, batch: Value, corner: tuple[Value, Value], rows: Value, columns: Value
+    ) -> None:
+        """`corner` is the row and column of the tile's first element."""
+        evaluator, lanes = self.evaluator, self.plan.lanes
+        whole = columns // lanes
+        with loop(0, rows) as row:
+            scope = Point({_BATCH: batch, _ROW: corner[0] + row})
+            evaluator.hoist(scope, self.stores)
+
+            def finish(vector: Value, stop: Value | None) -> None:
+                outer = scope.inside({_VECTOR: corner[1] // lanes + vector})
+                point = evaluator.vector_at(outer, _LANE, evaluator.index(0), stop)
+                place = advance(sums, row * self.plan.columns + vector * lanes, "f32")
+                point.values[self.total] = load(place, "f32", lanes)
+                evaluator.store_all(point, self.stores)
+
+            with loop(0, whole) as vector:
+                finish(vector, None)
+            if self.has_tail:
+                with when(whole * lanes < columns):
+                    finish(whole, columns - whole * lanes)
