@@ -79,9 +79,15 @@ class SymbolTable:
         atoms = (
             self.values.setdefault(b, symbol(len(self.values)).expr)
             for b, p in powers
-            for _ in range(p)
+            for _ in range(0 if self._is_one(b) else p)
         )
         return product(atoms) * scale
+
+    def _is_one(self, value: sympy.Expr) -> bool:
+        """A size such as `s - 1` keeps its form when a guard makes it 1, and then it broadcasts."""
+        if value.is_Symbol or value in self.values:
+            return False
+        return bool(self.shape_env._maybe_evaluate_static(sympy.Eq(value, 1)) == sympy.true)
 
     def shape(self, tensor: torch.Tensor) -> tuple[Expr, ...]:
         return tuple(map(self.size, tensor.shape))

@@ -49,7 +49,9 @@ def _conversion(name: str) -> LoadedFunction:
 
 @functools.cache
 def _linker() -> Any:
-    return llvm_binding().create_lljit_compiler()
+    # JITLink keeps an object in one piece. The older linker maps each section on its own, and
+    # aborts if code and constants end up more than 2 GB apart.
+    return llvm_binding().create_lljit_compiler(use_jit_link=True)
 
 
 @functools.cache
