@@ -8,6 +8,7 @@ from functools import cached_property
 from mlirfuse.ir.affine import Symbol
 from mlirfuse.ir.nodes import (
     CHECKED_INDEX,
+    COSTLY_OPS,
     Access,
     Buffer,
     Fold,
@@ -25,26 +26,6 @@ from mlirfuse.sizes import Atom, Kind
 AXES = "fuse.axes"  # the extents: the kept axes, then the reduced ones
 KEPT = "fuse.kept"  # how many axes are kept
 OPS = "fuse.ops"  # the operators that went into the kernel
-
-# The ops that take longer than a store and a load.
-_COSTLY = {"arith.divf", "arith.remf", "math.powf", "math.sqrt", "math.rsqrt"} | {
-    f"math.{name}"
-    for name in [
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "tanh",
-        "erf",
-        "erfc",
-        "sin",
-        "cos",
-        "tan",
-    ]
-}
 
 
 @dataclass(frozen=True)
@@ -178,7 +159,9 @@ class Kernel:
         """The last costly values that a sweep computes and a later one needs again."""
         costly: set[Node] = set()
         for node in self.nodes:
-            slow = isinstance(node, Random) or (isinstance(node, Scalar) and node.name in _COSTLY)
+            slow = isinstance(node, Random) or (
+                isinstance(node, Scalar) and node.name in COSTLY_OPS
+            )
             if not self.is_per_row(node) and (slow or costly.intersection(node.operands)):
                 costly.add(node)
         seen: set[Node] = set()

@@ -17,6 +17,25 @@ from mlirfuse.ir.values import FLOAT_PREDICATES, INTEGER_PREDICATES
 from mlirfuse.sizes import Atom, Expr, Kind
 
 CHECKED_INDEX = "fuse.checked_index"
+# The ops that take longer than a store and a load.
+COSTLY_OPS = {"arith.divf", "arith.remf", "math.powf", "math.sqrt", "math.rsqrt"} | {
+    f"math.{name}"
+    for name in [
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "tanh",
+        "erf",
+        "erfc",
+        "sin",
+        "cos",
+        "tan",
+    ]
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -113,6 +113,10 @@ class GpuMath(MathLibrary):
     def widen(self, stored: Value, dtype: str) -> Value:
         if self.has_float8 and dtype == "f8E4M3FN":
             return _by_pairs(_unpack_e4m3, stored).to("f32")
+        if dtype == "bf16" and stored.lanes > 1:  # one instruction for each half of a word
+            words, pairs = stored.bitcast("i32"), range(stored.lanes // 2)
+            low, high = (half.bitcast("f32") for half in (words << 16, words & -(1 << 16)))
+            return from_lanes([half[pair] for pair in pairs for half in (low, high)])
         return super().widen(stored, dtype)
 
     def narrow(self, x: Value, dtype: str) -> Value:

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from mlirfuse.dtypes import BITS, size_of
-from mlirfuse.ir.nodes import CHECKED_INDEX, Argument, Scalar, in_order
+from mlirfuse.ir.nodes import CHECKED_INDEX, COSTLY_OPS, Argument, Scalar, in_order
 from mlirfuse.ir.program import (
     Chunks,
     Definition,
@@ -28,6 +28,8 @@ RECOMPUTE_TRAFFIC = 2.25
 RECOMPUTE_OPS = 40
 # Bounds the tracer's recursion, and with it the size of a nest.
 LONGEST_CHAIN = 64
+# Repeating a sine or a square root over this many elements takes longer than one more launch.
+LONG_BROADCAST = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class _Cone:
     depth: int = 0
     positional: bool = False  # uses its position for more than addressing
     checks: bool = False
+    costly: bool = False
 
 
 def definitions_in_order(program: Program) -> list[Definition]:
@@ -62,21 +65,23 @@ def _is_free(tensor: Definition) -> bool:
     return isinstance(tensor, View)
 
 
-def _has_check(tensor: Definition) -> bool:
+def _op_names(tensor: Definition) -> set[str]:
     nodes = in_order([tensor.body]) if isinstance(tensor, Elementwise) else []
-    return any(isinstance(node, Scalar) and node.name == CHECKED_INDEX for node in nodes)
+    return {node.name for node in nodes if isinstance(node, Scalar)}
 
 
 def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition]:
     elements = {t: math.prod(n.evaluate(program.hints) for n in t.shape) for t in tensors}
     readers: Counter[Definition] = Counter()
-    broadcast, gathered, guarded = set(), set(), set()
+    broadcast: dict[Definition, int] = {}  # to the most elements that it is spread over
+    gathered, guarded = set(), set()
     for tensor in reversed(tensors):
         free = _is_free(tensor)
         for operand in set(tensor.operands):
             readers[operand] += max(1, readers[tensor]) if free else 1
             if elements[operand] < elements[tensor] or (free and tensor in broadcast):
-                broadcast.add(operand)
+                spread = max(elements[tensor], broadcast.get(tensor, 0))
+                broadcast[operand] = max(spread, broadcast.get(operand, 0))
         if isinstance(tensor, View) and len(tensor.operands) > 1:
             gathered.add(tensor.operands[0])
         if isinstance(tensor, Chunks) or (isinstance(tensor, View) and tensor.guards):
@@ -92,6 +97,8 @@ def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition
         folded = (read for read in cone.reads if isinstance(read, FoldResult))
         if tensor in broadcast and any(elements[read] == elements[tensor] for read in folded):
             return True  # work after a combine, which joins the reduction's kernel
+        if cone.costly and broadcast.get(tensor, 0) >= LONG_BROADCAST:
+            return True
         if readers[tensor] <= 1 and tensor not in broadcast:
             return False
         traffic = sum(min(elements[r], elements[tensor]) * size_of(r.dtype) for r in cone.reads)
@@ -116,10 +123,14 @@ def _extended(tensor: Definition, operands: list[_Cone]) -> _Cone:
     positional = isinstance(tensor, (Positions, Chunks))
     positional |= isinstance(tensor, View) and bool(tensor.guards)
     own = frozenset([] if _is_free(tensor) or not tensor.operands else [tensor])
+    names = _op_names(tensor)
+    # One value for the whole tensor leaves every loop anyway.
+    costly = bool(names & COSTLY_OPS) and any(extent != 1 for extent in tensor.shape)
     return _Cone(
         reads=frozenset().union(*(cone.reads for cone in operands)),
         ops=own.union(*(cone.ops for cone in operands)),
         depth=1 + max((cone.depth for cone in operands), default=0),
         positional=positional or any(cone.positional for cone in operands),
-        checks=_has_check(tensor) or any(cone.checks for cone in operands),
+        checks=CHECKED_INDEX in names or any(cone.checks for cone in operands),
+        costly=costly or any(cone.costly for cone in operands),
     )

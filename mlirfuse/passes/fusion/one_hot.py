@@ -33,8 +33,7 @@ def sum_of_one_hot(
     (axis,) = reduced
     match _before_casts(inputs[0]):
         case Scalar(
-            name="arith.select",
-            operands=(Scalar(name="arith.cmpi") as test, value, other)
+            name="arith.select", operands=(Scalar(name="arith.cmpi") as test, value, other)
         ) if _is_zero(other):
             others = [
                 n for n in test.operands if not (isinstance(n, Index) and n.offset == axis.expr)

@@ -156,7 +156,9 @@ class Tracer:
         return self.space.table.add(Store(tensor.dtype, (value,), offset, (), layout.buffer))
 
     def _nest(self, place: Shape, reduced: list[Atom], stores: list[Store]) -> Nest:
-        locations = tuple(self._locations.values())
+        # The first ones name the kernel, and a view says little.
+        telling = sorted(self._locations, key=lambda tensor: isinstance(tensor, View))
+        locations = tuple(self._locations[tensor] for tensor in telling)
         nest = Nest(self.space, tuple(_axes(place)), frozenset(reduced), tuple(stores), locations)
         return nest.refined().coalesced()
 
