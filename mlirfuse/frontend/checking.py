@@ -36,7 +36,10 @@ def checked(name: str, region: Region, size_count: int, run: Run, eager: Run, ex
         for number, node in enumerate((*region.outputs, *region.updates)):
             got, wanted = results[number], expected[number]
             wrong = _differences(got, wanted)
-            if wrong.any() and got.is_floating_point():
+            if wrong.any() and got.dtype == torch.float64:  # nothing wider can judge these
+                scale = max((_largest(value) for value in before if _is_float(value)), default=0)
+                wrong &= ~got.isclose(wanted, rtol=0, atol=_TOLERANCES[got.dtype] * scale)
+            elif wrong.any() and got.is_floating_point():
                 with contextlib.suppress(RuntimeError):  # a bit cast has no wider form
                     truth = results_of(exact, list(map(_widened, before)))[number]
                     wrong &= ~_explained_by_rounding(got, wanted, truth)
@@ -58,13 +61,16 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
 def _widened(value: Any) -> Any:
-    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
-    return value.to(torch.float64, copy=True) if is_float else value
+    return value.to(torch.float64, copy=True) if _is_float(value) else value
 
 
 def _largest(values: torch.Tensor) -> float:
-    return values.nan_to_num(0, 0, 0).abs().max().item() if values.numel() else 0.0
+    return values.double().nan_to_num(0, 0, 0).abs().max().item() if values.numel() else 0.0
 
 
 def _differences(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 import torch
-from torch._logging._internal import trace_log, trace_structured
+from torch._logging._internal import LazyTraceHandler, trace_log, trace_structured
 
 from mlirfuse.dumps import DumpWriter
 from mlirfuse.frontend.session import Session
@@ -18,7 +18,8 @@ def open_record(session: Session, kind: str) -> GraphRecord | None:
     listeners: list[Listener] = []
     if session.options.dump_dir is not None:
         listeners.append(DumpWriter(session.options.dump_dir))
-    if trace_log.handlers:  # torch has removed its handler by now, unless TORCH_TRACE is set
+    # torch has removed this handler by now, unless TORCH_TRACE is set.
+    if any(isinstance(handler, LazyTraceHandler) for handler in trace_log.handlers):
         listeners.append(_TraceWriter())
     if not listeners:
         return session.new_record(kind) if session.new_record else None
