@@ -28,6 +28,7 @@ from mlirfuse.passes.fusion.grouping import Grouping
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.passes.fusion.outlining import Outlined, forwarded, outline
 from mlirfuse.passes.fusion.tracing import Layout, Tracer
+from mlirfuse.passes.normalize import normalize_foreign
 from mlirfuse.sizes import ONE
 
 _OPERATORS_IN_NAME = 4
@@ -45,6 +46,7 @@ class Group(Pass):
     name = "fuse-group"
 
     def run(self, module: ir.Module) -> None:
+        normalize_foreign(module)
         taken = {function.name for function in functions_in(module)}
         for function in functions_in(module):
             if AXES not in function.op.attributes and HOST not in function.op.attributes:

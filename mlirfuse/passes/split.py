@@ -13,14 +13,26 @@ from mlirfuse.ir.kernel import AXES
 from mlirfuse.ir.kernel_reader import read_kernel
 from mlirfuse.ir.nodes import Combiner, NodeTable
 from mlirfuse.ir.planned import read_variant, target_of
-from mlirfuse.ir.program import Program
+from mlirfuse.ir.program import Folded, Program
 from mlirfuse.ir.tensors import Shape, Tensor, TensorBuilder
 from mlirfuse.passes.base import Pass
 from mlirfuse.passes.kernel_facts import facts_of
+from mlirfuse.passes.normalize import normalize_foreign
 from mlirfuse.schedule.choices import choose_variant, parts_of
 from mlirfuse.schedule.facts import plain_reduction
+from mlirfuse.schedule.plan import ceil_div
 from mlirfuse.sizes import expr
 from mlirfuse.targets import Target
+
+
+@dataclass(frozen=True)
+class _Reduction:
+    """A `linalg.reduce` of tensors of `shape`, and the number of parts that each level leaves."""
+
+    op: ir.OpView
+    shape: Shape
+    combiner: Combiner
+    levels: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -42,89 +54,80 @@ class Split(Pass):
         if self.parts < 0 or self.fan_in < 2:
             raise OptionError("fuse-split needs parts of at least 0 and a fan-in of at least 2")
         target = target_of(module, self.target)
+        normalize_foreign(module)
         for function in functions_in(module):
-            if AXES in function.op.attributes:
-                wanted = list(self._in_kernel(function, target))
-            else:
-                wanted = (
-                    []
-                    if HOST in function.op.attributes
-                    else list(self._on_tensors(function, target))
-                )
-            for op, shape, levels in wanted:
-                if levels[0] > 1:
-                    _split(function, op, shape, levels)
+            if HOST in function.op.attributes:
+                continue
+            find = _in_kernel if AXES in function.op.attributes else self._on_tensors
+            for reduction in list(find(function, target)):
+                if reduction.levels[0] > 1:
+                    _split(function, reduction)
 
-    def _in_kernel(
-        self, function: Function, target: Target
-    ) -> Iterator[tuple[ir.OpView, Shape, list[int]]]:
-        variant = read_variant(function)
-        if variant is None or not (variant.plan.split or variant.plan.cluster > 1):
-            return
-        kernel = read_kernel(function)
-        if kernel.piecewise:
-            return  # a merge already allows any pieces
-        sizes = facts_of(kernel).at([symbol.expected for symbol in kernel.symbols])
-        for op in _whole_reductions(function):
-            yield op, tuple(atom.bound for atom in kernel.axes), [parts_of(variant, sizes, target)]
-
-    def _on_tensors(
-        self, function: Function, target: Target
-    ) -> Iterator[tuple[ir.OpView, Shape, list[int]]]:
+    def _on_tensors(self, function: Function, target: Target) -> Iterator[_Reduction]:
         program = Program(function)
         for op in _whole_reductions(function):
-            shape = program.tensors[op.operands[0]].shape
-            extents = [extent.evaluate(program.hints) for extent in shape]
-            sizes = plain_reduction(extents, list(op.attributes["dimensions"]))
+            (fold,) = program.tensors[op.results[0]].operands
+            assert isinstance(fold, Folded)
+            extents = [extent.evaluate(program.hints) for extent in fold.shape]
+            if 0 in extents or not fold.dimensions:
+                continue
+            sizes = plain_reduction(extents, fold.dimensions)
             levels = [self.parts or parts_of(choose_variant(sizes, target), sizes, target)]
             while levels[-1] > self.fan_in:
-                levels.append(-(-levels[-1] // self.fan_in))
-            yield op, shape, levels
+                levels.append(ceil_div(levels[-1], self.fan_in))
+            yield _Reduction(op, fold.shape, fold.combiner, levels)
 
 
-def _whole_reductions(function: Function) -> list[ir.OpView]:
+def _in_kernel(function: Function, target: Target) -> Iterator[_Reduction]:
+    variant = read_variant(function)
+    if variant is None or not (variant.plan.split or variant.plan.cluster > 1):
+        return
+    kernel = read_kernel(function)
+    if kernel.piecewise:
+        return  # a merge already allows any pieces
+    sizes = facts_of(kernel).at([symbol.expected for symbol in kernel.symbols])
+    shape, parts = tuple(atom.bound for atom in kernel.axes), parts_of(variant, sizes, target)
+    for op in _whole_reductions(function):
+        yield _Reduction(op, shape, _combiner_in_kernel(function, op), [parts])
+
+
+def _producer(value: ir.Value, name: str) -> ir.OpView | None:
+    owner = value.owner
+    return None if isinstance(owner, ir.Block) or owner.operation.name != name else owner
+
+
+def _whole_reductions(function: Function) -> Iterator[ir.OpView]:
     """Those that are not a level of an earlier split."""
-
-    def is_level(op: ir.OpView, depth: int = 0) -> bool:
-        source = op.operands[0].owner
-        if isinstance(source, ir.Block):
-            return False
-        name = source.operation.name
-        return name == "fuse.chunks" or (
-            name == "linalg.reduce" and not depth and is_level(source, 1)
-        )
-
-    ops = function.block.operations
-    return [op for op in ops if op.operation.name == "linalg.reduce" and not is_level(op)]
+    for op in function.block.operations:
+        if op.operation.name == "linalg.reduce":
+            level = _producer(op.operands[0], "linalg.reduce") or op
+            if not any(_producer(each.operands[0], "fuse.chunks") for each in (op, level)):
+                yield op
 
 
-def _combiner(op: ir.OpView) -> Combiner:
-    table = NodeTable()
-    starts = list(op.operands)[len(op.results) :]
-    constants = (
-        start.owner
-        if start.owner.operation.name == "arith.constant"
-        else start.owner.operands[0].owner
-        for start in starts
-    )
-    identity = [read_number(constant.attributes["value"], table) for constant in constants]
-    reader = BodyReader(table)
-    for outer in op.parent.regions[0].blocks[0].operations:  # a combiner may capture constants
-        if outer.operation.name == "arith.constant" and isinstance(
-            outer.result.type, (ir.FloatType, ir.IntegerType)
-        ):
+def _combiner_in_kernel(function: Function, op: ir.OpView) -> Combiner:
+    """Canonicalisation may have folded the fills, and moved the body's constants out."""
+    reader = BodyReader(NodeTable())
+    for outer in function.block.operations:
+        is_constant = outer.operation.name == "arith.constant"
+        if is_constant and isinstance(outer.result.type, (ir.FloatType, ir.IntegerType)):
             reader.read_op(outer)
+    identity = []
+    for start in list(op.operands)[len(op.results) :]:
+        fill = _producer(start, "linalg.fill")
+        constant = (start if fill is None else fill.operands[0]).owner
+        identity.append(read_number(constant.attributes["value"], reader.table))
     return reader.read_combiner(op, identity)
 
 
-def _split(function: Function, op: ir.OpView, shape: Shape, levels: Sequence[int]) -> None:
-    combiner, dimensions = _combiner(op), list(op.attributes["dimensions"])
-    inputs = list(op.operands)[: len(op.results)]
+def _split(function: Function, reduction: _Reduction) -> None:
+    op, shape, combiner = reduction.op, reduction.shape, reduction.combiner
+    inputs, dimensions = list(op.operands)[: len(op.results)], list(op.attributes["dimensions"])
     values = [Tensor(value, shape, element_type(value)) for value in inputs]
     kept = len(shape) - len(dimensions)
     with ir.InsertionPoint(op), op.location:
         builder = TensorBuilder(function)
-        for parts in levels:
+        for parts in reduction.levels:
             pairs = zip(values, combiner.identity, strict=True)
             chunks = [
                 builder.chunks(value, dimensions, expr(parts), start) for value, start in pairs

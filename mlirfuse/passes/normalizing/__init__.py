@@ -1,0 +1,1 @@
+"""Rewrites linalg that other tools wrote into the form that `Program` reads."""
