@@ -25,7 +25,8 @@ _FROM_TORCH = """
     native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward
     native_group_norm native_group_norm_backward _weight_norm_interface
     native_batch_norm native_batch_norm_backward batch_norm_backward
-    _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training
     _batch_norm_with_update _batch_norm_with_update_functional _batch_norm_no_update
     cudnn_batch_norm cudnn_batch_norm_backward native_dropout_backward
     nll_loss_forward nll_loss2d_forward binary_cross_entropy binary_cross_entropy_backward
@@ -38,11 +39,12 @@ _FROM_TORCH = """
     deg2rad rad2deg frac heaviside isneginf isposinf logaddexp logaddexp2 nan_to_num
     sinc xlogy special_entr special_xlog1py ldexp
     aminmax count_nonzero nansum norm dist trace renorm linalg_cross addr
-    slice_backward select_backward diagonal_backward diag_embed roll rot90 stack eye linspace logspace
-    channel_shuffle pixel_shuffle pixel_unshuffle _unsafe_masked_index
+    slice_backward select_backward diagonal_backward diag_embed roll rot90 stack eye
+    linspace logspace channel_shuffle pixel_shuffle pixel_unshuffle _unsafe_masked_index
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d alias_copy t_copy transpose_copy unsqueeze_copy squeeze_copy permute_copy
-    expand_copy view_copy diagonal_copy unfold_copy narrow_copy unbind_copy split_with_sizes_copy
+    expand_copy view_copy diagonal_copy
+    unfold_copy narrow_copy unbind_copy split_with_sizes_copy
 """
 # Tracing gives these the layout of some inner step, where eager follows the first operand.
 _TRACED_WITH_OTHER_STRIDES = (

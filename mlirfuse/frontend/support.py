@@ -1,4 +1,4 @@
-"""The allowlist: which nodes of a graph our kernels can compute, and why the others stay with ATen."""
+"""The allowlist: which nodes our kernels can compute, and why the others stay with ATen."""
 
 import math
 import operator

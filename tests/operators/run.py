@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-sys.path[0] = str(Path(__file__).resolve().parents[1])
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from operators.database import table
 from operators.database.samples import DTYPES, ENTRIES, MODES, Task

@@ -98,3 +98,14 @@ def test_views_and_statistics_of_nothing(device):
 
     (x,) = on(device, (torch.zeros(0, 4),))
     torch.testing.assert_close(Compiled(fn, device)(x), fn(x), equal_nan=True)
+
+
+def test_a_row_of_one_element_is_its_own_norm(device):
+    def fn(x):
+        return [torch.linalg.vector_norm(x, order, 1) for order in (2, 0.5, -3)]
+
+    check_exactly(fn, normal(9, 1) * 1e30, device=device)
+
+
+def test_take_with_no_dimensions(device):
+    check_exactly(torch.take, normal(3, 4).t(), torch.tensor(-5), device=device)

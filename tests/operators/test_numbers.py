@@ -117,3 +117,30 @@ def test_sizes_as_numbers(device):
     compiled = None
     for n in (5, 8, 11):
         compiled = check_exactly(fn, normal(n), device=device, dynamic=True, compiled=compiled)
+
+
+def test_the_sign_of_zero_survives(device):
+    def fn(x):
+        zeros = (
+            x * 0.0,
+            x * -0.0,
+            x + 0.0,
+            x - 0.0,
+            0.0 - x,
+            -x,
+            torch.full_like(x, -0.0),
+            x.trunc(),
+        )
+        return [1 / zero for zero in zeros]
+
+    check_exactly(fn, torch.tensor([0.0, -0.0, 0.5, -0.5]), device=device)
+
+
+def test_constants_fold_as_eager_computes_them(device):
+    def fn(x):
+        big, byte = torch.full_like(x, 2**60 + 1), torch.full_like(x, 200, dtype=torch.uint8)
+        tenth, true = torch.full_like(x, 0.1, dtype=torch.bfloat16), torch.ones_like(x).bool()
+        whole = big + 1, big // 3, byte + byte, byte.long(), true + true, true.sum(), byte.sum()
+        return *whole, byte.float(), (tenth * 3).float(), 1 / (tenth - tenth), tenth.sum()
+
+    check_exactly(fn, torch.arange(5), device=device)

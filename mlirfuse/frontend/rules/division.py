@@ -26,7 +26,7 @@ def _points_away(remainder: Term, divisor: Term) -> Term:
 
 
 def _floor_divide(a: Term, b: Term, steps: torch.dtype) -> Term:
-    """Python's: exact where `floor(a / b)` is not, as in 1.0 // 0.1. Each step rounds to `steps`."""
+    """Python's: exact where `floor(a / b)` is not, as in 1.0 // 0.1. Steps round to `steps`."""
 
     def rounded(value: Term) -> Term:
         return value.to(steps).to(a.dtype)

@@ -109,7 +109,9 @@ def vector_norm(
     site: Site, x: Term, order: float = 2, dim: Dims = None, *_: Any, **__: Any
 ) -> Term:
     x = site.computing(x, site.dtype)
-    if order == 2:
+    if order != 0 and all(x.shape[axis] == 1 for axis in _axes(x, dim)):
+        norm = abs(x)  # exact, as in eager
+    elif order == 2:
         norm = _reduced("add", x * x, dim).math("sqrt")
     elif order in (0, 1):
         norm = _reduced("add", abs(x) if order else x.ne(0).to(x.dtype), dim)
@@ -148,9 +150,7 @@ def _running(kind: str, site: Site, x: Term, dim: int, **_: Any) -> Term:
     if not x.shape:
         return x
     if site.on_cpu and site.dtype == torch.float32 and kind != "logaddexp":
-        x = x.to(
-            torch.float64
-        )  # as eager does, whose running total is then exact to the last place
+        x = x.to(torch.float64)  # as eager does
     combiner = (
         combiners.log_add_exp(x.dtype) if kind == "logaddexp" else combiners.plain(kind, x.dtype)
     )

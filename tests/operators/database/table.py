@@ -16,9 +16,9 @@ python tests/operators/run.py --device cpu --jobs 16 --table docs/operators.md
 
 `--dtypes`, `--modes`, `--entries`, `--samples` and `--time-limit` choose less, and `--help` has the
 rest. The tables say what the run behind this page covered. [numerics.md](numerics.md) has the
-tolerances. An entry that only makes a view is followed by a copy, so that a kernel reads through it.
-An entry whose eager run calls an operator that has no rule is counted as a fallback without being
-compiled.
+tolerances. An entry that only makes a view is followed by a copy, so that a kernel reads through
+it. An entry whose eager run calls an operator that has no rule is counted as a fallback without
+being compiled.
 """
 
 

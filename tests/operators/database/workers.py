@@ -1,5 +1,6 @@
 """Worker processes. One that dies or hangs costs its task and is replaced."""
 
+import gc
 import multiprocessing
 import time
 from multiprocessing.connection import wait
@@ -10,6 +11,7 @@ from operators.database.verdicts import verdicts
 
 def _serve(connection):
     torch.set_num_threads(1)
+    gc.freeze()  # or every collection walks the database
     while (task := connection.recv()) is not None:
         results = verdicts(task)
         if task.device == "cuda":
