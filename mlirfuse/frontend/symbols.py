@@ -104,7 +104,8 @@ class SymbolTable:
         return tuple(self.size(plain(stride)) for stride in tensor.stride())
 
     def hint(self, size: sympy.Symbol) -> int | None:
-        known = getattr(self.shape_env, "backed_var_to_val", None) or self.shape_env.var_to_val
+        name = "backed_var_to_val" if hasattr(self.shape_env, "backed_var_to_val") else "var_to_val"
+        known = getattr(self.shape_env, name)
         overrides = getattr(self.shape_env, "var_to_hint_override", {})
         hint = self.user_hints.get(size, overrides.get(size, known.get(size)))
         return None if hint is None else int(hint)

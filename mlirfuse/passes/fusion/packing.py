@@ -22,7 +22,11 @@ def pack(first: Nest, second: Nest) -> Nest | None:
     room = own.bound - 1 - shared.expr
 
     def guarded(node: Node) -> Node:
-        return replace(node, guards=(*node.guards, room)) if isinstance(node, Access) else node
+        if not isinstance(node, Access) or any(guard.at_most(room) for guard in node.guards):
+            return node  # or guards would pile up as one nest after another is packed
+        if not isinstance(node, Store) and not node.offset.atoms:
+            return node
+        return replace(node, guards=(*node.guards, room))
 
     moved = short.substituted({own: shared.expr})
     stores = [s for s in long.space.table.rebuild(moved.stores, guarded) if isinstance(s, Store)]
