@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mlirfuse.frontend.rules import combiners
 from mlirfuse.frontend.rules.base import Rules, Site, aten, prims
@@ -52,8 +53,17 @@ def _plain(kind: str, site: Site, x: Term, dim: Dims = None, *_: Any, **__: Any)
 
 fold(aten.sum, prims.sum)(functools.partial(_plain, "add"))
 fold(aten.prod, prims.prod)(functools.partial(_plain, "mul"))
-fold(aten.amax, aten.max.default, prims.amax)(functools.partial(_plain, "max"))
-fold(aten.amin, aten.min.default, prims.amin)(functools.partial(_plain, "min"))
+fold(aten.amax, prims.amax)(functools.partial(_plain, "max"))
+fold(aten.amin, prims.amin)(functools.partial(_plain, "min"))
+
+
+def _may_be_empty(x: torch.Tensor) -> str | None:
+    """Tracing guards against the other empty extremes, but not against these."""
+    return None if statically_known_true(x.numel() > 0) else "ATen raises if the tensor is empty"
+
+
+fold(aten.max.default, objection=_may_be_empty)(functools.partial(_plain, "max"))
+fold(aten.min.default, objection=_may_be_empty)(functools.partial(_plain, "min"))
 
 
 def _truth(kind: str, site: Site, x: Term, dim: Dims = None, *_: Any) -> Term:
@@ -149,7 +159,7 @@ def _running(kind: str, site: Site, x: Term, dim: int, **_: Any) -> Term:
     x = site.computing(x, site.dtype)
     if not x.shape:
         return x
-    if site.on_cpu and site.dtype == torch.float32 and kind != "logaddexp":
+    if site.on_cpu and site.dtype == torch.float32:
         x = x.to(torch.float64)  # as eager does
     combiner = (
         combiners.log_add_exp(x.dtype) if kind == "logaddexp" else combiners.plain(kind, x.dtype)
