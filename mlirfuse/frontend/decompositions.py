@@ -14,7 +14,7 @@ from torch._decomp import get_decompositions
 from torch._prims_common import is_contiguous_or_false
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from mlirfuse.frontend.layouts import in_eager_layout
+from mlirfuse.frontend.layouts import with_eager_layouts
 from mlirfuse.frontend.random import random_decompositions
 
 aten = torch.ops.aten
@@ -46,16 +46,6 @@ _FROM_TORCH = """
     expand_copy view_copy diagonal_copy
     unfold_copy narrow_copy unbind_copy split_with_sizes_copy
 """
-# Tracing gives these the layout of some inner step, where eager follows the first operand.
-_TRACED_WITH_OTHER_STRIDES = (
-    aten.copysign.Tensor,
-    aten.div.Tensor_mode,
-    aten.floor_divide.default,
-    aten.logaddexp.default,
-    aten.logaddexp2.default,
-    aten.special_xlog1py.default,
-    aten.xlogy.Tensor,
-)
 
 
 def _computing(x: torch.Tensor) -> torch.Tensor:
@@ -124,6 +114,17 @@ def _as_strided(
     return x.view(size) if reshapes and is_contiguous_or_false(x) else NotImplemented
 
 
+def _of_floats_only(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's decomposition truncates to integers at other steps than eager does."""
+
+    def decomposed(*arguments: Any, dtype: torch.dtype | None = None, **keywords: Any) -> Any:
+        if dtype is not None and not dtype.is_floating_point:
+            return NotImplemented
+        return decomposition(*arguments, dtype=dtype, **keywords)
+
+    return decomposed
+
+
 @functools.cache
 def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
     table = dict(
@@ -139,5 +140,7 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
         aten.take.default: _take,
         aten.as_strided.default: _as_strided,
     }
-    table |= {op: in_eager_layout(op, table.get(op)) for op in _TRACED_WITH_OTHER_STRIDES}
+    spacings = (op for op in table if op.overloadpacket in (aten.linspace, aten.logspace))
+    table |= {op: _of_floats_only(table[op]) for op in spacings}
+    table |= with_eager_layouts(table)
     return table if eager_random else table | random_decompositions()

@@ -1,14 +1,22 @@
-"""The order in which eager lays out a pointwise result, for use while tracing."""
+"""Gives results the strides that eager gives them, where tracing would choose others.
 
-from collections.abc import Callable, Sequence
+The copies that this adds fuse with the work around them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._prims_common import (
     compute_elementwise_output_logical_to_physical_perm,
     is_contiguous_or_false,
+    suggest_memory_format,
 )
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+aten = torch.ops.aten
+
+Decomposition = Callable[..., Any]
 
 
 def memory_order(*operands: torch.Tensor) -> list[int]:
@@ -29,10 +37,10 @@ def _leave_no_choice(a: Any, b: Any) -> bool:
     return a.dim() == b.dim() and statically_known_true(sym_eq(a.stride(), b.stride()))
 
 
-def in_eager_layout(
-    operator: Callable[..., Any], decomposition: Callable[..., Any] | None
-) -> Callable[..., Any]:
-    """A decomposition that first copies both operands to the result's layout. The copies fuse."""
+def _as_pointwise(
+    operator: Callable[..., Any], decomposition: Decomposition | None
+) -> Decomposition:
+    """Tracing follows some inner step of these, where eager follows the operands."""
 
     def decomposed(a: Any, b: Any, **keywords: Any) -> Any:
         if _leave_no_choice(a, b):
@@ -43,3 +51,73 @@ def in_eager_layout(
         return unpermuted(operator(a, b, **keywords), order).clone()
 
     return decomposed
+
+
+def _like_input(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    order = memory_order(x)
+    return unpermuted(result.permute(order).contiguous(), order).clone()
+
+
+def _in_input_format(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """Channels last if the input is, and otherwise contiguous."""
+    return result.contiguous(memory_format=suggest_memory_format(x))
+
+
+def _contiguous(result: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+    return result.contiguous()
+
+
+def _rearranged(
+    decomposition: Decomposition, layout: Callable[..., torch.Tensor], *, cpu_only: bool
+) -> Decomposition:
+    """With `layout` applied to its first result, if that has the shape of its first argument."""
+
+    def decomposed(x: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+        results = decomposition(x, *arguments, **keywords)
+        if is_contiguous_or_false(x) or (cpu_only and x.device.type != "cpu"):
+            return results
+        if isinstance(results, tuple):
+            return layout(results[0], x), *results[1:]
+        return layout(results, x) if results.dim() == x.dim() else results
+
+    return decomposed
+
+
+def _power_of_number(base: Any, x: torch.Tensor) -> Any:
+    return NotImplemented if is_contiguous_or_false(x) else aten.pow.Scalar(base, x.contiguous())
+
+
+def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decomposition]:
+    """The entries to add to `table`, or to replace in it."""
+    pointwise = (
+        aten.copysign.Tensor,
+        aten.div.Tensor_mode,
+        aten.floor_divide.default,
+        aten.logaddexp.default,
+        aten.logaddexp2.default,
+        aten.special_xlog1py.default,
+        aten.xlogy.Tensor,
+    )
+    batch_norms = (
+        aten.native_batch_norm.default,
+        aten._native_batch_norm_legit.no_stats,
+        aten._native_batch_norm_legit_functional.default,
+        aten._native_batch_norm_legit_no_training.default,
+    )
+    anywhere = {
+        aten.binary_cross_entropy.default: _like_input,
+        aten.channel_shuffle.default: _in_input_format,
+    }
+    on_cpu = {
+        aten.log_sigmoid_forward.default: _contiguous,
+        **dict.fromkeys((aten.roll.default, *batch_norms), _in_input_format),
+    }
+    return {
+        aten.pow.Scalar: _power_of_number,
+        **{op: _as_pointwise(op, table.get(op)) for op in pointwise},
+        **{
+            op: _rearranged(table[op], layout, cpu_only=op in on_cpu)
+            for op, layout in (anywhere | on_cpu).items()
+            if op in table
+        },
+    }

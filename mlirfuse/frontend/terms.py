@@ -214,11 +214,9 @@ class Term:
         source, target = self.dtype, ELEMENT_TYPES[dtype]
         if dtype == source:
             return self
-        if source != torch.float32 and any(
-            t.is_floating_point and t.itemsize < 4 for t in (source, dtype)
-        ):
-            if dtype != torch.float32:
-                return self.to(torch.float32).to(dtype)  # as eager does, even from f64
+        narrow = any(t.is_floating_point and t.itemsize < 4 for t in (source, dtype))
+        if narrow and torch.float32 not in (source, dtype):
+            return self.to(torch.float32).to(dtype)  # as eager does, even from f64
         if dtype == torch.bool:
             return self.ne(0)
         if source in _SCALAR_TYPE_CODES and dtype in _SCALAR_TYPE_CODES:

@@ -109,3 +109,22 @@ def test_a_row_of_one_element_is_its_own_norm(device):
 
 def test_take_with_no_dimensions(device):
     check_exactly(torch.take, normal(3, 4).t(), torch.tensor(-5), device=device)
+
+
+@pytest.mark.parametrize("order", [(0, 3, 1, 2), (3, 2, 1, 0)], ids=["channels_last", "reversed"])
+def test_decomposed_results_are_laid_out_as_eagers(device, order):
+    def fn(x):
+        loss = F.binary_cross_entropy(
+            x.sigmoid(), (x > 0).to(x.dtype).contiguous(), reduction="none"
+        )
+        moved = x.roll(1, 1), F.channel_shuffle(x, 2)
+        return loss, *moved, F.logsigmoid(x), 2**x, F.batch_norm(x, None, None, training=True)
+
+    check(fn, normal(2, 4, 6, 8).permute(order), device=device)
+
+
+def test_integer_spacings_are_eagers(device):
+    def fn(x):
+        return x + torch.linspace(4.3, 50, 50, dtype=torch.int64, device=x.device)
+
+    check_exactly(fn, torch.arange(50), device=device, left_to_aten=["aten.linspace.default"])
