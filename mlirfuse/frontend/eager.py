@@ -42,7 +42,7 @@ def eager_runner(
             positional, keywords = fx.node.map_arg((node.args, node.kwargs), value_of)
             if wide:
                 positional, keywords = fx.node.map_aggregate((positional, keywords), _wide)
-            values[node] = node.target(*positional, **keywords)  # type: ignore[operator]
+            values[node] = node.target(*positional, **keywords)
         return tuple(values[node] for node in region.outputs)
 
     return run

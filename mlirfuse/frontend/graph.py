@@ -163,7 +163,7 @@ class _Assembler:
             self.values[node] = self.graph.create_node(
                 "call_function", operator.getitem, (results, number), name=node.name
             )
-        self.values.update((node, self._value(node.args[0])) for node in region.updates)  # type: ignore[arg-type]
+        self.values.update((node, self._value(node.args[0])) for node in region.updates)
 
     def _run_eagerly(self, region: Region) -> None:
         copies: dict[fx.Node, fx.Node] = {}

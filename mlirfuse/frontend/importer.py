@@ -3,6 +3,7 @@
 import operator
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import sympy
@@ -27,11 +28,13 @@ from mlirfuse.sizes import Expr
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH_SOURCES = torch.__path__[0]
+_OWN_SOURCES = f"{Path(__file__).parents[1]}/"
 
 
 def user_line(node: fx.Node) -> tuple[str | None, int]:
-    """The innermost line of the node's trace that is not torch's own."""
+    """The innermost line of the node's trace that is neither torch's nor ours."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(_OWN_SOURCES)]
     file, line = next(
         (f for f in reversed(frames) if not f[0].startswith(_TORCH_SOURCES)),
         frames[-1] if frames else (None, 0),

@@ -14,9 +14,10 @@ from mlirfuse.tools.report import Report, extents_text, timing_text, traffic_tex
 
 # Colours take some five times a text's size. After this many characters of a large model's
 # stages the rest stay plain, so that its page still opens.
-_HIGHLIGHTED_CHARACTERS = 2_000_000
-# difflib's time grows with the square of the length.
-_LONGEST_COMPARED = 100_000
+_HIGHLIGHTED_CHARACTERS = 1_000_000
+# Longer texts stay plain and are not compared: nobody reads them through, and difflib's time
+# grows with the square of the length.
+_LONGEST_STUDIED = 40_000
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,16 @@ class _Lister:
         total = sum(stage.seconds for stage in stages) or 1
         for before, stage in zip((None, *stages), stages, strict=False):
             change = None
-            if before and before.suffix == stage.suffix and len(stage.text) <= _LONGEST_COMPARED:
+            if before and before.suffix == stage.suffix and len(stage.text) <= _LONGEST_STUDIED:
                 change = self._html(difference(before, stage), "diff")
             text = self._html(readable(stage), stage.suffix)
             yield _Listing(stage, stage.seconds / total, text, change)
 
     def _html(self, text: str, suffix: str) -> Markup:
+        if not 0 < len(text) <= _LONGEST_STUDIED or self._characters > _HIGHLIGHTED_CHARACTERS:
+            return highlighted(text, None)
         self._characters += len(text)
-        is_plain = not text or self._characters > _HIGHLIGHTED_CHARACTERS
-        return highlighted(text, None if is_plain else suffix)
+        return highlighted(text, suffix)
 
 
 def _calls(graph: GraphRecord) -> Counter[tuple[str, str]]:

@@ -65,6 +65,7 @@ def test_a_module_is_covered_backward_and_left_as_it_was():
         report = mlirfuse.explain(module, x, strict=True)
         assert list(report.graphs) == ["forward", "backward"]
         assert all(graph.regions[0].kernels for graph in report.graphs.values())
+    assert not any("rehearsal" in file for kernel in report.kernels for file, _ in kernel.lines)
     assert not x.any()
     assert net.norm.weight.grad is None
     assert torch.equal(torch.get_rng_state(), random_state)

@@ -23,12 +23,13 @@ const all = selector => [...document.querySelectorAll(selector)];
 all("details").forEach(details => details.open = true);
 const width = element => element.getBBox().width;
 const target = a => document.getElementById(a.getAttribute("href").slice(1));
+const frame = text => text.parentNode.querySelector("rect");
 const colour = element => getComputedStyle(element).color;
 document.documentElement.textContent = JSON.stringify({
   text: document.body.innerText,
   injected: all("em").length,
   boxes: all("svg a:not(.end)").map(a => a.querySelector("text").textContent),
-  overflowing: all("svg text").filter(t => width(t) > width(t.parentNode.querySelector("rect"))).length,
+  overflowing: all("svg text").filter(t => width(t) > width(frame(t))).length,
   dangling: all("a[href]").filter(a => !target(a)).length,
   colours: new Set(all("pre span").map(colour)).size,
   scrollsSideways: document.documentElement.scrollWidth > innerWidth,
