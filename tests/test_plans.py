@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICES, Compiled, check, device_named, on
+from harness import DEVICES, Compiled, check, device_named, numbers, on
 
 from mlirfuse.errors import CompileError, OptionError
 from mlirfuse.runtime import autotune
@@ -16,12 +16,6 @@ LINE, ROWS = "reorder(0) merge(rows=0)", "reorder(0, 1) merge(rows=1)"
 INTERLEAVED = "reorder(0, 1, 2) merge(rows=1)"
 REGISTERS, SHARED = "compute_at(registers)", "compute_at(shared)"
 ALONG, ACROSS = f"{ROWS} vectorize(swept, 4)", f"{ROWS} vectorize(rows, 4)"
-
-
-def numbers(*shape):
-    """Small whole numbers, whose sums are exact in any order."""
-    generator = torch.Generator().manual_seed(sum(shape))
-    return torch.randint(-4, 5, shape, generator=generator).float()
 
 
 def centred(x, axes=-1):
@@ -139,6 +133,27 @@ def test_totals_across_rows(kind, device):
     assert_exact(compiled, totalled, on(device, numbers(301, 300)))
     assert parse_plan(compiled.plans[0]) == parse_plan(TOTALS[kind])
     assert all(math.prod(last.extents) < 301 * 300 for last in compiled.kernels[1:])
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_pieces_meet_inside_a_vector_of_an_odd_row(device):
+    def fn(x):
+        return (x + F.pad(x[:, 256:] * 2, (256, 0)) + torch.cat([x[:, -512:], x[:, 512:]], 1)).sum(1)
+
+    check_pinned(device, fn, [4, 1501], f"{ALONG} bind(lanes=32)")
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_random_numbers_do_not_depend_on_the_plan(device):
+    def drawn(plan):
+        compiled = Compiled(lambda x: torch.rand(44, 36, device=x.device).t() + x, device, plans={"*": plan})
+        x = on(device, numbers(36, 44))
+        torch.manual_seed(0)
+        return compiled(x)
+
+    plain, tile = drawn(f"{ROWS} bind(lanes=32)"), "split(rows=8) unroll(4, transposed) bind(lanes=8)"
+    for order in ("reorder(0, 1)", "reorder(1, 0)"):
+        assert torch.equal(drawn(f"{order} merge(rows=1) vectorize(rows, 4) {tile}"), plain)
 
 
 def test_sm_80_serves_a_long_row_without_a_cluster():

@@ -33,6 +33,7 @@ from mlirfuse.ir.nodes import (
 )
 from mlirfuse.ir.values import Value, constant, from_lanes, larger, select
 from mlirfuse.schedule.choices import Variant
+from mlirfuse.schedule.size_class import Edges
 from mlirfuse.sizes import Atom, Expr, Kind
 
 PHILOX_WORDS = 4
@@ -145,6 +146,8 @@ class Evaluator(ABC):
         """Whether the guard only changes between vectors, as at a well-placed concatenation."""
         if point.axis is None or point.mask is not None:
             return False
+        if self.size_class.edges is Edges.SHIFTED:
+            return False  # vectors then start anywhere in a row
         atom = self.kernel.axes[point.axis]
         step = guard.stride(atom)
         if step not in (1, -1):
@@ -213,7 +216,8 @@ class Evaluator(ABC):
         return select(bad, 0, index)
 
     def _random(self, point: Point, node: Random, seed: Value) -> Value:
-        if self.alignment[node] % PHILOX_WORDS == 0 and point.lanes % PHILOX_WORDS == 0:
+        in_fours = self.alignment[node] % PHILOX_WORDS == point.lanes % PHILOX_WORDS == 0
+        if in_fours and point.axis is not None and self._runs_along(node, point.axis):
             first = self.position(node.offset, point).to("i64") // PHILOX_WORDS
             groups = point.lanes // PHILOX_WORDS
             words = concatenated(philox.uniform(seed, first + iota(groups, "i64")))
