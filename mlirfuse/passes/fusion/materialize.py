@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from mlirfuse.dtypes import BITS, size_of
-from mlirfuse.ir.nodes import CHECKED_INDEX, COSTLY_OPS, Argument, Scalar, in_order
+from mlirfuse.ir.nodes import COSTLY_OPS, Argument, Scalar, in_order
 from mlirfuse.ir.program import (
     Chunks,
     Definition,
@@ -40,7 +40,6 @@ class _Cone:
     ops: frozenset[Definition] = frozenset()
     depth: int = 0
     positional: bool = False  # uses its position for more than addressing
-    checks: bool = False
     costly: bool = False
 
 
@@ -74,7 +73,7 @@ def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition
     elements = {t: math.prod(n.evaluate(program.hints) for n in t.shape) for t in tensors}
     readers: Counter[Definition] = Counter()
     broadcast: dict[Definition, int] = {}  # to the most elements that it is spread over
-    gathered, guarded = set(), set()
+    gathered = set()
     for tensor in reversed(tensors):
         free = _is_free(tensor)
         for operand in set(tensor.operands):
@@ -84,13 +83,11 @@ def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition
                 broadcast[operand] = max(spread, broadcast.get(operand, 0))
         if isinstance(tensor, View) and len(tensor.operands) > 1:
             gathered.add(tensor.operands[0])
-        if isinstance(tensor, Chunks) or (isinstance(tensor, View) and tensor.guards):
-            guarded.update(tensor.operands)
 
     def must_store(tensor: Definition, cone: _Cone) -> bool:
         if cone.depth > LONGEST_CHAIN:
             return True
-        if (tensor in gathered and cone.positional) or (tensor in guarded and cone.checks):
+        if tensor in gathered and cone.positional:
             return True
         if _is_free(tensor):
             return False
@@ -123,14 +120,12 @@ def _extended(tensor: Definition, operands: list[_Cone]) -> _Cone:
     positional = isinstance(tensor, (Positions, Chunks))
     positional |= isinstance(tensor, View) and bool(tensor.guards)
     own = frozenset([] if _is_free(tensor) or not tensor.operands else [tensor])
-    names = _op_names(tensor)
     # One value for the whole tensor leaves every loop anyway.
-    costly = bool(names & COSTLY_OPS) and any(extent != 1 for extent in tensor.shape)
+    costly = bool(_op_names(tensor) & COSTLY_OPS) and any(extent != 1 for extent in tensor.shape)
     return _Cone(
         reads=frozenset().union(*(cone.reads for cone in operands)),
         ops=own.union(*(cone.ops for cone in operands)),
         depth=1 + max((cone.depth for cone in operands), default=0),
         positional=positional or any(cone.positional for cone in operands),
-        checks=CHECKED_INDEX in names or any(cone.checks for cone in operands),
         costly=costly or any(cone.costly for cone in operands),
     )

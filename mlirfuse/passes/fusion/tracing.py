@@ -6,11 +6,22 @@ place where a buffer gets its layout.
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
-from mlirfuse.ir.nodes import Buffer, Folding, Index, Load, Node, Random, Store, in_order
+from mlirfuse.ir.nodes import (
+    CHECKED_INDEX,
+    Buffer,
+    Folding,
+    Index,
+    Load,
+    Node,
+    Random,
+    Scalar,
+    Store,
+    in_order,
+)
 from mlirfuse.ir.program import (
     Chunks,
     Definition,
@@ -190,7 +201,8 @@ class Tracer:
                     self._value(operand, tuple(i.substitute(here) for i in indices), guards)
                     for operand, indices in zip(tensor.operands, tensor.indices, strict=True)
                 ]
-                return table.inline([tensor.body], arguments)[0]
+                body = self._with_guarded_checks(tensor.body, guards)
+                return table.inline([body], arguments)[0]
             case View():
                 for number, indices in enumerate(tensor.operands[1:]):
                     node = self._value(indices, place, guards)
@@ -208,6 +220,23 @@ class Tracer:
             case Chunks():
                 return self._chunk(tensor, place, guards)
         raise AssertionError(f"{type(tensor).__name__} has no buffer")
+
+    def _with_guarded_checks(self, body: Node, guards: Shape) -> Node:
+        """An index is unspecified where a guard fails, and must not be reported there."""
+        table = self.space.table
+        zero = table.constant(0, "i64")
+
+        def guarded(node: Node) -> Node:
+            if not isinstance(node, Scalar) or node.name != CHECKED_INDEX:
+                return node
+            index, size = node.operands
+            for guard in guards:
+                index = table.op(
+                    "arith.select", table.compare("ge", self._index(guard), zero), index, zero
+                )
+            return replace(node, operands=(index, size))
+
+        return table.rebuild([body], guarded)[0] if guards else body
 
     def _index(self, value: Expr) -> Node:
         if value.constant is not None:

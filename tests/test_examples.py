@@ -1,0 +1,35 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import Compiled
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def test_demo_reports_one_kernel(capsys):
+    runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert "match eager's" in output
+    assert "1 kernel" in output
+
+
+def test_sentence_encoder_matches_eager_at_changing_sizes():
+    pytest.importorskip("transformers")
+    example = runpy.run_path(str(EXAMPLES / "sentence_similarity.py"))
+    try:
+        tokenizer = example["AutoTokenizer"].from_pretrained(example["MODEL"])
+        encoder = example["Encoder"]()
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    compiled, embed = Compiled(encoder, dynamic=True), example["embed"]
+    questions, answers = example["QUESTIONS"], example["ANSWERS"]
+    for sentences in (questions, answers, [" ".join(answers * 3), *questions * 2]):
+        got, want = embed(compiled, tokenizer, sentences), embed(encoder, tokenizer, sentences)
+        torch.testing.assert_close(got, want)
+    assert len(compiled.graphs) == 1
+    assert all("mm" in op or "attention" in op for op in compiled.fallbacks), compiled.fallbacks
+    scores = embed(compiled, tokenizer, questions) @ embed(compiled, tokenizer, answers).T
+    assert scores.argmax(1).tolist() == [2, 1]
