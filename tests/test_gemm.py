@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-import torch.nn.functional as F  # noqa: N812
+import torch.nn.functional as F
 from harness import Compiled, check, check_backward
 
 from mlirfuse.runtime import gemm as gemm_runtime
@@ -294,7 +294,7 @@ def test_the_bits_do_not_depend_on_the_threads():
 
 @pytest.mark.parametrize("threads", [2, 7, 16])
 def test_blocks_keep_every_thread_busy(threads):
-    plan = GemmPlan(6, 4, 16, Packing.IN_PLACE, Packing.ALONG_DEPTH)
+    plan = GemmPlan(8, 3, 16, Packing.IN_PLACE, Packing.ALONG_DEPTH)
     target = parse_target("cpu:cache=1048576")
     blocking = blocking_of(plan, Extents(1, 512, 3072, 768), threads, target)
     blocks = blocking.row_blocks * blocking.column_blocks

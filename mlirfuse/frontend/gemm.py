@@ -1,4 +1,4 @@
-"""Finds the matmuls that the CPU's template can take, and the regions that can be their epilogues."""
+"""Finds the matmuls for the CPU's template, and the regions that can be their epilogues."""
 
 import logging
 import warnings

@@ -14,12 +14,17 @@ from mlirfuse.targets import CpuTarget
 
 @dataclass(frozen=True)
 class EmitGemm(Pass):
-    """Turn each kernel with a `fuse.gemm` plan into a packed, register-tiled matmul for the CPU."""
+    """Turn each kernel with a `fuse.gemm` plan into a packed, register-tiled matmul for the CPU.
+
+    `target` defaults to the module's `fuse.target`.
+    """
 
     name = "fuse-emit-gemm"
 
+    target: str = ""
+
     def run(self, module: ir.Module) -> None:
-        target = target_of(module)
+        target = target_of(module, self.target)
         for function in templates_in(module):
             if not isinstance(target, CpuTarget):
                 raise LocatedError("the matmul template is for the CPU only", function.op.location)

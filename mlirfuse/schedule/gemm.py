@@ -14,7 +14,7 @@ from mlirfuse.targets import CpuTarget
 F32_BYTES = 4
 # By the width of a register: rows, and vectors in a row. The accumulators, one row of the right
 # operand and one broadcast fill the 32 or 16 registers. Without FMA the products need some too.
-_TILES = {64: (6, 4), 32: (6, 2), 16: (4, 2)}
+_TILES = {64: (8, 3), 32: (6, 2), 16: (4, 2)}
 # The left operand is packed this many tiles at a time, which makes whole vectors and cache lines.
 STRIPS_PER_PACK = 8
 # No accumulator takes more products than this in a row, which bounds the rounding error.
@@ -79,10 +79,10 @@ class GemmPlan:
     @staticmethod
     def parse(text: str) -> "GemmPlan":
         packing = "|".join(choice.value for choice in Packing)
-        tile = r"([1-9]\d?)x([1248])x(4|8|16)"
+        tile = r"([1-9]\d?)x([1-8])x(4|8|16)"
         found = re.fullmatch(rf"gemm\(tile={tile}, left=({packing}), right=({packing})\)", text)
         if found is None:
-            example = GemmPlan(6, 4, 16, Packing.IN_PLACE, Packing.GATHER)
+            example = GemmPlan(8, 3, 16, Packing.IN_PLACE, Packing.GATHER)
             raise OptionError(f"expected a plan such as '{example}', not '{text}'")
         rows, vectors, lanes, left, right = found.groups()
         return GemmPlan(int(rows), int(vectors), int(lanes), Packing(left), Packing(right))
@@ -110,8 +110,6 @@ def unmet_demand(
         return "the right operand cannot be read in place"
     if plan.left is Packing.IN_PLACE and dtypes[0] != "f32":
         return f"left=in-place needs an f32 operand, not {dtypes[0]}"
-    if plan.left is Packing.ALONG_WIDTH and plan.packed_rows % plan.lanes:
-        return f"left=along-width needs whole vectors, but packs {plan.packed_rows} rows at a time"
     sides = ("left", "rows", plan.left, left), ("right", "columns", plan.right, right)
     for side, width, packing, strides in sides:
         along_width = packing is Packing.ALONG_WIDTH

@@ -43,10 +43,10 @@ class Prefetcher:
             for point in tile.points[::per_line]:
                 place = Point(point.indices | (self.next_row if node in self.loads else {}))
                 address = self.evaluator.address(node, self.evaluator.position(node.offset, place))
-                _prefetch(address)
+                prefetch(address)
 
 
-def _prefetch(address: Value) -> None:
+def prefetch(address: Value) -> None:
     settings = {"rw": 0, "hint": _SECOND_LEVEL, "cache": 1}
     attributes = {name: number_attribute(value, "i32") for name, value in settings.items()}
     ir.Operation.create("llvm.intr.prefetch", [], [address.raw], attributes)

@@ -26,6 +26,11 @@ from mlirfuse.ir.values import Value, select, smaller
 from mlirfuse.schedule.gemm import Blocking, Packing
 from mlirfuse.targets import CpuTarget
 
+_PACK_LEFT = {
+    Packing.ALONG_DEPTH: copy_lines,
+    Packing.ALONG_WIDTH: transpose_lines,
+    Packing.GATHER: gather_lines,
+}
 _PACK_RIGHT = {
     Packing.ALONG_WIDTH: copy_lines,
     Packing.ALONG_DEPTH: transpose_lines,
@@ -105,31 +110,30 @@ class _Emitter:
         block = self._block(self.contraction.right, batch, columns, depth, lines_are_depth=True)
         _PACK_RIGHT[self.plan.right](block, place, self.plan.lanes)
 
-    def _pack_left(self, batch: Value, rows: _Span, depth: _Span) -> tuple[Value, Value | int, int]:
-        """The first element, and the steps to the next row and along the depth.
-
-        Its elements are broadcast one by one, so it keeps its own order and needs no transposing.
-        """
-        plan, by_depth = self.plan, self.plan.left is Packing.ALONG_WIDTH
-        block = self._block(self.contraction.left, batch, rows, depth, lines_are_depth=by_depth)
-        if plan.left is Packing.IN_PLACE:
-            return block.first, block.line_stride, 1
+    def _pack_left(self, batch: Value, rows: _Span, depth: _Span) -> tuple[Value, Value]:
+        """The first row, and the step to the next. A row is contiguous along the depth."""
+        block = self._block(self.contraction.left, batch, rows, depth, lines_are_depth=False)
+        if self.plan.left is Packing.IN_PLACE:
+            return block.first, block.line_stride
         # The spare vector keeps rows whose length is a power of two out of each other's cache sets.
-        pitch = plan.packed_rows if by_depth else self.depth_block + plan.lanes
-        pack = gather_lines if plan.left is Packing.GATHER else copy_lines
-        pack(block, lambda line, i: advance(self.packed_left, line * pitch + i, "f32"), plan.lanes)
-        return (self.packed_left, 1, plan.packed_rows) if by_depth else (self.packed_left, pitch, 1)
+        pitch = self.depth_block + self.plan.lanes
+
+        def place(row: Value, step: Value) -> Value:
+            return advance(self.packed_left, row * pitch + step, "f32")
+
+        _PACK_LEFT[self.plan.left](block, place, self.plan.lanes)
+        return self.packed_left, pitch
 
     def _multiply_block(self, batch: Value, rows: _Span, columns: _Span, depth: _Span) -> None:
         plan = self.plan
         panels = (columns.length + (plan.columns - 1)) // plan.columns
         with loop(0, rows.length, plan.packed_rows) as pack_offset:
             packed = rows.piece(pack_offset, plan.packed_rows)
-            first, row_step, depth_step = self._pack_left(batch, packed, depth)
+            first, row_step = self._pack_left(batch, packed, depth)
             with loop(0, packed.length, plan.rows) as offset:
                 # Rows past the edge repeat the last one, and are never stored.
                 numbers = [smaller(offset + n, packed.length - 1) for n in range(plan.rows)]
-                strip = Strip([advance(first, n * row_step, "f32") for n in numbers], depth_step)
+                strip = [advance(first, n * row_step, "f32") for n in numbers]
                 with loop(0, panels) as panel:
                     tile = (pack_offset + offset) // plan.rows * panels + panel
                     own_columns = columns.piece(panel * plan.columns, plan.columns)
@@ -144,9 +148,12 @@ class _Emitter:
         slot = select(self.depth > self.depth_block, tile, 0)
         sums = advance(self.sums, slot * (plan.rows * plan.columns), "f32")
         right = advance(self.packed_right, panel * self.depth_block * plan.columns, "f32")
+        is_last, corner = (depth.start + depth.length).eq(self.depth), (rows.start, columns.start)
+        with when(is_last):
+            self.epilogue.prefetch_results(batch, corner)
         self.microkernel.run(strip, right, depth.length, columns.length, sums, depth.start.eq(0))
-        with when((depth.start + depth.length).eq(self.depth)):
-            self.epilogue.run(sums, batch, (rows.start, columns.start), rows.length, columns.length)
+        with when(is_last):
+            self.epilogue.run(sums, batch, corner, rows.length, columns.length)
 
 
 def _whole_tiles(extent: Value, tile: int, number: Value, among: Value) -> _Span:

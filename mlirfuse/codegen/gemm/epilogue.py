@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch_mlir import ir
 
 from mlirfuse.codegen.cpu.evaluator import CpuEvaluator
+from mlirfuse.codegen.cpu.prefetch import prefetch
 from mlirfuse.codegen.evaluator import Arguments
 from mlirfuse.codegen.points import Point
 from mlirfuse.ir.contraction import Contraction
@@ -54,6 +55,16 @@ class TileEpilogue:
         variant = Variant(Plan(swept=(_LANE,), vector=lanes), any_size, "the template's epilogue")
         self.evaluator = CpuEvaluator(pointwise, variant, arguments, target, module, status)
         self.has_tail = column.bound.divided_exactly(lanes) is None
+
+    def prefetch_results(self, batch: Value, corner: tuple[Value, Value]) -> None:
+        """Their lines arrive while the tile is summed. Past the edge, a prefetch does no harm."""
+        evaluator, first = self.evaluator, corner[1] // self.plan.lanes
+        with loop(corner[0], corner[0] + self.plan.rows) as row:
+            scope = Point({_BATCH: batch, _ROW: row, _LANE: evaluator.index(0)})
+            for vector in range(self.plan.vectors):
+                point = scope.inside({_VECTOR: first + vector})
+                for node in self.stores:
+                    prefetch(evaluator.address(node, evaluator.position(node.offset, point)))
 
     def run(
         self, sums: Value, batch: Value, corner: tuple[Value, Value], rows: Value, columns: Value

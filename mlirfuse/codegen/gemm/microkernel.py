@@ -9,12 +9,7 @@ from mlirfuse.ir.values import Value, constant, fma
 from mlirfuse.schedule.gemm import GemmPlan
 
 
-@dataclass(frozen=True)
-class Strip:
-    """The f32 rows of the left operand for one tile. `step` leads to the next along the depth."""
-
-    rows: Sequence[Value]
-    step: int
+Strip = Sequence[Value]  # the addresses of a tile's rows of the left operand, in f32
 
 
 @dataclass(frozen=True)
@@ -50,8 +45,8 @@ class Microkernel:
             line = advance(panel, k * self.plan.columns, "f32")
             right = [load(advance(line, v * lanes, "f32"), "f32", lanes) for v in range(vectors)]
             remaining, updated = iter(totals), []
-            for row in strip.rows:
-                left = load(advance(row, k * strip.step, "f32"), "f32").splat(lanes)
+            for row in strip:
+                left = load(advance(row, k, "f32"), "f32").splat(lanes)
                 updated += [self._add_product(left, vector, next(remaining)) for vector in right]
             return updated
 
