@@ -122,9 +122,9 @@ def main():
     arguments = parse_arguments()
     backends = BACKENDS[:-1] if arguments.no_inductor else BACKENDS
     stopwatch, has_failed = Stopwatch("cpu"), False
-    capability = torch.backends.cpu.get_cpu_capability()
+    threads, capability = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
     lines = [
-        f"Microseconds. {torch.get_num_threads()} threads, {capability}, torch {torch.__version__}.",
+        f"Microseconds. {threads} threads, {capability}, torch {torch.__version__}.",
         "",
         f"| tokens x inputs x outputs | type | {' | '.join(backends)} | chose |",
         f"| --- | --- | {'--: | ' * len(backends)}--- |",

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import fx
@@ -32,7 +32,7 @@ aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.bmm.default)
 _PRODUCTS_WITH_ADDEND = (aten.addmm.default, aten.baddbmm.default)
 
-Step = fx.Node | Region
+Step: TypeAlias = fx.Node | Region
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class GemmCompiler:
         if not isinstance(device.target, CpuTarget) or not device.runs_kernels:
             return None
         file, line = user_line(node)
-        name = node.target.overloadpacket.__name__  # type: ignore[union-attr]
+        name = node.target.overloadpacket.__name__
         origin = Origin(f"gemm_{name}", (f"aten.{name}",), ((file, line),) if file else ())
         results: Results = PlainProduct(matmul.dtype, node.meta["val"].dtype)
         nodes = [node]

@@ -61,6 +61,13 @@ def masked_store(value: Value, pointer: Value, mask: Value) -> None:
     )
 
 
+def prefetch(pointer: Value) -> None:
+    """Ask for a line in the CPU's second-level cache. No address faults."""
+    settings = {"rw": 0, "hint": 2, "cache": 1}
+    attributes = {name: number_attribute(value, "i32") for name, value in settings.items()}
+    ir.Operation.create("llvm.intr.prefetch", [], [pointer.raw], attributes)
+
+
 def stack_array(dtype: str, count: int, alignment: int = 64) -> Value:
     """Stack space. Make it outside every loop."""
     return build(

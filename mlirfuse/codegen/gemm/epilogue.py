@@ -5,12 +5,11 @@ from dataclasses import replace
 from torch_mlir import ir
 
 from mlirfuse.codegen.cpu.evaluator import CpuEvaluator
-from mlirfuse.codegen.cpu.prefetch import prefetch
 from mlirfuse.codegen.evaluator import Arguments
 from mlirfuse.codegen.points import Point
 from mlirfuse.ir.contraction import Contraction
 from mlirfuse.ir.control import loop, when
-from mlirfuse.ir.memory import advance, load
+from mlirfuse.ir.memory import advance, load, prefetch
 from mlirfuse.ir.nodes import Buffer, Load, NodeTable, Store
 from mlirfuse.ir.values import Value
 from mlirfuse.schedule.choices import Variant

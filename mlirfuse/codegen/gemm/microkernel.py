@@ -8,7 +8,6 @@ from mlirfuse.ir.memory import advance, load, store
 from mlirfuse.ir.values import Value, constant, fma
 from mlirfuse.schedule.gemm import GemmPlan
 
-
 Strip = Sequence[Value]  # the addresses of a tile's rows of the left operand, in f32
 
 
