@@ -33,6 +33,7 @@ def evaluator(
     function: Callable[..., tuple[Any, ...]] = eval(
         source, {"__name__": __name__, "math": math, "torch": torch}
     )
+    function.__name__ = "sizes"  # FX cannot print a call of a lambda that has no source
     return function
 
 

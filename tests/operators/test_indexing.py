@@ -128,3 +128,10 @@ def test_integer_spacings_are_eagers(device):
         return x + torch.linspace(4.3, 50, 50, dtype=torch.int64, device=x.device)
 
     check_exactly(fn, torch.arange(50), device=device, left_to_aten=["aten.linspace.default"])
+
+
+def test_a_product_of_sizes_that_only_the_host_needs(device):
+    def fn(x, mean, variance):
+        return F.instance_norm(x, mean * 1, variance * 1, use_input_stats=False)
+
+    check(fn, normal(3, 2, 5, 4), normal(2), normal(2).abs(), device=device, dynamic=True)

@@ -93,7 +93,7 @@ def _compare(got, eager, exact, elementwise):
             f"the strides {got.stride()} are not {eager.stride()}"
         )
     if not got.is_floating_point():
-        torch.testing.assert_close(got, eager, rtol=0, atol=0)
+        torch.testing.assert_close(got, eager, rtol=0, atol=0, equal_nan=True)
         return
     info = torch.finfo(got.dtype)
     ulps = info.eps * (1 if got.dtype.itemsize < 4 else 8)
