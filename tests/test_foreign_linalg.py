@@ -5,63 +5,17 @@ import math
 
 import pytest
 import torch
-from harness import DEVICES, device_named, on
-from torch_mlir import ir
+from harness import DEVICES
+from linalg_harness import TORCH_TYPES, Fused, generic
+from torch_mlir import fx, ir
 
+import mlirfuse
 from mlirfuse.errors import LocatedError
-from mlirfuse.frontend.terms import ELEMENT_TYPES
 from mlirfuse.ir.context import mlir_context
-from mlirfuse.ir.functions import functions_in
-from mlirfuse.ir.host import host_of, read_host
-from mlirfuse.ir.kernel_reader import kernels_in
-from mlirfuse.ir.program import Input, Program
-from mlirfuse.options import Options
 from mlirfuse.passes.pipeline import Pipeline
-from mlirfuse.runtime.kernel import FusedKernel
-from mlirfuse.runtime.region import CompiledRegion, Signature
-from mlirfuse.sizes import symbol
 
-TORCH_TYPES = {name: dtype for dtype, name in ELEMENT_TYPES.items() if dtype != torch.uint8}
 NAN, INF = math.nan, math.inf
 everywhere = pytest.mark.parametrize("device", DEVICES)
-
-
-def refuse(error):
-    raise error
-
-
-class Fused:
-    """The one function of `text`, through `passes` and fusion. A call finds its symbols' values."""
-
-    def __init__(self, text, device="cpu", passes="normalize"):
-        self.device, place = device, device_named(device)
-        with mlir_context():
-            module = ir.Module.parse(text)
-            Pipeline.parse(passes).run(module)
-            self.text, self.program = str(module), Program(functions_in(module)[0])
-            Pipeline.named("fusion").run(module)
-            host = read_host(host_of(module))
-            kernels = {f.name: FusedKernel(f, place, Options(), None) for f in kernels_in(module)}
-        arguments = dict(enumerate(self.program.arguments))
-        self.tensors = {n: a for n, a in arguments.items() if isinstance(a, Input)}
-        signature = Signature(
-            len(self.program.symbols),
-            lambda *sizes: sizes,
-            {n: tensor.strides for n, tensor in self.tensors.items()},
-            {n: "{}" for n in arguments if n not in self.tensors},
-            [TORCH_TYPES[output.value.dtype] for output in self.program.outputs],
-        )
-        self.region = CompiledRegion("f", host, kernels, signature, place, None, refuse)
-
-    def __call__(self, *arguments, indices=()):
-        known = {
-            extent: size
-            for n, tensor in self.tensors.items()
-            for extent, size in zip(tensor.shape, arguments[n].shape, strict=True)
-        }
-        found = [known[symbol(n).expr] for n in range(len(indices), len(self.program.symbols))]
-        results = self.region.run(*indices, *found, *on(self.device, arguments))
-        return tuple(result.cpu() for result in results)
 
 
 def same(got, *expected):
@@ -74,51 +28,6 @@ def randn(*shape, dtype=torch.float32):
 
 def integers(*shape, low=-3, high=4):
     return torch.randint(low, high, shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def generic(ins, outs, body, reduced=""):
-    """A function of one linalg.generic. An operand is `(indices, type)`, such as `("i, j", "?x4xf32")`.
-
-    The body reads `%a`, `%b`, ... A result with a third item starts from that constant, and takes
-    its dynamic sizes from the first input; otherwise its start is an argument.
-    """
-    operands = [*ins, *outs]
-    names = [f"%t{n}" for n in range(len(operands))]
-    types = [f"tensor<{operand[1]}>" for operand in operands]
-    elements = [operand[1].rpartition("x")[2] for operand in operands]
-    loops = sorted({c for operand in operands for c in operand[0] if c.isalpha()})
-    arguments, setup = [], ""
-    for name, kind, element, (indices, shape, *start) in zip(
-        names, types, elements, operands, strict=True
-    ):
-        if not start:
-            arguments.append(f"{name}: {kind}")
-            continue
-        sizes = []
-        for loop, extent in zip(indices.split(", "), shape.split("x"), strict=False):
-            if extent == "?":
-                sizes.append(f"{name}{loop}")
-                setup += (
-                    f"{name}{loop}_ = arith.constant {ins[0][0].split(', ').index(loop)} : index\n"
-                )
-                setup += f"{name}{loop} = tensor.dim %t0, {name}{loop}_ : {types[0]}\n"
-        setup += f"""{name}e = tensor.empty({", ".join(sizes)}) : {kind}
-            {name}c = arith.constant {start[0]} : {element}
-            {name} = linalg.fill ins({name}c : {element}) outs({name}e : {kind}) -> {kind}\n"""
-    maps = ", ".join(f"affine_map<({', '.join(loops)}) -> ({operand[0]})>" for operand in operands)
-    iterators = ", ".join('"reduction"' if loop in reduced else '"parallel"' for loop in loops)
-    count, results = len(ins), ", ".join(f"%r{n}" for n in range(len(outs)))
-    given = ", ".join(types[count:])
-    return f"""func.func @f({", ".join(arguments)}) -> ({given}) {{
-      {setup}
-      {results} = linalg.generic {{indexing_maps = [{maps}], iterator_types = [{iterators}]}}
-          ins({", ".join(names[:count])} : {", ".join(types[:count])})
-          outs({", ".join(names[count:])} : {given}) {{
-        ^bb0({", ".join(f"%{'abcdef'[n]}: {element}" for n, element in enumerate(elements))}):
-        {body}
-      }} -> ({given})
-      return {results} : {given}
-    }}"""
 
 
 def folding(op, dtype="f32"):
@@ -461,3 +370,25 @@ def test_a_body_that_depends_on_the_order_is_refused(body):
     text = generic([ROWS], [("i", "?xf32")], body + "\n linalg.yield %s : f32", "j")
     with pytest.raises(LocatedError, match="cannot be reordered"):
         Fused(text)
+
+
+class Block(torch.nn.Module):
+    def forward(self, x):
+        y = torch.nn.functional.layer_norm(x.permute(1, 0, 2).reshape(12, 20), [20]).softmax(-1)
+        return y, y.argmax(1), y.mean(0)
+
+
+def test_the_stock_output_of_torch_mlir():
+    x = randn(3, 4, 20)
+    text = str(fx.export_and_import(Block(), x, output_type="linalg-on-tensors"))
+    assert "fuse." not in text
+    same(Fused(text)(x), *Block()(x))
+
+
+def test_the_output_of_the_importer_is_left_alone():
+    report = mlirfuse.explain(Block(), randn(3, 4, 20), target="sm_90")
+    with mlir_context():
+        module = ir.Module.parse(report.stages["inference/region_0/linalg"])
+        before = str(module)
+        Pipeline.named("normalize").run(module)
+        assert str(module) == before

@@ -7,7 +7,7 @@ from torch_mlir.passmanager import PassManager
 
 from mlirfuse.dtypes import is_float
 from mlirfuse.errors import LocatedError
-from mlirfuse.ir.affine import Symbol, map_attribute, read_map
+from mlirfuse.ir.affine import SYMBOL, Symbol, map_attribute, read_map
 from mlirfuse.ir.bodies import element_type
 from mlirfuse.ir.functions import DESTINATION, SHAPE, STRIDES, Attributes, Function
 from mlirfuse.ir.tensors import Shape, Tensor, TensorBuilder, tensor_type
@@ -26,6 +26,8 @@ def rewrite_function(function: Function) -> None:
     if len(function.op.regions[0].blocks) > 1:
         raise LocatedError("a function must have one block", function.op.location)
     _check_ops_are_on_tensors(function)
+    _check_symbols(function)
+    _check_layouts(function)
     PassManager.parse(_TO_GENERICS).run(function.op)
     sizes = [value for value, _ in function.arguments if isinstance(value.type, ir.IndexType)]
     declared = function.symbols + [Symbol()] * len(sizes)
@@ -52,18 +54,45 @@ def _check_ops_are_on_tensors(function: Function) -> None:
             raise LocatedError("expected ops on tensors, not on memrefs", op.location)
 
 
-def _shape(value: ir.Value, attributes: Attributes, equalities: Equalities) -> Shape:
-    if SHAPE not in attributes:
-        return tuple(equalities.new_symbol() if n < 0 else expr(n) for n in value.type.shape)
-    given = attributes[SHAPE]
-    if (
-        not isinstance(given, ir.AffineMapAttr)
-        or (given.value.n_dims, len(given.value.results)) != (0, value.type.rank)
-        or given.value.n_symbols > equalities.declared
+def _check_symbols(function: Function) -> None:
+    leading = True
+    for value, attributes in zip(
+        function.block.arguments, function.argument_attributes, strict=True
     ):
-        message = f"{SHAPE} must be a map from the function's symbols to {value.type.rank} sizes"
-        raise LocatedError(message, value.location)
-    return tuple(read_map(given))
+        given = attributes.get(SYMBOL)
+        leading &= given is not None and isinstance(value.type, ir.IndexType)
+        if given is None:
+            continue
+        if not leading:
+            raise LocatedError(f"{SYMBOL} is for the leading index arguments", value.location)
+        if not isinstance(given, ir.DictAttr) or not all(
+            entry.name in vars(Symbol())
+            and isinstance(entry.attr, ir.IntegerAttr)
+            and entry.attr.value >= 0
+            for entry in given
+        ):
+            raise LocatedError(f"{SYMBOL} takes the sizes hint, min and max", value.location)
+
+
+def _check_layouts(function: Function) -> None:
+    symbols = sum(isinstance(value.type, ir.IndexType) for value in function.block.arguments)
+    for value, attributes in (*function.arguments, *function.results):
+        rank = value.type.rank if isinstance(value.type, ir.RankedTensorType) else 0
+        for name in attributes.keys() & {SHAPE, STRIDES}:
+            given = attributes[name]
+            if (
+                not isinstance(given, ir.AffineMapAttr)
+                or (given.value.n_dims, len(given.value.results)) != (0, rank)
+                or given.value.n_symbols > symbols
+            ):
+                message = f"{name} must be a map from the symbols to a number for each dimension"
+                raise LocatedError(message, value.location)
+
+
+def _shape(value: ir.Value, attributes: Attributes, equalities: Equalities) -> Shape:
+    if SHAPE in attributes:
+        return tuple(read_map(attributes[SHAPE]))
+    return tuple(equalities.new_symbol() if n < 0 else expr(n) for n in value.type.shape)
 
 
 def _written(
