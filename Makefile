@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test lint demo bench
+.PHONY: test lint demo bench docs
 
 test: lint
 	$(BIN)/lit --succinct --verbose --workers 2 tests/passes
@@ -16,6 +16,9 @@ lint: $(INSTALLED)
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
 
 # For example: make bench ARGS="--device cuda --suite all"
 bench: $(INSTALLED)
