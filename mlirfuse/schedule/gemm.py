@@ -17,8 +17,9 @@ F32_BYTES = 4
 _TILES = {64: (8, 3), 32: (6, 2), 16: (4, 2)}
 # The left operand is packed this many tiles at a time, which makes whole vectors and cache lines.
 STRIPS_PER_PACK = 8
-# No accumulator takes more products than this in a row, which bounds the rounding error.
-DEEPEST_BLOCK = 512
+# No accumulator takes more products than this in a row, which keeps the rounding error near
+# ATen's. Blocks of 512 measured 1.6 times its error, and deeper ones were no faster.
+DEEPEST_BLOCK = 384
 # The packed right operand takes this share of a core's cache. The rest is for what streams by.
 RIGHT_SHARE_OF_CACHE = 0.5
 # With this many rows, packing the right operand is under 2% of a block's time. More would only
