@@ -175,10 +175,23 @@ class Partitioner:
             else:
                 yield user
 
+    def _by_device(self, wanted: list[fx.Node]) -> list[set[fx.Node]]:
+        """Scalars on the CPU feed kernels on the GPU, so they come first, and their updates last."""
+        shared = {
+            _device(node)
+            for node in filter(is_update, wanted)
+            for reader in self._readers(tensor_inputs(node)[0])
+            if reader in self.waits_for and _device(reader) != _device(node)
+        }
+        groups: dict[tuple[bool, str], set[fx.Node]] = {}
+        for node in wanted:
+            is_late = is_update(node) and _device(node) in shared
+            groups.setdefault((is_late, str(_device(node))), set()).add(node)
+        return [groups[key] for key in sorted(groups)]
+
     def _flush(self, wanted: list[fx.Node], now: int) -> Iterator[Region]:
-        # Scalars on the CPU feed kernels on the GPU, never the other way round.
-        for device in sorted({_device(node) for node in wanted}, key=str):
-            roots = {node for node in wanted if node not in self.ready and _device(node) == device}
+        for group in self._by_device(wanted):
+            roots = group - self.ready
             members = self._cone(roots, set())
             self._pull_forward(members, roots, now)
             ordered = sorted(members, key=self.position.__getitem__)
@@ -213,7 +226,12 @@ class Partitioner:
 
     def _pull_forward(self, members: set[fx.Node], roots: set[fx.Node], now: int) -> None:
         """Take in later anchors that read the region's data, and need no ATen call still to come."""
-        sources = {source for node in members for source in (node, *tensor_inputs(node))}
+        sources = {
+            source
+            for node in members
+            for source in (node, *tensor_inputs(node))
+            if _device(source) == _device(node)
+        }
         queue = sorted(
             (self.position[user], user) for user in self._users_worth_following(sources, members)
         )

@@ -28,6 +28,8 @@ RECOMPUTE_TRAFFIC = 2.25
 RECOMPUTE_OPS = 40
 # Bounds the tracer's recursion, and with it the size of a nest.
 LONGEST_CHAIN = 64
+# A shallow tree of ops could still read more tensors than a kernel has parameters for.
+MOST_READS = 32
 # Repeating a sine or a square root over this many elements takes longer than one more launch.
 LONG_BROADCAST = 1 << 22
 
@@ -85,7 +87,7 @@ def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition
             gathered.add(tensor.operands[0])
 
     def must_store(tensor: Definition, cone: _Cone) -> bool:
-        if cone.depth > LONGEST_CHAIN:
+        if cone.depth > LONGEST_CHAIN or (len(cone.reads) > MOST_READS and not _is_free(tensor)):
             return True
         if tensor in gathered and cone.positional:
             return True
