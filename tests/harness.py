@@ -135,7 +135,17 @@ def on(device, values):
 class Compiled:
     """A function compiled under `strict`, with the records of what its graphs became."""
 
-    def __init__(self, fn, device="cpu", *, dynamic=False, fullgraph=True, mode=None, **options):
+    def __init__(
+        self,
+        fn,
+        device="cpu",
+        *,
+        dynamic=False,
+        fullgraph=True,
+        mode=None,
+        keeps_stages=False,
+        **options,
+    ):
         self.graphs = []
         if isinstance(fn, types.FunctionType):  # Dynamo keeps its graphs on the code object
             copy = types.FunctionType(
@@ -151,7 +161,7 @@ class Compiled:
             return self.graphs[-1]
 
         session = Session(
-            Options.of(mode, {"strict": True, **options}), place, new_record, keeps_stages=False
+            Options.of(mode, {"strict": True, **options}), place, new_record, keeps_stages
         )
         self.call = compile_in(session, fn, dynamic=dynamic, fullgraph=fullgraph)
 
@@ -178,6 +188,12 @@ class Compiled:
         return [
             text for graph in self.graphs for region in graph.regions for text in region.refusals
         ]
+
+
+def numbers(*shape):
+    """Small whole numbers, whose sums are exact in any order."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randint(-4, 5, shape, generator=generator).float()
 
 
 def _widened(value):

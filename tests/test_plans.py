@@ -138,7 +138,9 @@ def test_totals_across_rows(kind, device):
 @pytest.mark.parametrize("device", GPUS)
 def test_pieces_meet_inside_a_vector_of_an_odd_row(device):
     def fn(x):
-        return (x + F.pad(x[:, 256:] * 2, (256, 0)) + torch.cat([x[:, -512:], x[:, 512:]], 1)).sum(1)
+        return (x + F.pad(x[:, 256:] * 2, (256, 0)) + torch.cat([x[:, -512:], x[:, 512:]], 1)).sum(
+            1
+        )
 
     check_pinned(device, fn, [4, 1501], f"{ALONG} bind(lanes=32)")
 
@@ -146,12 +148,17 @@ def test_pieces_meet_inside_a_vector_of_an_odd_row(device):
 @pytest.mark.parametrize("device", GPUS)
 def test_random_numbers_do_not_depend_on_the_plan(device):
     def drawn(plan):
-        compiled = Compiled(lambda x: torch.rand(44, 36, device=x.device).t() + x, device, plans={"*": plan})
+        compiled = Compiled(
+            lambda x: torch.rand(44, 36, device=x.device).t() + x, device, plans={"*": plan}
+        )
         x = on(device, numbers(36, 44))
         torch.manual_seed(0)
         return compiled(x)
 
-    plain, tile = drawn(f"{ROWS} bind(lanes=32)"), "split(rows=8) unroll(4, transposed) bind(lanes=8)"
+    plain, tile = (
+        drawn(f"{ROWS} bind(lanes=32)"),
+        "split(rows=8) unroll(4, transposed) bind(lanes=8)",
+    )
     for order in ("reorder(0, 1)", "reorder(1, 0)"):
         assert torch.equal(drawn(f"{order} merge(rows=1) vectorize(rows, 4) {tile}"), plain)
 

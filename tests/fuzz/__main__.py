@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from random import Random
 
 import torch
@@ -38,6 +39,7 @@ def _work(pipe, threads):
     from fuzz.runner import run_case  # asks CUDA for its devices, which must follow the fork
 
     faulthandler.enable()
+    warnings.simplefilter("ignore")
     torch.set_num_threads(threads)
     while True:
         seed, device = pipe.recv()

@@ -21,11 +21,11 @@ class Grower:
         self.random, self.oracle = random, Oracle()
         self.case = Case(random.randrange(1 << 20))
         self.dtype, self.special = random.choice(DTYPES), random.random() < 0.25
-        self.pool, self.reads = [], {}
+        self.pool, self.reads, self.updated = [], {}, set()
 
     def extent(self):
         return self.random.choice(
-            self.random.choices([SMALL, MEDIUM, LARGE, [0]], [50, 30, 15, 1])[0]
+            self.random.choices([SMALL, MEDIUM, LARGE, [0]], [100, 60, 30, 1])[0]
         )
 
     def shape(self):
@@ -90,14 +90,10 @@ class Grower:
         case.outputs = case.outputs or [self.add("x0.clone()")]
         if random.random() < 0.2:
             self._update_an_input()
-        case.inputs = [
-            given for given in case.inputs if given.name in read | {"x0"} | self._updated
-        ]
+        case.inputs = [given for given in case.inputs if given.name in read | {"x0"} | self.updated]
         if random.random() < 0.3:
             self._make_dynamic()
         return case
-
-    _updated = frozenset()
 
     def _update_an_input(self):
         target = self.random.choice([given for given in self.case.inputs if not given.below])
@@ -112,7 +108,7 @@ class Grower:
                 source = f"{source}.reshape(())"
             method = self.random.choice(["copy_", "add_"])
             self.case.lines.append(Line("_", f"{target.name}.{method}({source}.clone())", "update"))
-            self._updated = {target.name}
+            self.updated = {target.name}
 
     def _make_dynamic(self):
         random, case = self.random, self.case

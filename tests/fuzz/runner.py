@@ -11,7 +11,7 @@ from fuzz.cases import NAMESPACE
 from fuzz.oracle import Oracle, Unfit
 from fuzz.plans import replanning
 
-RANDOM_ROUNDS = 1
+RANDOM_ROUNDS = 2
 
 
 def _oracle_for(case, resized):

@@ -84,6 +84,18 @@ def join(g, x):
     return g.add(f"torch.{choice(['cat', 'cat', 'stack'])}([{parts}], {axis})")
 
 
+def pieces(g, x):
+    """Two pieces that together match `x`, and often meet at the edge of a vector."""
+    axis, shape = _axis(g, x), g.shape_of(x)
+    unit = g.random.choice([1, 4, 16, 64])
+    first = g.random.randint(0, shape[axis]) // unit * unit
+    a, b = ([*shape[:axis], n, *shape[axis + 1 :]] for n in (first, shape[axis] - first))
+    if g.random.random() < 0.5:
+        return binary(g, x, g.add(f"torch.cat([{g.input(a)}, {g.input(b)}], {axis})"))
+    widths = [0, 0] * (len(shape) - 1 - axis) + g.random.sample([first, 0], 2)
+    return binary(g, x, g.add(f"F.pad({g.input(b)}, {widths})"))
+
+
 def gather(g, x):
     axis, shape = _axis(g, x), g.shape_of(x)
     if not (below := shape[axis]):
@@ -193,12 +205,19 @@ def scan(g, x):
     return g.add(*choice(forms))
 
 
+def left_to_aten(g, x):
+    """Cuts the graph into regions."""
+    return g.add(f"{x}.sort({_axis(g, x)})[0]", "step")
+
+
 WEIGHTS = {
+    left_to_aten: 2,
     permute: 6,
     reshape: 7,
     cut: 5,
     rearrange: 4,
-    join: 4,
+    join: 3,
+    pieces: 3,
     gather: 2,
     unary: 5,
     smooth: 1,

@@ -1,0 +1,141 @@
+"""What fuses with what, counted in kernels."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from guard_pages import guarded
+from harness import DEVICES, Compiled, check, check_backward, numbers, on
+
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+
+
+def reads_once(compiled, x):
+    return sum(kernel.bytes_moved for kernel in compiled.kernels) < 1.3 * x.nbytes
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3)))[1:], ids=str)
+def test_a_copied_permutation_costs_a_reduction_nothing(order, device):
+    def fn(x):
+        return x.permute(order).contiguous().sum(-1, keepdim=order[0] == 1)
+
+    x = numbers(9, 20, 33)
+    assert reads_once(check(fn, x, device=device, kernels=1), x)
+
+
+LAYOUTS = {
+    "strided": lambda: numbers(6, 8, 10, 28)[::2, :, :, ::2],
+    "offset": lambda: numbers(3 * 8 * 10 * 12 + 1)[1:].view(3, 8, 10, 12),
+    "expanded": lambda: numbers(3, 1, 10, 12).expand(3, 8, 10, 12),
+    "channels_last": lambda: numbers(3, 8, 10, 12).contiguous(memory_format=torch.channels_last),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout_is_read_in_place(layout, device):
+    x = LAYOUTS[layout]()
+    assert reads_once(check(lambda x: (x * x).sum((0, 2, 3)), x, device=device, kernels=1), x)
+
+
+def test_softmax_is_one_kernel(device):
+    check(lambda x: (x * 0.125).softmax(-1), numbers(7, 197), device=device, kernels=1)
+
+
+def test_residual_rms_norm_is_one_kernel(device):
+    def fn(x, residual, weight):
+        h = x + residual
+        return h, h * (h.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
+
+    check(fn, numbers(7, 96), numbers(7, 96).flip(0), numbers(96), device=device, kernels=1)
+
+
+def test_sibling_reductions_read_once(device):
+    x = numbers(7, 300)
+    siblings = check(lambda x: (x.sum(1), x.amax(1), x.argmin(1)), x, device=device, kernels=1)
+    assert reads_once(siblings, x)
+
+
+def test_a_refusal_says_why(device):
+    def fn(x):
+        return (x - x.amax(0)).softmax(1)
+
+    compiled = check(fn, numbers(40, 50), device=device, kernels=2)
+    assert any("different axes" in refusal for refusal in compiled.refusals)
+
+
+def test_a_full_reduction_joins_the_rows_of_a_layer_norm(device):
+    x = numbers(300, 128)
+    compiled = check(lambda x: F.layer_norm(x, (128,)).abs().amax(), x, device=device, kernels=2)
+    assert reads_once(compiled, x)
+
+
+def test_a_producer_and_an_epilogue_join_a_split_reduction(device):
+    x, device = numbers(300_000), "cpu:cores=4" if device == "cpu" else device
+    compiled = check(lambda x: ((x * x + 1).sum() / 7).sqrt(), x, device=device, kernels=1)
+    assert "parts" in compiled.plans[0]
+
+
+def test_weight_gradients_join_the_input_gradient(device):
+    def fn(x, weight, bias):
+        return F.layer_norm(x, (96,), weight, bias)
+
+    arguments = numbers(137, 96), numbers(96), numbers(96).flip(0)
+    check_backward(fn, *arguments, device=device, kernels=3)
+
+
+def _old_value_in_a_later_sweep(x, y):
+    centred = x - x.amax(-1, keepdim=True)
+    x.add_(1)
+    return centred.sum(-1)
+
+
+def _from_its_own_transpose(x, y):
+    x.copy_(x.t() * 2)
+
+
+def _shifted(x, y):
+    x[:, 1:] += x[:, :-1].clone()
+
+
+def _swapped(x, y):
+    old = x.clone()
+    x.copy_(y)
+    y.copy_(old)
+
+
+def _from_its_own_scan(x, y):
+    y.add_(x)
+    x.copy_(x.cumsum(0) + x.sum(0))
+
+
+def _row_read_by_all(x, y):
+    result = (x * y[:, :1]).sum(1, keepdim=True)
+    y[:, :1] = result
+    return x - result
+
+
+def _read_after_an_aten_call(x, y):
+    before = x * 2
+    x.copy_(x @ y)
+    return before + x
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        _old_value_in_a_later_sweep,
+        _from_its_own_transpose,
+        _shifted,
+        _swapped,
+        _from_its_own_scan,
+        _row_read_by_all,
+        _read_after_an_aten_call,
+    ],
+)
+def test_an_update_in_place_waits_for_the_readers_of_the_old_value(fn, device):
+    compiled = Compiled(fn, device)
+    ours, theirs = (on(device, [guarded(numbers(70, 70)), numbers(70, 70).flip(1)]) for _ in "ab")
+    torch.testing.assert_close((compiled(*ours), ours), (fn(*theirs), theirs), rtol=0, atol=0)
+    assert compiled.kernels
+    assert set(compiled.fallbacks) <= {"aten.mm.default"}

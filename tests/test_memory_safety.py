@@ -1,0 +1,55 @@
+"""No access leaves its tensor. Inputs touch a guard page here; the harness does so for outputs."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from guard_pages import guarded
+from harness import Compiled, check, numbers
+
+TARGETS = ["cpu", "cpu:isa=avx2", "emulator"]
+GRAPHS = {
+    "pointwise": lambda x: x.flip(1) + x,
+    "rows": lambda x: x - x.amax(1, keepdim=True),
+    "columns": lambda x: (x.sum(0), x.argmax(0)),
+    "both_ways": lambda x: (x - x.amax(1, keepdim=True)).sum(0),
+    "transposed": lambda x: x.t().contiguous(),
+    "scan": lambda x: x.cumsum(1),
+    "padded": lambda x: F.pad(x, (3, 5, 1, 2)).sum(1),
+    "joined": lambda x: torch.cat([x, x * 2], 1),
+    "gathered": lambda x: x.gather(1, x.argmin(1, keepdim=True)) * x,
+}
+
+
+@pytest.mark.parametrize("device", TARGETS)
+@pytest.mark.parametrize("name", GRAPHS)
+def test_ragged_edges_stay_inside(name, device):
+    compiled = Compiled(GRAPHS[name], device, dynamic=True)
+    # The first ends at its page and is aligned for wide accesses, though its rows are not.
+    for shape, at_end in [((4, 67), True), ((5, 67), False)]:
+        x = guarded(numbers(*shape), at_end=at_end)
+        check(GRAPHS[name], x, device=device, compiled=compiled)
+
+
+@pytest.mark.parametrize("index", [-8, 7, 1 << 40])
+def test_a_bad_index_raises_and_reads_nothing(index):
+    compiled, x = Compiled(lambda x, i: x[i] * 2), guarded(numbers(7, 1024))
+    with pytest.raises(IndexError):
+        compiled(x, torch.tensor([0, index]))
+    assert torch.equal(compiled(x, torch.tensor([-7, 6])), x[[0, 6]] * 2)
+
+
+def test_the_guard_page_faults():
+    script = (
+        "import ctypes, guard_pages; memory = guard_pages.guarded_bytes(5);"
+        "ctypes.string_at(memory.data_ptr(), 5); print('inside', flush=True);"
+        "ctypes.string_at(memory.data_ptr(), 6)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, check=False
+    )
+    assert (done.stdout, done.returncode) == (b"inside\n", -signal.SIGSEGV)
