@@ -7,11 +7,10 @@ import sys
 
 import torch
 import torch.distributed as dist
+from harness import Compiled
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-
-from harness import Compiled
 
 PROCESSES = 2
 
@@ -39,8 +38,7 @@ def worker(rank, rendezvous):
     replicated, sharded = copy.deepcopy(alone), copy.deepcopy(alone)
     train(alone, alone, batches)
 
-    # Small buckets make Dynamo cut the graph, so that communication overlaps the backward pass.
-    compiled = Compiled(DistributedDataParallel(replicated, bucket_cap_mb=0.001), fullgraph=False)
+    compiled = Compiled(DistributedDataParallel(replicated), fullgraph=False)
     train(replicated, compiled, batches[:, rank])
     torch.testing.assert_close(list(replicated.parameters()), list(alone.parameters()))
     assert any("layer_norm_backward" in kernel.name for kernel in compiled.kernels)

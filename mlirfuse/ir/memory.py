@@ -61,9 +61,9 @@ def masked_store(value: Value, pointer: Value, mask: Value) -> None:
     )
 
 
-def prefetch(pointer: Value) -> None:
-    """Ask for a line in the CPU's second-level cache. No address faults."""
-    settings = {"rw": 0, "hint": 2, "cache": 1}
+def prefetch(pointer: Value, level: int = 2) -> None:
+    """Ask for a line in that level of the CPU's caches. No address faults."""
+    settings = {"rw": 0, "hint": 4 - level, "cache": 1}
     attributes = {name: number_attribute(value, "i32") for name, value in settings.items()}
     ir.Operation.create("llvm.intr.prefetch", [], [pointer.raw], attributes)
 

@@ -11,6 +11,7 @@ from mlirfuse.schedule.plan import (
     power_of_two_above,
     power_of_two_below,
 )
+from mlirfuse.schedule.size_class import alignment
 from mlirfuse.targets import CpuTarget
 
 # Elements of a row that are swept with one set of accumulators, and the blocks of one level that
@@ -34,6 +35,8 @@ FEWEST_ROWS_PER_TOTAL = 32
 MOST_ROWS_PER_TOTAL = 256  # and of at most this many, for accuracy
 # Beyond this many ops, one vector's arithmetic already fills the pipelines.
 LONG_BODY = 48
+# Storing past the caches spares reading each line first: a fifth to a third of a norm's time.
+SMALLEST_STREAMED_RESULT = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ def choose(sizes: Sizes, target: CpuTarget) -> Choice:
         choice = _rows(sizes, vector, target)
     else:
         choice = _columns(sizes, vector, target)
-    plan = choice.plan
+    plan = replace(choice.plan, streaming=_should_stream(choice.plan, sizes, target))
     tiles, length = _row_tiles(plan, sizes), sizes.count(plan.swept)
     fits_cache = sizes.points // max(1, tiles) * sizes.bytes_read_per_point <= target.cache
     keeps_to_one_core = facts.scans or (facts.sweeps > 1 and fits_cache)
@@ -65,7 +68,20 @@ def choose(sizes: Sizes, target: CpuTarget) -> Choice:
         keep = Keep.NOWHERE
         plan = replace(plan, split=True, keep=keep, online=facts.online_sweeps < facts.sweeps)
         return Choice(plan, f"{choice.reason}; they are few, so threads share each")
-    return choice
+    return Choice(plan, choice.reason)
+
+
+def _should_stream(plan: Plan, sizes: Sizes, target: CpuTarget) -> bool:
+    """Whether the results are too large for their reader to find in cache, and lie in whole lines."""
+    stores, axis = (
+        [w for w in sizes.walks if w.facts.writes and w.is_full and not w.facts.conditional],
+        plan.vector_axis,
+    )
+    aligned = axis is not None and all(
+        alignment(w, axis, plan.vector) == plan.vector for w in stores
+    )
+    written = sum(map(sizes.traffic, stores))
+    return aligned and written >= max(SMALLEST_STREAMED_RESULT, 2 * target.cores * target.cache)
 
 
 def _may_split(sizes: Sizes) -> bool:
@@ -111,20 +127,28 @@ def _pointwise(sizes: Sizes, vector: int) -> Choice:
         depth = min(vector, power_of_two_below(sizes.extents[crossing]))
         rows = tuple(number for number in axes if number != crossing)
         plan = Plan(
-            rows, (crossing,), True, vector, depth, True, NARROWEST_COLUMN_TILE // 2 // vector
+            rows,
+            (crossing,),
+            True,
+            vector,
+            unroll=depth,
+            transposed=True,
+            slots=NARROWEST_COLUMN_TILE // 2 // vector,
         )
         return Choice(
             plan, "operands lie in opposite layouts, so tiles are transposed in registers"
         )
     unroll = min(2, _unroll(sizes, vector))
-    return Choice(Plan(axes[:-1], axes[-1:], False, vector, unroll), "pointwise along rows")
+    return Choice(Plan(axes[:-1], axes[-1:], vector=vector, unroll=unroll), "pointwise along rows")
 
 
 def _rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
     facts, length = sizes.facts, sizes.count(sizes.reduced)
     segments = sizes.count(sizes.reduced[:-1]) * ceil_div(sizes.extents[-1], SEGMENT)
     levels = max(2, _levels(segments))
-    plan = Plan(sizes.kept, sizes.reduced, False, vector, _unroll(sizes, vector), levels=levels)
+    plan = Plan(
+        sizes.kept, sizes.reduced, vector=vector, unroll=_unroll(sizes, vector), levels=levels
+    )
     if facts.online_sweeps < facts.sweeps and length * sizes.bytes_read_per_point > target.cache:
         unroll = ROWS_AT_ONCE if sizes.extents[-1] >= 4 * ROWS_AT_ONCE * vector else plan.unroll
         return Choice(replace(plan, online=True, unroll=unroll), "rows overflow the cache")
@@ -144,7 +168,13 @@ def _columns(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
     most = ROWS_AT_ONCE if facts.ops <= LONG_BODY else ROWS_AT_ONCE // 2
     depth = min(most, vector, power_of_two_below(sizes.extents[-1]))
     plan = Plan(
-        sizes.kept, sizes.reduced, True, vector, depth, sizes.rows_are_contiguous, width // vector
+        sizes.kept,
+        sizes.reduced,
+        True,
+        vector,
+        unroll=depth,
+        transposed=sizes.rows_are_contiguous,
+        slots=width // vector,
     )
     plan = replace(plan, online=online, levels=_levels(ceil_div(length, depth * BLOCKS_PER_LEVEL)))
     return Choice(plan, f"vectors lie across the rows, in tiles of {width}")

@@ -70,8 +70,8 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
         yield f"{target.arch_name} has no clusters"
     if plan.cluster > 1 and (plan.split or facts.scans or not facts.reductions):
         yield "a cluster is for reductions that are not split into parts, and not for scans"
-    if plan.keep is Keep.CACHE or plan.levels > 1:
-        yield "compute_at(cache) and levels are for the CPU"
+    if plan.keep is Keep.CACHE or plan.levels > 1 or plan.streaming:
+        yield "compute_at(cache), levels and streaming stores are for the CPU"
     if plan.transposed and (sizes.reduced or sizes.extents[plan.swept[-1]] % plan.unroll):
         yield "a transposed tile is for pointwise kernels, and its depth must divide the swept axis"
     if plan.split and facts.scans and plan.keep is not Keep.REGISTERS:

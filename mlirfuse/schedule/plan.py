@@ -27,6 +27,7 @@ class Plan:
     swept: tuple[int, ...] = ()
     across: bool = False
     vector: int = 1
+    streaming: bool = False  # CPU: whole vectors are stored past the caches
     unroll: int = 1
     transposed: bool = False  # a tile's vectors are neighbours, so loads can run the other way
     slots: int = 1  # rows (or vectors of rows) that a block or a CPU thread takes at once

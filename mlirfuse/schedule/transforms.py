@@ -40,11 +40,14 @@ def merge(plan: Plan, rows: int) -> Plan:
     return replace(plan, rows=axes[:rows], swept=axes[rows:])
 
 
-def vectorize(plan: Plan, loop: str, lanes: int) -> Plan:
-    """Take `lanes` neighbours of the loop `rows` or `swept` at once."""
+def vectorize(plan: Plan, loop: str, lanes: int, stores: str = "cached") -> Plan:
+    """Take `lanes` neighbours of the loop `rows` or `swept` at once. CPU stores can be `streaming`."""
+    if stores not in ("cached", "streaming"):
+        raise OptionError(f"stores are 'cached' or 'streaming', not '{stores}'")
     if loop not in ("rows", "swept"):
         raise OptionError(f"the loops are 'rows' and 'swept', not '{loop}'")
-    return replace(plan, across=loop == "rows", vector=_number("a vector", lanes, LARGEST_VECTOR))
+    lanes = _number("a vector", lanes, LARGEST_VECTOR)
+    return replace(plan, across=loop == "rows", vector=lanes, streaming=stores == "streaming")
 
 
 def unroll(plan: Plan, times: int, layout: str = "spread") -> Plan:
@@ -123,7 +126,12 @@ def format_plan(plan: Plan) -> str:
         step("reorder", *plan.rows, *plan.swept),
         f"merge(rows={len(plan.rows)})",
         step("split", rows=plan.slots),
-        step("vectorize", "rows" if plan.across else "swept", plan.vector),
+        step(
+            "vectorize",
+            "rows" if plan.across else "swept",
+            plan.vector,
+            "streaming" * plan.streaming,
+        ),
         step("unroll", plan.unroll, "transposed" * plan.transposed),
         step("bind", lanes=plan.lanes, cluster=plan.cluster, blocks=plan.blocks),
         step("rfactor", "parts" * plan.split, "online" * plan.online, levels=plan.levels),

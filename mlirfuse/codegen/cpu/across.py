@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from torch_mlir import ir
 
 from mlirfuse.codegen.cpu.evaluator import CpuEvaluator
+from mlirfuse.codegen.cpu.prefetch import prefetch_next_lines
 from mlirfuse.codegen.cpu.segments import Segments, share
 from mlirfuse.codegen.cpu.walker import Totals, Walker, Work
 from mlirfuse.codegen.folding import Accumulators, get, put
@@ -124,7 +125,9 @@ class AcrossRows(Walker):
         self, tile: Tile, sweep: Sweep, row: Value, totals: Totals, carries: list[Totals]
     ) -> None:
         evaluator, folds = self.evaluator, totals.accumulators
-        evaluator.load_transposed(tile, in_order(sweep.roots, tile.scope))
+        nodes = in_order(sweep.roots, tile.scope)
+        prefetch_next_lines(evaluator, tile, nodes)
+        evaluator.load_transposed(tile, nodes)
         for carry in carries:
             scan, state = carry.accumulators, carry.read(row, self.lanes)
             for point in tile.points:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from mlirfuse.codegen.cpu.evaluator import CpuEvaluator
-from mlirfuse.codegen.cpu.prefetch import Prefetcher
+from mlirfuse.codegen.cpu.prefetch import RowPrefetcher
 from mlirfuse.codegen.cpu.segments import Segments, share, unflattened
 from mlirfuse.codegen.cpu.walker import Totals, Walker, Work
 from mlirfuse.codegen.folding import Accumulators, State, get, put
@@ -141,7 +141,7 @@ class _SweepBody:
         self.evaluator, self.plan = walker.evaluator, walker.plan
         self.step = self.plan.unroll * self.plan.vector
         self.segments = Segments(self.evaluator, self.plan.swept, SEGMENT // self.step * self.step)
-        self.prefetcher = Prefetcher(self.evaluator, sweep, work.tile)
+        self.prefetcher = RowPrefetcher(self.evaluator, sweep, work.tile)
 
     def _joined(self, state: State, later: State) -> State:
         count = len(self.totals.dtypes)

@@ -44,10 +44,13 @@ def emit_cpu_kernel(
         )
         evaluator = CpuEvaluator(kernel, variant, arguments, target, module, worker.status)
         walker = AcrossRows(evaluator) if variant.plan.across else AlongRows(evaluator)
+        footprint = Footprint()
         if variant.plan.split:
-            return _SplitRows(worker, walker).emit()
-        _whole_rows(worker, walker)
-        return Footprint()
+            footprint = _SplitRows(worker, walker).emit()
+        else:
+            _whole_rows(worker, walker)
+        evaluator.finish_stores()
+        return footprint
 
 
 @contextmanager

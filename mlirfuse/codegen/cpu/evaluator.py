@@ -7,12 +7,16 @@ from mlirfuse.codegen.evaluator import Arguments, Evaluator
 from mlirfuse.codegen.points import Point, both
 from mlirfuse.codegen.scalars import stored_type
 from mlirfuse.codegen.vectors import iota
+from mlirfuse.dtypes import size_of
+from mlirfuse.ir.control import when
 from mlirfuse.ir.kernel import Kernel
 from mlirfuse.ir.memory import load, masked_load, masked_store, store
 from mlirfuse.ir.nodes import Load, Store
-from mlirfuse.ir.values import Value, constant
+from mlirfuse.ir.values import Value, build, constant, number_attribute
 from mlirfuse.schedule.choices import Variant
 from mlirfuse.targets import CpuTarget
+
+_SEQUENTIALLY_CONSISTENT = 7  # of LLVM's atomic orderings
 
 
 class CpuEvaluator(Evaluator):
@@ -43,11 +47,29 @@ class CpuEvaluator(Evaluator):
     def store_vector(
         self, point: Point, node: Store, offset: Value, value: Value, guard: Value | None
     ) -> None:
-        mask = both(point.mask, guard)
-        if mask is None:
-            store(value, self.address(node, offset))
+        mask, address = both(point.mask, guard), self.address(node, offset)
+        if mask is not None:
+            masked_store(value, address, mask)
+        elif self.streams(node):
+            width = value.lanes * size_of(value.dtype)
+            aligned = (build("llvm.ptrtoint", "i64", 1, [address]) & (width - 1)).eq(0)
+            with when(aligned):
+                store(value, address, width, "nontemporal")
+            with when(~aligned):  # volatile, or LLVM merges the two and drops the hint
+                store(value, address, 0, "volatile_")
         else:
-            masked_store(value, self.address(node, offset), mask)
+            store(value, address)
+
+    def streams(self, node: Store) -> bool:
+        """Whether the store goes past the caches. What was just read is in them anyway."""
+        is_full = len(self.kernel.axes_of[node]) == len(self.kernel.axes)
+        return self.plan.streaming and is_full and node.buffer not in self.kernel.overwritten
+
+    def finish_stores(self) -> None:
+        """Streaming stores are not ordered with the others, so the caller might not see them."""
+        if self.plan.streaming:
+            ordering = number_attribute(_SEQUENTIALLY_CONSISTENT, "i64")
+            ir.Operation.create("llvm.fence", attributes={"ordering": ordering})
 
     def report_bad_index(self) -> None:
         store(constant(1, "i64"), self.status)

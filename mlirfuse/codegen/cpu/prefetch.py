@@ -1,52 +1,90 @@
-"""Keeps memory busy while a sweep only computes on what is already in cache."""
+"""Keeps memory busy: a core's own prefetchers stop at each page, and idle while it computes.
 
-from torch_mlir import ir
+A prefetch never faults, so nothing here tests a bound.
+"""
+
+from collections.abc import Container
 
 from mlirfuse.codegen.cpu.evaluator import CpuEvaluator
 from mlirfuse.codegen.cpu.segments import unflattened
 from mlirfuse.codegen.points import Point, Tile
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.kernel import Sweep
-from mlirfuse.ir.nodes import Access, Load, Partial, Store
-from mlirfuse.ir.values import Value, number_attribute
+from mlirfuse.ir.memory import advance, prefetch
+from mlirfuse.ir.nodes import Access, Node, Partial, Store
+from mlirfuse.ir.values import Value, select
+from mlirfuse.schedule.plan import ceil_div
+from mlirfuse.sizes import product
 
 CACHE_LINE = 64
-_SECOND_LEVEL = 2  # LLVM's locality hint
+# Memory's latency times one core's bandwidth, with room to spare.
+BYTES_AHEAD = 2048
+# The row in hand and the next one take at most this share of the core's cache each.
+ROW_SHARE_OF_CACHE = 4
 
 
-class Prefetcher:
-    """In a row's second sweep: fetches the next row's inputs, and this row's outputs."""
+def _streams(evaluator: CpuEvaluator) -> list[Access]:
+    """The accesses that touch new memory at every point, in order."""
+    kernel, axis = evaluator.kernel, evaluator.plan.vector_axis
+    plain = (n for n in kernel.accesses if isinstance(n, Access) and not isinstance(n, Partial))
+    return [
+        node
+        for node in plain
+        if axis is not None and set(kernel.axes) <= node.offset.atoms
+        and node.offset.stride(kernel.axes[axis]) == 1 and (not evaluator.streams(node) if isinstance(node, Store) else not node.operands)
+    ]  # fmt: skip
+
+
+def _address(evaluator: CpuEvaluator, node: Access, indices: dict[int, Value]) -> Value:
+    return evaluator.address(node, evaluator.position(node.offset, Point(indices)))
+
+
+class RowPrefetcher:
+    """Each sweep of a short row fetches its share of the next row. Long rows just look ahead."""
 
     def __init__(self, evaluator: CpuEvaluator, sweep: Sweep, row: Value) -> None:
         kernel, plan = evaluator.kernel, evaluator.plan
-        self.evaluator = evaluator
-        self.loads: list[Access] = []
-        self.stores: list[Access] = []
-        if plan.split or plan.online or not plan.rows or sweep not in kernel.sweeps[1:2]:
-            return
-        inner = kernel.axes[plan.swept[-1]]
-        streams = [
-            node
-            for node in kernel.accesses
-            if isinstance(node, Access) and not isinstance(node, Partial)
-            and set(kernel.axes) <= node.offset.atoms and node.offset.stride(inner) == 1
-        ]  # fmt: skip
-        self.loads = [node for node in streams if isinstance(node, Load) and not node.operands]
-        later = [store for after in kernel.sweeps[2:] for store in after.stores]
-        self.stores = [node for node in streams if isinstance(node, Store) and node in later]
-        # A prefetch never faults, so the row after the last needs no test.
-        self.next_row = unflattened(evaluator, row + 1, plan.rows)
+        self.evaluator, self.streams = evaluator, _streams(evaluator)
+        self.used = (
+            set(kernel.computed_in(sweep))
+            if sweep in kernel.sweeps
+            else set(kernel.nodes) - set(kernel.stores)
+        )
+        self.by_rows = len(kernel.sweeps) > 1 and bool(plan.rows) and not plan.split
+        if self.by_rows:
+            self.number, self.next_row = (
+                kernel.sweeps.index(sweep),
+                unflattened(evaluator, row + 1, plan.rows),
+            )
+            length = evaluator.size(product(atom.bound for atom in kernel.reduced))
+            row_bytes = length * sum(size_of(node.dtype) for node in self.streams)
+            self.is_short = row_bytes <= evaluator.target.cache // ROW_SHARE_OF_CACHE
 
     def run(self, tile: Tile) -> None:
-        for node in (*self.loads, *self.stores):
-            per_line = max(1, CACHE_LINE // (size_of(node.dtype) * tile.points[0].lanes))
-            for point in tile.points[::per_line]:
-                place = Point(point.indices | (self.next_row if node in self.loads else {}))
-                address = self.evaluator.address(node, self.evaluator.position(node.offset, place))
-                prefetch(address)
+        evaluator, first = self.evaluator, tile.points[0]
+        for node in self.streams:
+            lines = ceil_div(len(tile.points) * first.lanes * size_of(node.dtype), CACHE_LINE)
+            ahead = advance(_address(evaluator, node, first.indices), BYTES_AHEAD, "i8")
+            if not self.by_rows:
+                for line in range(lines if node in self.used else 0):
+                    prefetch(advance(ahead, line * CACHE_LINE, "i8"), level=1)
+                continue
+            sweeps, axis = len(evaluator.kernel.sweeps), evaluator.plan.swept[-1]
+            extent = evaluator.size(evaluator.kernel.axes[axis].bound)
+            place = (
+                first.indices
+                | self.next_row
+                | {axis: (extent * self.number + first.indices[axis]) // sweeps}
+            )
+            start = select(self.is_short, _address(evaluator, node, place), ahead)
+            for line in range(ceil_div(lines, sweeps)):
+                prefetch(advance(start, line * CACHE_LINE, "i8"))
 
 
-def prefetch(address: Value) -> None:
-    settings = {"rw": 0, "hint": _SECOND_LEVEL, "cache": 1}
-    attributes = {name: number_attribute(value, "i32") for name, value in settings.items()}
-    ir.Operation.create("llvm.intr.prefetch", [], [address.raw], attributes)
+def prefetch_next_lines(evaluator: CpuEvaluator, tile: Tile, used: Container[Node]) -> None:
+    """For vectors across rows: the same columns of the lines that come after the tile's."""
+    axis = evaluator.plan.swept[-1]
+    for node in _streams(evaluator):
+        for point in tile.points if node in used else ():
+            later = point.indices | {axis: point.indices[axis] + len(tile.points)}
+            prefetch(_address(evaluator, node, later), level=1)
