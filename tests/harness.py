@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 import types
+from pathlib import Path
 
 import torch
 from emulator import EmulatedKernel
@@ -45,8 +46,7 @@ def assemble(ptx, arch):
     if not shutil.which("ptxas"):
         return None
     with tempfile.TemporaryDirectory() as folder:
-        with open(f"{folder}/kernel.ptx", "wb") as file:
-            file.write(ptx)
+        Path(folder, "kernel.ptx").write_bytes(ptx)
         command = ["ptxas", f"-arch={arch}", "-v", "kernel.ptx", "-o", "kernel.cubin"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
@@ -209,7 +209,7 @@ def strides_that_matter(tensor):
 
 
 def assert_as_accurate(got, eager, exact):
-    """The contract: against float64, at most twice eager's error, or a few ulp of the largest value."""
+    """Against float64, at most twice eager's error, or a few ulp of the largest value."""
     assert (got.dtype, got.shape) == (eager.dtype, eager.shape)
     assert not got.numel() or strides_that_matter(got) == strides_that_matter(eager)
     if not got.is_floating_point():
@@ -227,7 +227,7 @@ def assert_as_accurate(got, eager, exact):
 
 
 def check(fn, *arguments, device="cpu", kernels=None, left_to_aten=(), compiled=None, **options):
-    """Compare with eager and float64, and see that our kernels did the work. Gives the `Compiled`."""
+    """Compare with eager and float64, and see that our kernels ran. Gives the `Compiled`."""
     compiled = compiled or Compiled(fn, device, **options)
     arguments = on(device, arguments)
     results = [

@@ -61,7 +61,11 @@ def doubled(x):
 
 
 GPU_PLANS = {
-    "pointwise": (doubled, [3002], f"{LINE} vectorize(swept, 4) unroll(2) bind(lanes=64) rfactor(parts) {REGISTERS}"),
+    "pointwise": (
+        doubled,
+        [3002],
+        f"{LINE} vectorize(swept, 4) unroll(2) bind(lanes=64) rfactor(parts) {REGISTERS}",
+    ),
     "lane": (centred, [70, 4], f"{ALONG} split(rows=32) {REGISTERS}"),
     "sub_warp": (centred, [37, 24], f"{ALONG} split(rows=16) unroll(2) bind(lanes=4) {REGISTERS}"),
     "odd_width": (centred, [9, 197], f"{ALONG} split(rows=2) unroll(2) bind(lanes=32) {REGISTERS}"),
@@ -69,20 +73,49 @@ GPU_PLANS = {
     "registers": (centred, [3, 1000], f"{ALONG} unroll(2) bind(lanes=128) {REGISTERS}"),
     "shared": (centred, [3, 3000], f"{ALONG} unroll(2) bind(lanes=128) {SHARED}"),
     "shared_odd": (centred, [3, 3001], f"{ALONG} unroll(2) bind(lanes=128) {SHARED}"),
-    "cluster_registers": (centred, [3, 1900], f"{ALONG} unroll(2) bind(lanes=64, cluster=4) {REGISTERS}"),
+    "cluster_registers": (
+        centred,
+        [3, 1900],
+        f"{ALONG} unroll(2) bind(lanes=64, cluster=4) {REGISTERS}",
+    ),
     "cluster_shared": (centred, [3, 3001], f"{ALONG} bind(lanes=64, cluster=2) {SHARED}"),
     "grid_waiting": (centred, [3, 5000], f"{ALONG} bind(lanes=64) rfactor(parts)"),
     "grid_shared": (centred, [3, 5000], f"{ALONG} bind(lanes=64) rfactor(parts) {SHARED}"),
     "last_block": (summed, [3, 5003], f"{ALONG} bind(lanes=64) rfactor(parts)"),
     "scan_by_tiles": (scanned, [3, 1501], f"{ALONG} unroll(2) bind(lanes=64)"),
     "look_back": (scanned, [2, 9001], f"{ALONG} bind(lanes=32) rfactor(parts) {REGISTERS}"),
-    "look_back_columns": (scanned_columns, [301, 20], f"{ACROSS} split(rows=8) unroll(2) bind(lanes=8) rfactor(parts) {REGISTERS}"),
-    "columns_registers": (centred_columns, [30, 44], f"{ACROSS} split(rows=8) unroll(4) bind(lanes=8) {REGISTERS}"),
-    "columns_last_block": (summed_columns, [501, 44], f"{ACROSS} split(rows=8) unroll(2) bind(lanes=8) rfactor(parts)"),
-    "columns_waiting": (centred_columns, [501, 44], f"{ACROSS} split(rows=8) unroll(2) bind(lanes=8) rfactor(parts)"),
-    "interleaved": (centred_channels, [5, 3, 49], f"{INTERLEAVED} vectorize(swept, 4) bind(lanes=64)"),
-    "transposed": (plus_transpose, [36, 44], f"reorder(1, 0) merge(rows=1) vectorize(rows, 4) split(rows=8) unroll(4, transposed) bind(lanes=8) rfactor(parts) {REGISTERS}"),
-}  # fmt: skip
+    "look_back_columns": (
+        scanned_columns,
+        [301, 20],
+        f"{ACROSS} split(rows=8) unroll(2) bind(lanes=8) rfactor(parts) {REGISTERS}",
+    ),
+    "columns_registers": (
+        centred_columns,
+        [30, 44],
+        f"{ACROSS} split(rows=8) unroll(4) bind(lanes=8) {REGISTERS}",
+    ),
+    "columns_last_block": (
+        summed_columns,
+        [501, 44],
+        f"{ACROSS} split(rows=8) unroll(2) bind(lanes=8) rfactor(parts)",
+    ),
+    "columns_waiting": (
+        centred_columns,
+        [501, 44],
+        f"{ACROSS} split(rows=8) unroll(2) bind(lanes=8) rfactor(parts)",
+    ),
+    "interleaved": (
+        centred_channels,
+        [5, 3, 49],
+        f"{INTERLEAVED} vectorize(swept, 4) bind(lanes=64)",
+    ),
+    "transposed": (
+        plus_transpose,
+        [36, 44],
+        f"reorder(1, 0) merge(rows=1) vectorize(rows, 4) split(rows=8) "
+        f"unroll(4, transposed) bind(lanes=8) rfactor(parts) {REGISTERS}",
+    ),
+}
 TOTALS = {
     "registers": f"{ALONG} split(rows=4) unroll(3) bind(lanes=32) {REGISTERS}",
     "cluster": f"{ALONG} unroll(2) bind(lanes=32, cluster=2) {REGISTERS}",

@@ -13,7 +13,7 @@ LARGEST_VALUE = 1 << 22  # whole numbers add exactly in float32 until four times
 MOST_ELEMENTS = 1 << 19
 
 
-class Unfit(Exception):
+class Unfit(Exception):  # noqa: N818 - an answer, not an error
     """Eager refuses the line, or its result depends too much on rounding to be checked."""
 
 

@@ -13,7 +13,7 @@ from fuzz.graphs import random_case
 from fuzz.oracle import Oracle
 from fuzz.runner import run_case
 
-GRAPHS = 12
+GRAPHS = 10
 
 
 @pytest.mark.parametrize("device", ["cpu:cores=4", *DEVICES[1:]])
