@@ -76,7 +76,7 @@ def test_shifts_by_any_distance(device, dtype):
 
 @pytest.mark.parametrize("fn", [lambda a, b: a // b, lambda a, b: a % b, lambda a, b: a.fmod(0)])
 def test_integer_division_by_zero_raises_on_the_cpu(device, fn):
-    if device == "cuda":
+    if device != "cpu":
         pytest.skip("eager's result is unspecified on a GPU")
     compiled = check_exactly(
         fn, torch.arange(5), torch.arange(5), device=device, raises=RuntimeError
