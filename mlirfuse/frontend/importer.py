@@ -111,7 +111,7 @@ class _Importer:
             for node in self.region.outputs
         ]
         for node in self.region.updates:
-            position = number_attribute(self.region.inputs.index(node.args[0]), "i64")  # type: ignore[arg-type]
+            position = number_attribute(self.region.inputs.index(node.args[0]), "i64")
             results.append((self.values[node].tensor.raw, {DESTINATION: position}))
         return results
 
@@ -140,7 +140,7 @@ class _Importer:
 
     def _operator(self, node: fx.Node) -> Any:
         if node.target is operator.getitem:
-            return self.values[node.args[0]][node.args[1]]  # type: ignore[index]
+            return self.values[node.args[0]][node.args[1]]
         rule = rule_for(node.target)
         assert rule is not None and isinstance(node.target, torch._ops.OpOverload)
 

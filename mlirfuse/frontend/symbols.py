@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -13,7 +13,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from mlirfuse.ir.affine import Symbol
 from mlirfuse.sizes import Expr, expr, product, symbol
 
-Size = int | torch.SymInt
+Size: TypeAlias = int | torch.SymInt
 
 
 def sympy_of(size: Any) -> sympy.Expr:
