@@ -176,7 +176,7 @@ class Partitioner:
                 yield user
 
     def _by_device(self, wanted: list[fx.Node]) -> list[set[fx.Node]]:
-        """Scalars on the CPU feed kernels on the GPU, so they come first, and their updates last."""
+        """Scalars on the CPU feed kernels on the GPU, so they come first and their updates last."""
         shared = {
             _device(node)
             for node in filter(is_update, wanted)
