@@ -15,6 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 PROCESSES = 2
 
 
+class Model(torch.nn.Sequential):
+    def forward(self, x):  # Dynamo doesn't start tracing in torch's own code
+        return super().forward(x)
+
+
 def train(model, run, batches):
     optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
     for batch in batches:
@@ -34,7 +39,7 @@ def worker(rank, rendezvous):
         torch.nn.GELU(),
         torch.nn.Linear(32, 8),
     ]
-    alone, batches = torch.nn.Sequential(*layers), torch.randn(2, PROCESSES, 6, 16)
+    alone, batches = Model(*layers), torch.randn(2, PROCESSES, 6, 16)
     replicated, sharded = copy.deepcopy(alone), copy.deepcopy(alone)
     train(alone, alone, batches)
 
