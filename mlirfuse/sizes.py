@@ -118,9 +118,9 @@ class Expr:
 
     def _quotient(self, divisor: Expr) -> Expr:
         for monomial, factor in self.terms:
-            if factor == 1 and len(self.terms) == len(monomial) == 1:
-                if monomial[0].kind is Kind.QUOTIENT:
-                    return monomial[0].dividend // (monomial[0].bound * divisor)
+            is_atom = factor == 1 and len(self.terms) == len(monomial) == 1
+            if is_atom and monomial[0].kind is Kind.QUOTIENT:
+                return monomial[0].dividend // (monomial[0].bound * divisor)
             # (step * high + low) // (step * n) is high // n, if low stays below step.
             step = Expr({tuple(a for a in monomial if a.kind is Kind.SYMBOL): abs(factor)})
             steps = divisor.divided_exactly(step)
@@ -178,7 +178,7 @@ class Expr:
         def replaced(atom: Atom) -> Expr:
             if atom.kind is Kind.QUOTIENT and atom not in values:
                 return atom.dividend.substitute(values) // atom.bound.substitute(values)
-            return values[atom] if atom in values else atom.expr
+            return values.get(atom, atom.expr)
 
         return total(product(map(replaced, monomial)) * factor for monomial, factor in self.terms)
 

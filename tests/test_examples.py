@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from harness import Compiled
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

@@ -6,9 +6,8 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
-
 from harness import DEVICES, Compiled, check, check_backward, on
+from torch.utils.checkpoint import checkpoint
 
 every_device = pytest.mark.parametrize("device", DEVICES)
 SEED = "aten.randint.default"

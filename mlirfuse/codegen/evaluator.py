@@ -287,7 +287,7 @@ class Evaluator(ABC):
         return from_lanes([self._load_one(node, offsets[i], c) for i, c in enumerate(conditions)])
 
     def load_transposed(self, tile: Tile, nodes: Iterable[Node]) -> None:
-        """Load what runs along the tile, rather than along its vectors, and turn it in registers."""
+        """Load what runs along the tile, not along its vectors, and turn it in registers."""
         first, depth = tile.points[0], len(tile.points)
         if not self.plan.transposed or first.mask is not None or first.axis is None or depth == 1:
             return

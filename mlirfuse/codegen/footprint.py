@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Footprint:
-    """Per part of a tile of rows. Counters are 32 bits, and are zero before and after a launch."""
+    """Workspace for each part of a tile of rows, and 32-bit counters for each such tile.
+
+    Counters are zero before and after a launch.
+    """
 
     workspace_bytes: int = 0
     counters: int = 0

@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from mlirfuse.frontend.decompositions import decompositions
 from mlirfuse.frontend.graph import BoxedCall, compile_graph
 from mlirfuse.frontend.hints import hinted_symbols
+from mlirfuse.frontend.libraries import cancel_transposes
 from mlirfuse.frontend.session import Session
 from mlirfuse.options import Options
 
@@ -24,6 +25,12 @@ def backend(
 ) -> Callable[..., Any]:
     """What `backend="mlirfuse"` finds through the package's entry point."""
     return compile_captured(module, example_inputs, Session(Options.of(mode, options)))
+
+
+def _partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
+    """Into the forward and the backward graph."""
+    cancel_transposes(joint.graph)
+    return min_cut_rematerialization_partition(joint, *arguments, **keywords)
 
 
 def compile_captured(
@@ -51,7 +58,7 @@ def compile_captured(
         bw_compiler=functools.partial(compiler, "backward"),
         inference_compiler=functools.partial(compiler, "inference"),
         decompositions=decompositions(eager_random=session.options.eager_random),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_partition,
         keep_inference_input_mutations=True,
     )
     compiled: Callable[..., Any] = compile_with_autograd(module, example_inputs)

@@ -15,6 +15,8 @@ from torch._prims_common import is_contiguous_or_false
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from mlirfuse.frontend.layouts import with_eager_layouts
+from mlirfuse.frontend.libraries import library_decompositions
+from mlirfuse.frontend.pooling import pooling_decompositions
 from mlirfuse.frontend.random import random_decompositions
 
 aten = torch.ops.aten
@@ -106,9 +108,7 @@ def _as_strided(
 ) -> Any:
     """Some of torch's decompositions spell a reshape this way, which would cut a region."""
     dense = [math.prod(size[dim + 1 :]) for dim in range(len(size))]
-    same = [
-        *(a == b for a, b in zip(stride, dense, strict=True)),
-    ]
+    same = [a == b for a, b in zip(stride, dense, strict=True)]
     reshapes = storage_offset is None and all(map(statically_known_true, same))
     reshapes = reshapes and guard_or_false(math.prod(size) == x.numel())
     return x.view(size) if reshapes and is_contiguous_or_false(x) else NotImplemented
@@ -142,5 +142,5 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
     }
     spacings = (op for op in table if op.overloadpacket in (aten.linspace, aten.logspace))
     table |= {op: _of_floats_only(table[op]) for op in spacings}
-    table |= with_eager_layouts(table)
+    table |= with_eager_layouts(table) | pooling_decompositions() | library_decompositions()
     return table if eager_random else table | random_decompositions()

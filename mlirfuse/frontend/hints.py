@@ -18,7 +18,8 @@ def check_names(hints: Hints, arguments: Collection[str]) -> None:
     for name in hints:
         if name not in arguments:
             raise OptionError(
-                f"the hint for '{name}' names no argument: there are {', '.join(arguments) or 'none'}"
+                f"the hint for '{name}' names no argument: "
+                f"there are {', '.join(arguments) or 'none'}"
             )
 
 
@@ -46,7 +47,8 @@ def hinted_symbols(
         for axis, size in hints.get(source.local_name, {}).items():
             if not -value.dim() <= axis < value.dim():
                 raise OptionError(
-                    f"the hint for '{source.local_name}' names axis {axis}, but it has {value.dim()} dimensions"
+                    f"the hint for '{source.local_name}' names axis {axis}, "
+                    f"but it has {value.dim()} dimensions"
                 )
             extent = value.shape[axis]
             if isinstance(extent, torch.SymInt) and extent.node.expr.is_Symbol:

@@ -225,7 +225,7 @@ class Partitioner:
         return members
 
     def _pull_forward(self, members: set[fx.Node], roots: set[fx.Node], now: int) -> None:
-        """Take in later anchors that read the region's data, and need no ATen call still to come."""
+        """Take in later anchors that read the region's data and wait for no ATen call."""
         sources = {
             source
             for node in members
@@ -253,13 +253,14 @@ class Partitioner:
         self, sources: Iterable[fx.Node], members: set[fx.Node]
     ) -> set[fx.Node]:
         """Sharing a small operand, such as a mask or a table, saves nothing."""
-        return {
-            user
-            for source in sources
-            for user in source.users
-            if user in self.waits_for and user not in members and _device(user) == _device(source)
-            and (_elements(user) <= _elements(source) or (source in members and self.waits_for[source] >= 0) or source in self.folds)
-        }  # fmt: skip
+
+        def is_worth_it(source: fx.Node, user: fx.Node) -> bool:
+            if user not in self.waits_for or user in members or _device(user) != _device(source):
+                return False
+            is_fresh = source in members and self.waits_for[source] >= 0
+            return is_fresh or source in self.folds or _elements(user) <= _elements(source)
+
+        return {user for source in sources for user in source.users if is_worth_it(source, user)}
 
     def _can_run(self, added: set[fx.Node], members: set[fx.Node]) -> bool:
         for node in added:
@@ -267,7 +268,7 @@ class Partitioner:
             if any(self.base_of(source) not in self.ready for source in foreign):
                 return False
             if is_update(node):
-                readers = self._readers(node.args[0])  # type: ignore[arg-type]
+                readers = self._readers(node.args[0])
                 if any(reader not in members and reader not in self.done for reader in readers):
                     return False
         return True

@@ -170,7 +170,10 @@ class RegionCompiler:
             record.refusals += program.refusals
             record.stages.append(Stage("host", compiled.source, "py"))
         hints = [symbols.hint(size) for size in sizes]
-        if None not in hints and not self.session.user_hints.keys().isdisjoint(sizes):
+        is_asked_for = not self.session.user_hints.keys().isdisjoint(sizes)
+        if None not in hints and (
+            is_asked_for or (device.loads_in_background and not options.autotune)
+        ):
             compiled.prepare([hint or 0 for hint in hints])
         run = compiled.run
         if options.check:

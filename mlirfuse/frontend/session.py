@@ -14,7 +14,7 @@ from mlirfuse.runtime.device import Device
 
 @dataclass(frozen=True)
 class Session:
-    """`new_record` takes a graph's kind, such as "forward", and gives where to note what was done."""
+    """`new_record` takes a graph's kind, such as "forward", and gives a place for notes on it."""
 
     options: Options
     device_for: Callable[[torch.device], Device] = lambda place: devices.device_for(place)

@@ -91,3 +91,15 @@ def repeat_while(body: Callable[[], Value]) -> None:
         ir.Operation.create("scf.condition", [], [body().raw])
     with ir.InsertionPoint(op.regions[1].blocks.append()):
         _yield()
+
+
+def retried(attempt: Callable[[], tuple[Value, Value]], dtype: str, lanes: int = 1) -> Value:
+    """Like `repeat_while`, for an attempt that also gives a value. Gives the last one."""
+    kind = mlir_type(dtype, lanes)
+    op = ir.Operation.create("scf.while", [kind], [], regions=2)
+    with ir.InsertionPoint(op.regions[0].blocks.append()):
+        again, value = attempt()
+        ir.Operation.create("scf.condition", [], [again.raw, value.raw])
+    with ir.InsertionPoint(op.regions[1].blocks.append(kind)):
+        _yield()
+    return value.like(op.result)

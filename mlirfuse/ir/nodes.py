@@ -51,7 +51,7 @@ class Node:
     dtype: str
     operands: tuple[Node, ...]
 
-    def key(self) -> Hashable:
+    def key(self) -> tuple[object, ...]:
         return (type(self), *vars(self).values())
 
     @property
@@ -66,7 +66,7 @@ class Node:
 class Constant(Node):
     value: float
 
-    def key(self) -> Hashable:
+    def key(self) -> tuple[object, ...]:
         return self.dtype, repr(self.value)  # tells the zeros apart, and finds NaN
 
 

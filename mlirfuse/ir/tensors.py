@@ -142,7 +142,7 @@ class TensorBuilder:
         attributes: dict[str, ir.Attribute],
         buffer: ir.Value | None = None,
     ) -> ir.Operation:
-        """A fuse op with a combiner. It writes to `buffer`, or else gives tensors like its inputs."""
+        """A fuse op with a combiner. It writes to `buffer`, or gives tensors like its inputs."""
         raws = [tensor.raw for tensor in inputs]
         types = [] if buffer else [raw.type for raw in raws]
         attributes = attributes | {"identity": identity_attribute(combiner)}

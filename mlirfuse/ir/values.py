@@ -34,7 +34,7 @@ def number_attribute(number: float, dtype: str) -> ir.Attribute:
 
 
 class Value:
-    """An SSA value. Integers are signed, and Python numbers and scalars widen to fit the other side."""
+    """An SSA value. Integers are signed. Python numbers and scalars widen to fit the other side."""
 
     __slots__ = ("dtype", "lanes", "raw")
 

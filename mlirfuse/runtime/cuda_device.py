@@ -4,6 +4,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,9 +14,12 @@ from mlirfuse.errors import CompileError
 from mlirfuse.runtime.binaries import Binary
 from mlirfuse.runtime.device import Launch, saturates_e4m3
 from mlirfuse.runtime.gpu_device import GpuDevice, GpuLaunch
+from mlirfuse.schedule.choices import Variant
 from mlirfuse.targets import OLDEST_GPU, GpuTarget
 
 _FEWEST_COUNTERS = 1 << 14
+# The driver takes about as long to compile PTX as we take to write it, and needs no GIL.
+_LOADING_THREADS = 4
 _HOST_LEAD_CYCLES = 1_000_000  # the device idles this long, so that a timing leaves the host out
 
 
@@ -63,6 +67,8 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 class CudaDevice(GpuDevice):
+    loads_in_background = True
+
     def __init__(self, index: int) -> None:
         driver, properties = _driver(), torch.cuda.get_device_properties(index)
         arch = 10 * properties.major + properties.minor
@@ -85,7 +91,8 @@ class CudaDevice(GpuDevice):
             properties.L2_cache_size,
             properties.shared_memory_per_block_optin,
         )
-        self._functions: dict[Binary, Any] = {}
+        self._functions: dict[Binary, Future[Any]] = {}
+        self._loader = ThreadPoolExecutor(_LOADING_THREADS, "mlirfuse-load")
         self._counters: dict[int, torch.Tensor] = {}
 
     @property
@@ -100,19 +107,28 @@ class CudaDevice(GpuDevice):
             else None
         )
 
-    def _function(self, binary: Binary) -> Any:
+    def binary(self, name: str, source: str, variant: Variant) -> Binary:
+        binary = super().binary(name, source, variant)
         if binary not in self._functions:
-            driver = _driver()
-            _checked(driver.cuCtxPushCurrent(self._context))
-            try:
-                module = _checked(driver.cuModuleLoadData(binary.code + b"\0"))
-                function = _checked(driver.cuModuleGetFunction(module, binary.name.encode()))
-                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                _checked(driver.cuFuncSetAttribute(function, limit, self._most_shared))
-            finally:
-                driver.cuCtxPopCurrent()
-            self._functions[binary] = function
-        return self._functions[binary]
+            self._functions[binary] = self._loader.submit(self._load, binary)
+        return binary
+
+    def _load(self, binary: Binary) -> Any:
+        driver = _driver()
+        _checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            module = _checked(driver.cuModuleLoadData(binary.code + b"\0"))
+            function = _checked(driver.cuModuleGetFunction(module, binary.name.encode()))
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(function, limit, self._most_shared))
+        finally:
+            driver.cuCtxPopCurrent()
+        return function
+
+    def _function(self, binary: Binary) -> Any:
+        loading = self._functions[binary]
+        # A load can fail for want of memory, which may be free by now.
+        return self._load(binary) if loading.exception() else loading.result()
 
     def _zeroed_counters(self, stream: int, count: int) -> torch.Tensor:
         """Kernels leave their counters at zero, so those of one stream can share them."""
@@ -127,6 +143,11 @@ class CudaDevice(GpuDevice):
             )
             self._counters[stream] = counters
         return counters
+
+    def _clear(self, address: int, size: int, stream: int) -> None:
+        driver = _driver()
+        _checked(driver.cuCtxSetCurrent(self._context))
+        _checked(driver.cuMemsetD32Async(address, 0, size // 4, stream))
 
     def forget_counters(self) -> None:
         """Free those of the current stream. The next launch that needs them makes new ones."""
@@ -170,10 +191,12 @@ class CudaDevice(GpuDevice):
 
         def run(*arguments: float) -> None:
             stream, scratch = current_stream(index), (0, 0)
-            if launch.counters:
+            if launch.workspace_bytes:
                 workspace = allocate((launch.workspace_bytes,), (1,), torch.uint8)
                 counters = self._zeroed_counters(stream, launch.counters)
                 scratch = workspace.data_ptr(), counters.data_ptr()
+                if launch.clears_workspace:
+                    self._clear(scratch[0], launch.workspace_bytes, stream)
             with lock:
                 pack(slots, offset, *arguments, *scratch)
                 config.stream = stream

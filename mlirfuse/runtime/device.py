@@ -31,6 +31,7 @@ class Device(ABC):
     target: Target
     needs_alignment = False  # whether variants differ in the alignment of their buffers
     runs_kernels = True
+    loads_in_background = False  # so that asking for a binary early saves time
 
     def binary(self, name: str, source: str, variant: Variant) -> Binary:
         return cached_binary(name, source, variant, self.target)

@@ -4,6 +4,7 @@ import struct
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 
@@ -27,6 +28,7 @@ class GpuLaunch:
     cluster: int
     cooperative: bool
     workspace_bytes: int
+    clears_workspace: bool
     counters: int
     slots: bytes
     changing: struct.Struct  # the scalars, the buffers, the workspace and the counters
@@ -60,7 +62,8 @@ class GpuDevice(Device):
             cluster=plan.cluster,
             cooperative=waits_for_grid(plan, facts) and grid.parts > 1,
             workspace_bytes=binary.footprint.workspace_bytes * grid.row_tiles * grid.parts,
-            counters=binary.footprint.counters * grid.row_tiles * grid.parts,
+            clears_workspace=plan.split and bool(facts.scans),
+            counters=binary.footprint.counters * grid.row_tiles,
             slots=before + bytes(changing.size) + after,
             changing=changing,
             offset=len(before),
@@ -81,7 +84,10 @@ class AbsentGpu(GpuDevice):
         return torch._C._dynamo.guards._empty_strided_cpu
 
     def launcher_for(self, binary: Binary, launch: GpuLaunch) -> Launch:
-        return lambda *_: self.time(list)
+        return lambda *_: self._refuse()
 
     def time(self, run: Callable[[], object]) -> float:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
         raise CompileError(f"there is no {self.target.arch_name} device to run on")

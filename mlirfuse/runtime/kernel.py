@@ -81,11 +81,14 @@ class FusedKernel:
             )
         return filled
 
-    def launcher(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> Launch:
+    def binary(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> Binary:
         if variant not in self.variants:
             with compiling(self.name):
                 self.variants[variant] = self._compile(variant, sizes, symbols)
-        return self.launcher_of(self.variants[variant], variant, sizes, symbols)
+        return self.variants[variant]
+
+    def launcher(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> Launch:
+        return self.launcher_of(self.binary(variant, sizes, symbols), variant, sizes, symbols)
 
     def launcher_of(
         self, binary: Binary, variant: Variant, sizes: Sizes, symbols: Sequence[int]

@@ -14,6 +14,8 @@ from mlirfuse.runtime.autotune import tuned
 from mlirfuse.runtime.device import Device, Launch
 from mlirfuse.runtime.host_code import host_source
 from mlirfuse.runtime.kernel import FusedKernel
+from mlirfuse.schedule.choices import Variant
+from mlirfuse.schedule.facts import Sizes
 from mlirfuse.sizes import Expr
 from mlirfuse.targets import CpuTarget
 
@@ -22,6 +24,7 @@ MOST_SHAPES = 4096
 _UNTYPED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Outputs = tuple[torch.Tensor, ...]
+Chosen = tuple[FusedKernel, Variant, Sizes, list[int]]  # with the values of the kernel's symbols
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,8 @@ class CompiledRegion:
     def prepare(self, sizes: Sequence[int]) -> None:
         """Compile for hinted sizes ahead of time. They are only a guess, and may be impossible."""
         with contextlib.suppress(Exception):
-            self._bound(tuple(sizes))
+            for kernel, variant, at, symbols in self._chosen(tuple(sizes))[1]:
+                kernel.binary(variant, at, symbols)
 
     def bind(self, key: tuple[int, ...]) -> tuple[object, ...]:
         """`key` is the sizes, and if any tensor is misaligned, a flag for each."""
@@ -116,13 +120,18 @@ class CompiledRegion:
                 self._bindings[key] = bound if self.device.runs_kernels else ()
             return self._bindings[key]
 
-    def _bound(self, key: tuple[int, ...]) -> tuple[object, ...]:
+    def _chosen(self, key: tuple[int, ...]) -> tuple[list[int], list[Chosen]]:
+        """All symbols, and the variant for each call."""
         count, tensors = self.signature.size_count, sorted(self.signature.strides)
         symbols = list(self.signature.symbols(*key[:count]))
         symbols += [1] * (self.program.symbol_count - len(symbols))
         misaligned = {number for number, flag in zip(tensors, key[count:], strict=False) if flag}
         calls = [step for step in self.program.steps if isinstance(step, Call)]
-        launches = iter([self._launch(call, symbols, misaligned) for call in calls])
+        return symbols, [self._choose(call, symbols, misaligned) for call in calls]
+
+    def _bound(self, key: tuple[int, ...]) -> tuple[object, ...]:
+        (symbols, chosen), tensors = self._chosen(key), sorted(self.signature.strides)
+        launches = (kernel.launcher(variant, sizes, own) for kernel, variant, sizes, own in chosen)
         bound: list[object] = [_evaluated(self.signature.strides[n], symbols) for n in tensors]
         for step in self.program.steps:
             if isinstance(step, Allocation):
@@ -131,7 +140,7 @@ class CompiledRegion:
                 bound.append(next(launches))
         return tuple(bound)
 
-    def _launch(self, call: Call, symbols: list[int], misaligned: set[int]) -> Launch:
+    def _choose(self, call: Call, symbols: list[int], misaligned: set[int]) -> Chosen:
         """Also sets the symbols that the kernel's plan decides."""
         kernel, own = self.kernels[call.kernel], [symbols[number] for number in call.symbols]
         buffers = call.values[len(kernel.scalars) :]
@@ -143,7 +152,7 @@ class CompiledRegion:
         own = kernel.with_parts(variant, sizes, own)
         for number, value in zip(call.symbols, own, strict=True):
             symbols[number] = value
-        return kernel.launcher(variant, sizes, own)
+        return kernel, variant, sizes, own
 
     def _restrided(self, *arguments: Any) -> Outputs:
         """An ATen operator may give other strides than its meta function promised."""

@@ -72,7 +72,7 @@ def choose(sizes: Sizes, target: CpuTarget) -> Choice:
 
 
 def _should_stream(plan: Plan, sizes: Sizes, target: CpuTarget) -> bool:
-    """Whether the results are too large for their reader to find in cache, and lie in whole lines."""
+    """Whether the results are too large to stay in cache, and lie in whole lines."""
     stores, axis = (
         [w for w in sizes.walks if w.facts.writes and w.is_full and not w.facts.conditional],
         plan.vector_axis,

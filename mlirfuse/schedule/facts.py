@@ -75,7 +75,7 @@ def _magnitude(value: Expr, symbols: Sequence[int]) -> int:
 
 @dataclass(frozen=True)
 class Walk:
-    """An access at particular sizes: `start`, a stride for each axis, and any multiple of `jump`."""
+    """An access at particular sizes: `start`, each axis's stride, and any multiple of `jump`."""
 
     facts: AccessFacts
     strides: tuple[int | None, ...]  # None where the step varies

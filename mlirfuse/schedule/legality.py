@@ -63,7 +63,7 @@ def _on_cpu(plan: Plan, sizes: Sizes) -> Iterator[str]:
 def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
     facts = sizes.facts
     if not WARP <= plan.threads <= MOST_THREADS:
-        yield f"a block of {plan.threads} threads: lanes times rows must be {WARP} to {MOST_THREADS}"
+        yield f"a block of {plan.threads} threads: lanes × rows must be {WARP} to {MOST_THREADS}"
     if plan.threads * plan.blocks > target.threads:
         yield f"{plan.blocks} blocks of {plan.threads} threads do not fit a multiprocessor"
     if plan.cluster > target.largest_cluster:

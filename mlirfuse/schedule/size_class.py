@@ -37,7 +37,7 @@ class SizeClass:
 
 
 def alignment(walk: Walk, axis: int, vector: int, anchor: Walk | None = None) -> int:
-    """Of vectors along `axis` that start at multiples of `vector`, counted in `anchor`'s addresses."""
+    """Of vectors along `axis` that start at multiples of `vector` in `anchor`'s addresses."""
     if walk.strides[axis] != 1 or not walk.base_aligned:
         return 1
     own = [walk.start, *(stride or 0 for stride in walk.strides)]

@@ -41,7 +41,7 @@ def merge(plan: Plan, rows: int) -> Plan:
 
 
 def vectorize(plan: Plan, loop: str, lanes: int, stores: str = "cached") -> Plan:
-    """Take `lanes` neighbours of the loop `rows` or `swept` at once. CPU stores can be `streaming`."""
+    """Take `lanes` neighbours of the loop `rows` or `swept`. CPU stores can be `streaming`."""
     if stores not in ("cached", "streaming"):
         raise OptionError(f"stores are 'cached' or 'streaming', not '{stores}'")
     if loop not in ("rows", "swept"):
@@ -75,7 +75,7 @@ def bind(plan: Plan, lanes: int = 1, cluster: int = 1, blocks: int = 1) -> Plan:
 
 
 def rfactor(plan: Plan, *ways: str, levels: int = 1) -> Plan:
-    """Reduce in pieces: in `parts` across the machine, `online` tile by tile, in nested `levels`."""
+    """Reduce in `parts` across the machine, `online` tile by tile, or in nested `levels`."""
     for way in ways:
         if way not in ("parts", "online"):
             raise OptionError(f"the ways are 'parts' and 'online', not '{way}'")
@@ -84,7 +84,7 @@ def rfactor(plan: Plan, *ways: str, levels: int = 1) -> Plan:
 
 
 def compute_at(plan: Plan, place: str) -> Plan:
-    """Keep a row between sweeps in `registers`, `shared` memory or `cache`, or leave it in `memory`."""
+    """Between sweeps, a row waits in `registers`, `shared` memory, `cache` or `memory`."""
     places = [keep.value for keep in Keep]
     if place not in places:
         raise OptionError(f"the places are {', '.join(places)}, not '{place}'")

@@ -13,7 +13,7 @@ from mlirfuse.codegen.points import Point, Tile
 from mlirfuse.ir.control import loop, when
 from mlirfuse.ir.kernel import Sweep
 from mlirfuse.ir.memory import advance, stack_array
-from mlirfuse.ir.nodes import Fold, Node, in_order
+from mlirfuse.ir.nodes import Node, in_order
 from mlirfuse.ir.values import Value, smaller
 from mlirfuse.schedule.cpu import BLOCKS_PER_LEVEL
 
@@ -52,7 +52,7 @@ class AcrossRows(Walker):
         sweep: Sweep,
         known: Sequence[Totals],
         out: Totals,
-        carried: Mapping[Fold, Totals],
+        carried: Mapping[Node, Totals],
     ) -> None:
         indices, _, start, stop = self.tiles.locate(work.tile)
         scope, evaluator, lanes = Point(indices), self.evaluator, self.lanes
@@ -73,7 +73,7 @@ class AcrossRows(Walker):
         carries = [
             carried[s.folds[0]] if carried else self._cleared(self._totals(s), stop - start)
             for s in scans
-        ]  # type: ignore[index]
+        ]
         segments = Segments(evaluator, self.plan.swept, BLOCKS_PER_LEVEL * self.plan.unroll)
 
         def lines(outer: Point, first: Value, count: int, totals: Totals) -> None:

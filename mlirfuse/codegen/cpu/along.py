@@ -12,7 +12,7 @@ from mlirfuse.dtypes import is_narrow_float
 from mlirfuse.ir.control import fold_loop, loop
 from mlirfuse.ir.kernel import Sweep
 from mlirfuse.ir.memory import advance, masked_load, masked_store, stack_array
-from mlirfuse.ir.nodes import Fold, Node, Partial, in_order
+from mlirfuse.ir.nodes import Node, Partial, in_order
 from mlirfuse.ir.values import Value, smaller
 from mlirfuse.schedule.cpu import BLOCKS_PER_LEVEL, LONGEST_CACHED_ROW, SEGMENT
 from mlirfuse.schedule.plan import Keep
@@ -46,7 +46,7 @@ class AlongRows(Walker):
         sweep: Sweep,
         known: Sequence[Totals],
         out: Totals,
-        carried: Mapping[Fold, Totals],
+        carried: Mapping[Node, Totals],
     ) -> None:
         row, scans = self._row(work, known), self.scans_in(sweep, known)
         needed = in_order(sweep.roots, {*row.values, *self._in_cache})
@@ -60,7 +60,7 @@ class AlongRows(Walker):
         carries = [
             value.splat(self.plan.vector)
             for scan in scans
-            for value in (carried[scan.folds[0]].read() if carried else scan.identity())  # type: ignore[index]
+            for value in (carried[scan.folds[0]].read() if carried else scan.identity())
         ]
         start, stop = share(body.segments.count, work.part, work.parts)
         state = body.fold_segments(start, stop, max(2, self.plan.levels), carries)

@@ -21,7 +21,7 @@ from mlirfuse.dtypes import size_of
 from mlirfuse.ir.control import fold_loop, loop
 from mlirfuse.ir.kernel import Kernel, Sweep
 from mlirfuse.ir.memory import advance
-from mlirfuse.ir.nodes import Fold
+from mlirfuse.ir.nodes import Fold, Node
 from mlirfuse.ir.values import Operand, Value
 from mlirfuse.schedule.choices import Variant
 from mlirfuse.targets import CpuTarget
@@ -131,7 +131,7 @@ class _SplitRows:
             tile = number % self.tiles if across else number // self.parts
             part = number // self.tiles if across else number % self.parts
             earlier = [stored(tile, 0) for stored in known]
-            carries = {scan: stored(tile, part) for scan, stored in carried.items()}
+            carries: dict[Node, Totals] = {s: stored(tile, part) for s, stored in carried.items()}
             self.walker.sweep(
                 Work(tile, tile, part, self.parts), sweep, earlier, out(tile, part), carries
             )

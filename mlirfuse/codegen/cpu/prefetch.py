@@ -27,12 +27,15 @@ def _streams(evaluator: CpuEvaluator) -> list[Access]:
     """The accesses that touch new memory at every point, in order."""
     kernel, axis = evaluator.kernel, evaluator.plan.vector_axis
     plain = (n for n in kernel.accesses if isinstance(n, Access) and not isinstance(n, Partial))
+    if axis is None:
+        return []
+    full = (node for node in plain if set(kernel.axes) <= node.offset.atoms)
+    in_order = (node for node in full if node.offset.stride(kernel.axes[axis]) == 1)
     return [
         node
-        for node in plain
-        if axis is not None and set(kernel.axes) <= node.offset.atoms
-        and node.offset.stride(kernel.axes[axis]) == 1 and (not evaluator.streams(node) if isinstance(node, Store) else not node.operands)
-    ]  # fmt: skip
+        for node in in_order
+        if not (evaluator.streams(node) if isinstance(node, Store) else node.operands)
+    ]
 
 
 def _address(evaluator: CpuEvaluator, node: Access, indices: dict[int, Value]) -> Value:

@@ -9,7 +9,7 @@ from mlirfuse.codegen.folding import Accumulators, State, get, put
 from mlirfuse.codegen.points import Point
 from mlirfuse.ir.kernel import Sweep
 from mlirfuse.ir.memory import advance, stack_array
-from mlirfuse.ir.nodes import Fold, in_order
+from mlirfuse.ir.nodes import Node, in_order
 from mlirfuse.ir.values import Operand, Value
 
 
@@ -69,7 +69,7 @@ class Walker(ABC):
         sweep: Sweep,
         known: Sequence[Totals],
         out: Totals,
-        carried: Mapping[Fold, Totals],
+        carried: Mapping[Node, Totals],
     ) -> None:
         """Fold into `out` and write the sweep's stores. Scans start from `carried`, if given."""
 

@@ -17,6 +17,7 @@ from mlirfuse.codegen.gpu import hardware
 from mlirfuse.codegen.gpu.evaluator import GpuEvaluator
 from mlirfuse.codegen.gpu.exchange import Cluster, Parts
 from mlirfuse.codegen.gpu.layout import Layout, divided
+from mlirfuse.codegen.gpu.look_back import look_back
 from mlirfuse.codegen.gpu.math import GpuMath
 from mlirfuse.codegen.gpu.stash import Stash
 from mlirfuse.codegen.gpu.teams import Block, Team
@@ -119,10 +120,8 @@ class _Emitter:
         else:
             self._rows(self.group)
         self.totals.write(self.block, self.part)
-        if self.cluster is not None:
+        if self.cluster is not None and self.loops_over_rows:
             self.cluster.leave()
-        if self.plan.split and self.kernel.scans:
-            self.parts.clear_flags(self.plan.threads)
         return self.parts.footprint
 
     def _streams(self, nodes: list[Node]) -> list[Load]:
@@ -148,8 +147,7 @@ class _Emitter:
             if self.loops_over_rows:
                 self._prefetch(smaller(row_tile + self.groups, self.layout.row_tiles - 1))
         elif self.stash.loads:
-            self._over_tiles(row, [], lambda tile, turn, _: self.stash.fill(tile, turn) or [])  # type: ignore[func-returns-value]
-            hardware.wait_for_copies()
+            self._fill_stash(row)
         with ExitStack() as only_last_block:
             is_owner = self.part.eq(0) if self.plan.split or self.cluster else None
             for number, sweep in enumerate(self.kernel.sweeps):
@@ -161,6 +159,14 @@ class _Emitter:
                     )
                     is_owner = is_owner if self.waits_for_grid or self.cluster else None
             self._finish(row, is_owner)
+
+    def _fill_stash(self, row: Point) -> None:
+        def fill(tile: Tile, turn: Value, state: State) -> State:
+            self.stash.fill(tile, turn)
+            return state
+
+        self._over_tiles(row, [], fill)
+        hardware.wait_for_copies()
 
     def _prefetch(self, row_tile: Value) -> None:
         """A block that keeps totals is too large for others to hide its wait for the next row."""
@@ -254,15 +260,18 @@ class _Emitter:
             )
             running.append(list(itertools.accumulate(lanes, scan.combine)))
         shares = self.block.scan(self.team, scan, [own[-1] for own in running])
+        # Starts within the tile come first, so that fewer values wait for the carry.
+        starts, total = [shares[0][0]], shares[0][1]
+        for before, own_total in shares[1:]:
+            starts.append(scan.combine(total, before))
+            total = scan.combine(total, own_total)
         if self.plan.split:
-            total = scan.tree([total for _, total in shares])
-            carry = self.parts.look_back(self.team, row_tile.to("i32"), scan, total)
-        for point, own, (before, total) in zip(tile.points, running, shares, strict=True):
-            start = scan.combine(carry, before)
+            carry = look_back(self.parts, self.team, row_tile.to("i32"), scan, total)
+        for point, own, in_tile in zip(tile.points, running, starts, strict=True):
+            start = scan.combine(carry, in_tile)
             values = zip(*(scan.combine(start, state) for state in own), strict=True)
             scan.bind(point, [from_lanes(lanes) for lanes in values])
-            carry = scan.combine(carry, total)
-        return carry
+        return scan.combine(carry, total)
 
     def _combine(
         self, folds: Accumulators, state: State, row_tile: Value, only_last_block: ExitStack
@@ -271,13 +280,16 @@ class _Emitter:
         by_column = 1 < state[0].lanes <= team.size
         if by_column:
             team, state = self.block.to_columns(team, folds, state)
-        state = self.block.reduce(team, folds, state)
+        state = self.block.reduce(team, folds, state, for_all=not by_column or bool(self.cluster))
         if self.cluster is not None:
-            state = self.cluster.reduce(team, folds, state)
+            last = [sweep.folds for sweep in self.kernel.sweeps if sweep.folds][-1]
+            is_last = folds.folds == last and not self.loops_over_rows
+            state = self.cluster.reduce(team, folds, state, is_last=is_last)
         if self.plan.split:
-            arrays, is_last = self.parts.publish(team, row_tile, state, wait=self.waits_for_grid)
-            only_last_block.enter_context(when(is_last))
+            arrays, came_last = self.parts.publish(team, row_tile, state, wait=self.waits_for_grid)
+            only_last_block.enter_context(when(came_last))
             state = self.parts.gather(arrays, team, row_tile, folds)
+            state = self.block.reduce(team, folds, state, for_all=not by_column)
         return self.block.to_vectors(team, self.team, state) if by_column else state
 
     def _finish(self, row: Point, is_owner: Value | None) -> None:

@@ -44,7 +44,7 @@ class GpuEvaluator(Evaluator):
         return self._packed(node, offset, lanes).bitcast(stored_type(node.dtype))
 
     def lies_in_buffer(self, node: Load, offset: Value, lanes: int) -> Value:
-        """A vector at the edge of a row may take its neighbours along, if it stays in the buffer."""
+        """A vector at a row's edge may take its neighbours along, if it stays in the buffer."""
         return (offset >= 0) & (offset + lanes <= self.size(node.buffer.size))
 
     def load_vector(self, point: Point, node: Load, offset: Value, guard: Value | None) -> Value:

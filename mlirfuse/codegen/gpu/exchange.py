@@ -4,6 +4,7 @@ Parts are always folded in the order of their numbers, so results do not depend 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from mlirfuse.codegen.folding import Accumulators, State
 from mlirfuse.codegen.footprint import Footprint
@@ -12,23 +13,25 @@ from mlirfuse.codegen.gpu.teams import Arrays, Block, Team, butterfly
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.control import branch, fold_loop, loop, repeat_while, when
 from mlirfuse.ir.memory import advance, store
-from mlirfuse.ir.values import Operand, Value, constant, select, smaller
+from mlirfuse.ir.values import Operand, Value, constant, smaller
+from mlirfuse.schedule.plan import ceil_div
 
 # Loads from L2 that a thread has in flight while it folds the parts.
 PARTS_AT_ONCE = 4
 
 
 class Cluster:
-    """Outside `reduce`, the cluster's barrier has always been arrived at and not yet waited for.
+    """Before each exchange, the cluster's barrier has been arrived at and not yet waited for.
 
     So a block only writes to a peer that has started, and has read the last exchange.
     """
 
     def __init__(self, size: int, rank: Value) -> None:
         self.size, self.rank = size, rank
-        hardware.cluster_arrive()
+        hardware.cluster_arrive(publishes=False)
 
-    def reduce(self, team: Team, folds: Accumulators, state: State) -> State:
+    def reduce(self, team: Team, folds: Accumulators, state: State, *, is_last: bool) -> State:
+        """After the last exchange no peer touches this block's memory, so it may exit at will."""
         arrays = Arrays.at(hardware.shared_memory(), state, self.size * team.count)[0]
         hardware.cluster_wait()
         with loop(team.member, self.size, team.size, "i32") as peer:
@@ -41,15 +44,17 @@ class Cluster:
         width = min(self.size, team.in_warp)
         ranks = (team.member % width + first for first in range(0, self.size, width))
         state = folds.tree([arrays.read(rank * team.count + team.number) for rank in ranks])
-        hardware.cluster_arrive()
+        if not is_last:
+            hardware.cluster_arrive()
         return butterfly(folds, state, team.stride, width)
 
     def leave(self) -> None:
+        """For a block that could not tell which exchange was its last."""
         hardware.cluster_wait()
 
 
 class Parts:
-    """The parts of all rows, with a slot in the workspace and counters for each."""
+    """The parts of all rows, with a slot in the workspace for each, and counters for each row."""
 
     def __init__(
         self,
@@ -64,23 +69,19 @@ class Parts:
         self.row_tiles, self.parts, self.part = row_tiles.to("i32"), parts, part
         self.footprint = Footprint()
 
-    def _reserve(self, team: Team, state: State) -> tuple[Arrays, Value]:
-        """Arrays and counters that nothing else uses, with room for every part."""
-        slots, used, starts = self.row_tiles * self.parts, self.footprint.workspace_bytes, []
-        for value in state:
-            starts.append(advance(self.workspace, slots.to("i64") * used, "i8"))
-            used += -(-team.count * value.lanes * size_of(value.dtype) // 16) * 16
-        counters = advance(self.counters, slots * self.footprint.counters, "i32")
-        self.footprint = Footprint(used, self.footprint.counters + 1)
-        return Arrays(starts, [value.dtype for value in state], state[0].lanes), counters
+    def reserve(self, size: int) -> Value:
+        """Workspace that nothing else uses, with `size` bytes for every part."""
+        used = self.footprint.workspace_bytes
+        self.footprint = replace(self.footprint, workspace_bytes=used + ceil_div(size, 16) * 16)
+        return advance(self.workspace, (self.row_tiles * self.parts).to("i64") * used, "i8")
 
-    def _entry(self, team: Team, row_tile: Value, part: Operand) -> Value:
+    def entry(self, team: Team, row_tile: Value, part: Operand) -> Value:
         return (row_tile * self.parts + part) * team.count + team.number
 
-    def _write(self, arrays: Arrays, team: Team, row_tile: Value, state: State) -> None:
-        with when(team.member.eq(0)):
-            arrays.write(self._entry(team, row_tile, self.part), state)
-        hardware.barrier()  # so that thread 0's release covers the whole block's writes
+    def _counter(self, row_tile: Value) -> Value:
+        used = self.footprint.counters
+        self.footprint = replace(self.footprint, counters=used + 1)
+        return advance(self.counters, self.row_tiles * used + row_tile, "i32")
 
     def _read(self, arrays: Arrays, entry: Value) -> State:
         def read(address: Value, dtype: str, alignment: int) -> Value:
@@ -95,9 +96,12 @@ class Parts:
         self, team: Team, row_tile: Value, state: State, *, wait: bool
     ) -> tuple[Arrays, Value | None]:
         """Either wait for the row's other parts, or say whether this one was the last."""
-        arrays, counters = self._reserve(team, state)
-        self._write(arrays, team, row_tile, state)
-        counter = advance(counters, row_tile, "i32")
+        starts = [self.reserve(team.count * v.lanes * size_of(v.dtype)) for v in state]
+        arrays = Arrays(starts, [value.dtype for value in state], state[0].lanes)
+        with when(team.member.eq(0)):
+            arrays.write(self.entry(team, row_tile, self.part), state)
+        hardware.barrier()  # so that thread 0's release covers the whole block's writes
+        counter = self._counter(row_tile)
 
         def arrive() -> list[Value]:
             ticket = hardware.atomic_add(counter, 1)
@@ -114,10 +118,12 @@ class Parts:
         return arrays, None if wait else self.block.broadcast(last)
 
     def gather(self, arrays: Arrays, team: Team, row_tile: Value, folds: Accumulators) -> State:
+        """Each member's share of the row's parts."""
+
         def step(first: Value, state: State) -> State:
             parts = [first + number * team.size for number in range(PARTS_AT_ONCE)]
             loaded = [
-                self._read(arrays, self._entry(team, row_tile, smaller(p, self.parts - 1)))
+                self._read(arrays, self.entry(team, row_tile, smaller(p, self.parts - 1)))
                 for p in parts
             ]
             states = [
@@ -126,56 +132,7 @@ class Parts:
             return folds.combine(state, folds.tree(states))
 
         identity = folds.identity(arrays.lanes)
-        state = fold_loop(team.member, self.parts, PARTS_AT_ONCE * team.size, identity, step, "i32")
-        return self.block.reduce(team, folds, state)
-
-    def look_back(self, team: Team, row_tile: Value, folds: Accumulators, total: State) -> State:
-        """What the row's earlier parts add up to, for a scan in one pass.
-
-        Parts form groups as large as the team. Each publishes its own total, but a group's last
-        publishes the running one. Blocks start in order, so those waited for are under way.
-        """
-        arrays, flags = self._reserve(team, total)
-        place = self.part % team.size
-        is_last = place.eq(team.size - 1)
-
-        def publish(state: State) -> None:
-            self._write(arrays, team, row_tile, state)
-            with when(self.block.thread.eq(0)):
-                hardware.store_release(
-                    constant(1, "i32"), advance(flags, row_tile * self.parts + self.part, "i32")
-                )
-
-        with when(~is_last):
-            publish(total)
-        source = self.part - place + select(team.member < place, team.member, -1)
-
-        def fetch() -> State:
-            flag = advance(flags, row_tile * self.parts + source, "i32")
-            _spin_until(lambda: hardware.load_acquire(flag).ne(0))
-            return self._read(arrays, self._entry(team, row_tile, source))
-
-        state = branch(
-            (team.member <= place) & (source >= 0), fetch, lambda: folds.identity(arrays.lanes)
-        )
-        before = self.block.reduce(team, folds, state)
-        with when(is_last):
-            publish(folds.combine(before, total))
-        return before
-
-    def clear_flags(self, threads: int) -> None:
-        """The last block to end lowers all flags of `look_back`, for the next launch."""
-        count = self.row_tiles * self.parts * self.footprint.counters
-        self.footprint = Footprint(self.footprint.workspace_bytes, self.footprint.counters + 1)
-        ended = advance(self.counters, count, "i32")
-        (ticket,) = branch(
-            self.block.thread.eq(0),
-            lambda: [hardware.atomic_add(ended, 1)],
-            lambda: [constant(0, "i32")],
-        )
-        is_last = self.block.broadcast(ticket).eq(hardware.grid_size() - 1)
-        with when(is_last), loop(self.block.thread, count + 1, threads, "i32") as flag:
-            store(constant(0, "i32"), advance(self.counters, flag, "i32"))
+        return fold_loop(team.member, self.parts, PARTS_AT_ONCE * team.size, identity, step, "i32")
 
 
 def _spin_until(condition: Callable[[], Value]) -> None:

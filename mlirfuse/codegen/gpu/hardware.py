@@ -103,13 +103,13 @@ def shuffle_from(value: Value, lane: Value) -> Value:
 def _shuffle(kind: str, value: Value, source: Operand, limit: int) -> Value:
     members, lane, bound = (as_value(operand, "i32") for operand in (_WHOLE_WARP, source, limit))
     intrinsic = f"llvm.nvvm.shfl.sync.{kind}.i32"
-    return _by_words(value, lambda word: _call(intrinsic, "i32", [members, word, lane, bound]))
+    return by_words(value, lambda word: _call(intrinsic, "i32", [members, word, lane, bound]))
 
 
-def _by_words(value: Value, move: Callable[[Value], Value]) -> Value:
+def by_words(value: Value, move: Callable[[Value], Value]) -> Value:
     """Pass `value` through `move`, 32 bits at a time. Narrow lanes share a word."""
     if value.dtype == "i1":
-        return _by_words(value.to("i8"), move).to("i1")
+        return by_words(value.to("i8"), move).to("i1")
     if BITS[value.dtype] * value.lanes % 32 == 0:
         return _each_lane(value.bitcast("i32"), move).bitcast(value.dtype)
     bits = value.bitcast(f"i{BITS[value.dtype]}")
@@ -137,9 +137,9 @@ def shared_memory() -> Value:
     return build("llvm.mlir.addressof", "ptr<3>", 1, [], global_name=name)
 
 
-def cluster_arrive() -> None:
-    """Publish this thread's writes to the cluster. Each arrival needs one `cluster_wait`."""
-    ir.Operation.create("nvvm.cluster.arrive")
+def cluster_arrive(*, publishes: bool = True) -> None:
+    """Each arrival needs one `cluster_wait`. Publishing this thread's writes costs a fence."""
+    ir.Operation.create("nvvm.cluster.arrive" if publishes else "nvvm.cluster.arrive.relaxed")
 
 
 def cluster_wait() -> None:

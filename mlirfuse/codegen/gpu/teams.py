@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mlirfuse.codegen.folding import Accumulators, State, get, put
 from mlirfuse.codegen.gpu import hardware
 from mlirfuse.dtypes import size_of
-from mlirfuse.ir.control import when
+from mlirfuse.ir.control import branch, when
 from mlirfuse.ir.memory import advance
 from mlirfuse.ir.values import Operand, Value, select
 from mlirfuse.schedule.gpu_grid import Scratch
@@ -100,8 +100,10 @@ class Block:
         )
         return Arrays.at(reused, state, entries)[0]
 
-    def reduce(self, team: Team, folds: Accumulators, state: State) -> State:
-        """Every member gets the same bits, since the combiners are commutative."""
+    def reduce(
+        self, team: Team, folds: Accumulators, state: State, *, for_all: bool = True
+    ) -> State:
+        """Members get the same bits, as combiners commute. Without `for_all`, only the first."""
         state = butterfly(folds, state, team.stride, team.in_warp)
         if team.warps == 1:
             return state
@@ -109,10 +111,16 @@ class Block:
         with when(place.eq(0)):
             arrays.write(team.member // team.in_warp * team.count + team.number, state)
         hardware.barrier()
-        width = min(team.warps, team.in_warp)
-        warps = (place % width + first for first in range(0, team.warps, width))
-        state = folds.tree([arrays.read(warp * team.count + team.number) for warp in warps])
-        return butterfly(folds, state, team.stride, width)
+
+        def of_warps() -> State:
+            width = min(team.warps, team.in_warp)
+            warps = (place % width + first for first in range(0, team.warps, width))
+            own = folds.tree([arrays.read(warp * team.count + team.number) for warp in warps])
+            return butterfly(folds, own, team.stride, width)
+
+        return (
+            of_warps() if for_all else branch(team.member < team.in_warp, of_warps, lambda: state)
+        )
 
     def to_columns(self, team: Team, folds: Accumulators, state: State) -> tuple[Team, State]:
         """Trade each thread's vector of rows for one row, so that what follows has scalars."""
@@ -127,7 +135,7 @@ class Block:
         return scalars, folds.tree([arrays.with_lanes(1).read(entry) for entry in entries])
 
     def to_vectors(self, scalars: Team, team: Team, state: State) -> State:
-        """Undo `to_columns` for a state that all members share."""
+        """Undo `to_columns`, with the state of each team's first member."""
         arrays = self.arrays(state, scalars.count)
         with when(scalars.member.eq(0)):
             arrays.write(scalars.number, state)

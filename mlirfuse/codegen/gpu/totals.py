@@ -63,12 +63,14 @@ class RowTotals:
             self.values[partial] = [folds.combine([total], term)[0] for total, term in pairs]
             return
         for point, term in zip(tile.points, terms, strict=True):
-            (before,) = branch(
-                is_first_row,
-                lambda: folds.identity(point.lanes),
-                lambda: [self._read(partial, point)],
-            )  # noqa: B023
-            self.evaluator.store(point, partial, folds.combine([before], term)[0], [self.group])
+            self._add_in_memory(partial, point, term, is_first_row)
+
+    def _add_in_memory(self, partial: Partial, point: Point, term: State, is_first: Value) -> None:
+        folds = self._folds(partial)
+        before = branch(
+            is_first, lambda: folds.identity(point.lanes), lambda: [self._read(partial, point)]
+        )
+        self.evaluator.store(point, partial, folds.combine(before, term)[0], [self.group])
 
     def _read(self, partial: Partial, point: Point) -> Value:
         offsets = self.evaluator.position(partial.offset, point, [self.group], lanes=True)

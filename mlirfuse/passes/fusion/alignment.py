@@ -68,8 +68,9 @@ def align(host: Nest, guest: Nest) -> tuple[Nest, Nest] | None:
     while theirs.free:
         atom = theirs.free[-1]
         kind = atom in theirs.reduced
+        innermost_first = ours.free[::-1]
         ranked = sorted(
-            reversed(ours.free),
+            innermost_first,
             key=lambda a: (
                 bool(guest.reduced) and (a in ours.reduced) != kind,
                 a.bound != atom.bound,

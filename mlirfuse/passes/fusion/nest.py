@@ -99,7 +99,7 @@ class Nest:
         return ordered[-1] if ordered else None
 
     def substituted(self, values: Mapping[Atom, Expr]) -> Nest:
-        """With each axis in `values` replaced by the axes of its expression, which keep its kind."""
+        """Each axis in `values` gives way to the axes of its expression, which keep its kind."""
         if not values:
             return self
 

@@ -23,7 +23,7 @@ def _is_zero(node: Node) -> bool:
 def sum_of_one_hot(
     table: NodeTable, fold: Folded, inputs: Sequence[Node], reduced: Sequence[Atom]
 ) -> Node | None:
-    """`sum(v if j == t else 0 for j in range(n))` as `v if 0 <= t < n else 0`, if it has that form."""
+    """Rewrites `sum(v if j == t else 0 for j in range(n))` as `v if 0 <= t < n else 0`."""
     if (
         fold.folding is not Folding.REDUCE
         or fold.combiner.single_op != "arith.addf"

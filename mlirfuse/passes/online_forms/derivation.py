@@ -131,7 +131,8 @@ class _Derivation:
         arguments = [self.table.argument(number, self.dtype) for number in range(2 * count)]
         sides = [dict(zip(self.keys, arguments[n : n + count], strict=True)) for n in (0, count)]
         merged: dict[Shift | Term, Node] = {}
-        for key in [*self.shifts, *(term for term in self.terms if term == _COUNT)]:
+        plain: list[Shift | Term] = [*self.shifts, *(t for t in self.terms if t == _COUNT)]
+        for key in plain:
             (merged[key],) = self.table.inline(self._combiner(key).results, [s[key] for s in sides])
 
         def delta(shift: Shift, side: State) -> Node:

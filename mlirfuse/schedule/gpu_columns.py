@@ -1,0 +1,81 @@
+"""Chooses the GPU plan of a reduction whose vectors lie across its rows, as in a column sum."""
+
+from dataclasses import replace
+
+from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.gpu_threads import (
+    BLOCK,
+    BUSY_THREADS_PER_SM,
+    LARGE_BLOCK,
+    LINE,
+    SECTOR,
+    SMALL_BLOCK,
+    most_unroll,
+    steps_of,
+    streamed,
+    streaming_unroll,
+    vector_bytes,
+    vectorized,
+    with_registers,
+)
+from mlirfuse.schedule.plan import (
+    WARP,
+    Choice,
+    Keep,
+    Plan,
+    ceil_div,
+    power_of_two_above,
+    power_of_two_below,
+)
+from mlirfuse.targets import GpuTarget
+
+REGISTERS = 64
+# Between sweeps each column of a vector has values of its own, and those of 8 columns spill.
+MOST_COLUMNS_WITH_STATE = 4
+# A wider tile makes for longer runs in memory, but leaves more for its last block to combine.
+FEWEST_TILES, WIDEST_TILE = 8, 4 * LINE
+# Up to this many bytes, latency is all that counts, and each thread should load just once.
+SMALL_KERNEL = 16 << 20
+
+
+def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
+    if choice := _in_registers(plan, sizes):
+        return choice
+    facts = sizes.facts
+    if facts.sweeps > 1:
+        plan = vectorized(plan, sizes, MOST_COLUMNS_WITH_STATE)
+    (columns, length), width = steps_of(plan, sizes), vector_bytes(plan, sizes)
+    narrowest = LINE if facts.sweeps == 1 or _is_small(sizes) else 2 * LINE
+    slots = max(narrowest // width, min(WIDEST_TILE // width, columns // FEWEST_TILES))
+    slots = min(power_of_two_below(slots), power_of_two_above(columns), 2 * WARP)
+    unroll = min(streaming_unroll(plan, sizes), most_unroll(plan, sizes, REGISTERS + 8))
+    plan = replace(plan, unroll=power_of_two_below(unroll))
+    plan = replace(plan, online=facts.online_sweeps < facts.sweeps)
+
+    # Blocks that wait for each other each gather all parts, so they had better be few and large.
+    largest = BUSY_THREADS_PER_SM if facts.online_sweeps > 1 else LARGE_BLOCK
+    one_wave = power_of_two_below(target.sms * BUSY_THREADS_PER_SM // columns)
+    lanes = min(one_wave, power_of_two_above(ceil_div(length, plan.unroll)), largest // slots)
+    plan = replace(plan, lanes=lanes, slots=max(slots, SMALL_BLOCK // lanes))
+    plan = with_registers(plan, REGISTERS * facts.widest // 4)
+    if lanes == one_wave:
+        return Choice(plan, "the columns are enough to fill the device")
+    return streamed(plan, sizes, target)
+
+
+def _is_small(sizes: Sizes) -> bool:
+    return sizes.points * sizes.bytes_read_per_point <= SMALL_KERNEL
+
+
+def _in_registers(plan: Plan, sizes: Sizes) -> Choice | None:
+    facts, (columns, length) = sizes.facts, steps_of(plan, sizes)
+    is_small = _is_small(sizes)
+    run = (SECTOR if is_small else LINE) // vector_bytes(plan, sizes)
+    neighbours = min(power_of_two_above(columns), max(1, run), WARP)
+    lanes = power_of_two_above(ceil_div(length, most_unroll(plan, sizes, REGISTERS)))
+    if lanes > 1 and (lanes * neighbours > LARGE_BLOCK or not (is_small or facts.sweeps > 1)):
+        return None
+    slots = max(neighbours, BLOCK // lanes)
+    plan = replace(plan, lanes=lanes, slots=slots, unroll=ceil_div(length, lanes))
+    plan = with_registers(replace(plan, keep=Keep.REGISTERS), 80 * facts.widest // 4)
+    return Choice(plan, "a tile of columns fits a block's registers")

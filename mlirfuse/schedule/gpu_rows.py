@@ -1,0 +1,142 @@
+"""Chooses the GPU plan of a reduction along contiguous rows: who owns a row, and where it waits."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.gpu_grid import grid_of, stash_room
+from mlirfuse.schedule.gpu_threads import (
+    BLOCK,
+    BUSY_THREADS_PER_SM,
+    FIXED_REGISTERS,
+    LARGE_BLOCK,
+    LINE,
+    SECTOR,
+    SMALL_BLOCK,
+    most_unroll,
+    registers_per_vector,
+    steps_of,
+    streamed,
+    streaming_unroll,
+    vector_bytes,
+    with_registers,
+)
+from mlirfuse.schedule.plan import (
+    WARP,
+    Choice,
+    Keep,
+    Plan,
+    ceil_div,
+    power_of_two_above,
+    power_of_two_below,
+)
+from mlirfuse.schedule.size_class import gpu_size_class
+from mlirfuse.targets import GpuTarget
+
+# A thread's registers. With 80, three quarters of the busy threads are resident, and nothing is
+# lost. A block with totals asks for its next row ahead of time, and gets by with half of them.
+STREAMING_REGISTERS, ROW_REGISTERS, TOTALS_REGISTERS = 64, 80, 128
+# Some blocks of a multiprocessor load while others compute or store. Those of a cluster also wait
+# for each other, so there should be more of them.
+FEWEST_STASHING_BLOCKS = 2
+STASHING_BLOCKS_IN_TEAMS = (4, 2, 1)
+# A block's share of a row is a whole number of tiles, so large ones would be partly empty.
+STASHED_UNROLL = 2
+
+
+def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
+    facts = sizes.facts
+    choice = (_with_totals if facts.column_totals else _in_registers)(plan, sizes, target)
+    if choice is not None:
+        return choice
+    online = facts.online_sweeps < facts.sweeps
+    plan = replace(plan, unroll=streaming_unroll(plan, sizes), online=online)
+    if facts.online_sweeps > 1 and (choice := _in_shared_memory(plan, sizes, target)):
+        return choice
+    fills_device = steps_of(plan, sizes)[0] * BLOCK >= target.sms * BUSY_THREADS_PER_SM
+    plan = replace(plan, lanes=BLOCK if fills_device else LARGE_BLOCK)
+    registers = STREAMING_REGISTERS * facts.widest // 4
+    return streamed(with_registers(plan, registers), sizes, target)
+
+
+def _lanes(plan: Plan, sizes: Sizes, unroll: int) -> int:
+    """The fewest that hold a row, as long as neighbours cover a line together."""
+    steps, width = steps_of(plan, sizes)[1], vector_bytes(plan, sizes)
+    neighbours = 1 if steps * width <= SECTOR else min(LINE // width, WARP, ceil_div(steps, 2))
+    return max(power_of_two_below(neighbours), power_of_two_above(ceil_div(steps, unroll)))
+
+
+def _held(plan: Plan, steps: int, lanes: int, block: int) -> Plan:
+    slots, unroll = max(1, block // lanes), ceil_div(steps, lanes)
+    return replace(plan, lanes=lanes, slots=slots, unroll=unroll, keep=Keep.REGISTERS)
+
+
+def _in_registers(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
+    (rows, steps), busy = steps_of(plan, sizes), target.sms * BUSY_THREADS_PER_SM
+    registers = ROW_REGISTERS * sizes.facts.widest // 4
+    most, wanted = most_unroll(plan, sizes, registers), streaming_unroll(plan, sizes)
+    lanes = _lanes(plan, sizes, min(most, wanted + wanted // 4))
+    if sizes.facts.online_sweeps > 1 and steps <= BLOCK * most:
+        lanes = min(lanes, BLOCK)
+    if lanes > (BLOCK if rows >= target.sms else LARGE_BLOCK):
+        return None
+    while rows * lanes < busy and lanes < min(steps, LARGE_BLOCK):
+        lanes *= 2
+    plan = with_registers(_held(plan, steps, lanes, SMALL_BLOCK), registers)
+    return Choice(plan, f"a row fits the registers of {lanes} threads")
+
+
+def _with_totals(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
+    """Blocks stay resident and take row after row, with their columns' totals in registers."""
+    vectors = dict.fromkeys([plan.vector, min(plan.vector, 4)])
+    blocks = (_totals_in_block(replace(plan, vector=vector), sizes) for vector in vectors)
+    if fitting := [block for block in blocks if block.lanes <= LARGE_BLOCK]:
+        plan = min(fitting, key=lambda p: p.lanes * p.unroll * p.vector)  # the fewest idle lanes
+        reason = f"a row and its columns' totals fit the registers of {plan.lanes} threads"
+        return Choice(plan, reason)
+    steps, most = steps_of(plan, sizes)[1], most_unroll(plan, sizes, TOTALS_REGISTERS)
+    parts = power_of_two_above(ceil_div(steps, BLOCK * most))
+    plan = replace(_held(plan, ceil_div(steps, parts), BLOCK, BLOCK), split=True)
+    plan = with_registers(plan, TOTALS_REGISTERS)
+    if parts > target.sms * plan.blocks:
+        return None
+    return Choice(plan, "a row and its columns' totals fit the registers of several blocks")
+
+
+def _totals_in_block(plan: Plan, sizes: Sizes) -> Plan:
+    lanes = _lanes(plan, sizes, most_unroll(plan, sizes, TOTALS_REGISTERS))
+    if lanes < BLOCK:  # the block takes several rows, and must mask those past the last
+        lanes = _lanes(plan, sizes, most_unroll(plan, sizes, TOTALS_REGISTERS - FIXED_REGISTERS))
+    plan = _held(plan, steps_of(plan, sizes)[1], lanes, BLOCK)
+    needed = 1.5 * FIXED_REGISTERS + plan.unroll * registers_per_vector(plan, sizes)
+    is_light = needed <= STREAMING_REGISTERS
+    return with_registers(plan, STREAMING_REGISTERS if is_light else TOTALS_REGISTERS)
+
+
+def _teams(plan: Plan, rows: int, target: GpuTarget) -> Iterator[Plan]:
+    """The blocks that might share a row, the best first."""
+
+    def sized(blocks: int) -> Plan:
+        return replace(plan, lanes=BUSY_THREADS_PER_SM // blocks, blocks=blocks)
+
+    if rows >= target.sms:
+        yield from map(sized, (STASHING_BLOCKS_IN_TEAMS[0], FEWEST_STASHING_BLOCKS))
+    for block in map(sized, STASHING_BLOCKS_IN_TEAMS):
+        for cluster in (1 << n for n in range(target.largest_cluster.bit_length())):
+            if rows * cluster >= target.sms or cluster == target.largest_cluster:
+                yield replace(block, cluster=cluster)
+        yield replace(block, split=True)
+
+
+def _in_shared_memory(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
+    plan = replace(plan, keep=Keep.SHARED, unroll=min(plan.unroll, STASHED_UNROLL))
+    for team in _teams(plan, steps_of(plan, sizes)[0], target):
+        grid = grid_of(team, gpu_size_class(team, sizes), sizes, target)
+        if not 0 < grid.stash_bytes <= stash_room(team, sizes.facts, target):
+            continue
+        if not team.split:
+            owner = "a block" if team.cluster == 1 else f"a cluster of {team.cluster} blocks"
+            return Choice(team, f"a row fits the shared memory of {owner}")
+        if grid.parts <= target.sms * team.blocks:
+            return Choice(team, "a row fits the shared memory of many blocks")
+    return None

@@ -1,0 +1,97 @@
+"""What one GPU thread should take on: how wide a vector, how many of them, in how many registers.
+
+The thresholds here and in the planners of rows and columns come from timings on an H100.
+"""
+
+import math
+from dataclasses import replace
+
+from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.gpu_grid import grid_of, step_counts
+from mlirfuse.schedule.plan import Choice, Plan, ceil_div, power_of_two_below
+from mlirfuse.schedule.size_class import alignment, anchor_of, gpu_size_class, may_shift
+from mlirfuse.targets import GpuTarget
+
+SECTOR, LINE = 32, 128  # the bytes that memory moves at least, and at best
+WIDEST_ACCESS = 16  # bytes
+MOST_LANES_IN_VECTOR = 8  # more would only cost registers
+MOST_UNROLL = 16
+SMALL_BLOCK, BLOCK, LARGE_BLOCK = 128, 256, 512
+# Memory's latency times its bandwidth is some 32 KB a multiprocessor. Twice that keeps it busy.
+BYTES_IN_FLIGHT_PER_THREAD = 64
+BUSY_THREADS_PER_SM = 1024
+REGISTERS_PER_SM = 1 << 16
+# Addresses, indices and a row's own values.
+FIXED_REGISTERS = 16
+# An odd row with fewer vectors than this is mostly edges, whose elements are stored one by one.
+SHORTEST_SHIFTED_ROW = {"read": 4, "written": 12}
+# Below this many bytes a row is done before a second block could have reported back.
+SHORTEST_SPLIT_ROW = 64 << 10
+
+
+def vectorized(plan: Plan, sizes: Sizes, most: int = MOST_LANES_IN_VECTOR) -> Plan:
+    """The widest operand takes one access. Two that each fill half a sector cost a third more."""
+    axis = plan.vector_axis
+    stored = [walk for walk in sizes.streams if walk.facts.buffer is not None]
+    walks = [] if axis is None else [walk for walk in stored if walk.strides[axis] == 1]
+    if axis is None or not walks:
+        return plan
+    lanes = min(most, WIDEST_ACCESS // max(walk.facts.itemsize for walk in walks))
+    extent, anchor = sizes.extents[axis], anchor_of(sizes, axis)
+    aligned = alignment(anchor, axis, lanes) if anchor else 0
+    fitting = math.gcd(lanes, extent, aligned)
+    shifts = anchor is not None and anchor.base_aligned and may_shift(plan, sizes)
+    if plan.across or not (shifts or aligned == lanes):
+        return replace(plan, vector=fitting)
+    shortest = SHORTEST_SHIFTED_ROW["written" if any(w.facts.writes for w in walks) else "read"]
+    ragged = min(lanes, power_of_two_below(extent // shortest))
+    return replace(plan, vector=ragged if ragged > 2 * fitting or fitting == 1 else fitting)
+
+
+def steps_of(plan: Plan, sizes: Sizes) -> tuple[int, int]:
+    """The number of rows and of swept steps, with a vector as one."""
+    counts = step_counts(plan, sizes, gpu_size_class(plan, sizes).edges)
+    return math.prod(counts[n] for n in plan.rows), math.prod(counts[n] for n in plan.swept)
+
+
+def vector_bytes(plan: Plan, sizes: Sizes) -> int:
+    """Of the narrowest operand."""
+    return plan.vector * min(walk.facts.itemsize for walk in sizes.streams)
+
+
+def streaming_unroll(plan: Plan, sizes: Sizes) -> int:
+    """The vectors that a thread loads at once to keep memory busy."""
+    per_vector = max(2, sizes.bytes_read_per_point) * plan.vector
+    return min(MOST_UNROLL, power_of_two_below(BYTES_IN_FLIGHT_PER_THREAD // per_vector))
+
+
+def registers_per_vector(plan: Plan, sizes: Sizes) -> float:
+    """Its loads, one value between sweeps, and its columns' totals. ptxas needs about as many."""
+    loads = (walk for walk in sizes.walks if walk.is_full and not walk.facts.writes)
+    loaded = sum(max(1, plan.vector * walk.facts.itemsize // 4) for walk in loads)
+    values = 1 + 1.25 * sizes.facts.column_totals
+    return loaded + values * plan.vector * sizes.facts.widest / 4
+
+
+def most_unroll(plan: Plan, sizes: Sizes, registers: int) -> int:
+    """The vectors that so many registers hold."""
+    fitting = (registers - FIXED_REGISTERS) / registers_per_vector(plan, sizes)
+    return max(1, min(int(fitting), MOST_UNROLL))
+
+
+def with_registers(plan: Plan, registers: int) -> Plan:
+    """As many blocks to a multiprocessor as leave each thread so many registers."""
+    return replace(plan, blocks=max(1, REGISTERS_PER_SM // registers // plan.threads))
+
+
+def streamed(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
+    """For rows that are read from memory in each sweep: whether blocks share them."""
+    row_tiles = ceil_div(steps_of(plan, sizes)[0], plan.slots)
+    tile_bytes = sizes.points // row_tiles * max(1, sizes.bytes_read_per_point)
+    resident = target.sms * plan.blocks
+    few = row_tiles <= (resident // 2 if sizes.facts.online_sweeps > 1 else 2 * resident)
+    if few and tile_bytes > SHORTEST_SPLIT_ROW * (1 if row_tiles < target.sms else 4):
+        split = replace(plan, split=True)
+        if grid_of(split, gpu_size_class(split, sizes), sizes, target).parts > 1:
+            return Choice(split, "the rows are few and long, so blocks share them")
+    return Choice(plan, "each block streams through its rows")
