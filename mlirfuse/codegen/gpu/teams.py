@@ -13,6 +13,8 @@ from mlirfuse.schedule.gpu_grid import Scratch
 from mlirfuse.schedule.plan import WARP
 
 _ALIGNMENT = 16
+# A scan adds up the totals of this many warps one by one. For more, shuffles are cheaper.
+_MOST_WARPS_IN_TURN = 4
 
 
 @dataclass(frozen=True)
@@ -158,8 +160,7 @@ class Block:
         if team.size == 1:
             return [(folds.identity(lanes), state) for state in states]
         for state in states:
-            for step in range(team.in_warp.bit_length() - 1):
-                state = folds.combine(_from_below(folds, state, place, 1 << step, team), state)
+            state = _running(folds, state, place, team.in_warp, team)
             before = (
                 _from_below(folds, state, place, 1, team)
                 if team.in_warp > 1
@@ -167,10 +168,7 @@ class Block:
             )
             results.append((before, state))
         if team.warps == 1:
-            last = self.thread % WARP + (team.size - 1 - place) * team.stride
-            return [
-                (before, [hardware.shuffle_from(v, last) for v in own]) for before, own in results
-            ]
+            return [(before, self._of(team, team.size - 1, own)) for before, own in results]
 
         warp, entries = team.member // team.in_warp, team.warps * team.count
         arrays = self.arrays(states[0], len(states) * entries)
@@ -183,9 +181,20 @@ class Block:
             for n, r in enumerate(results)
         ]
 
+    def _of(self, team: Team, place: Operand, state: State) -> State:
+        """The state of the team's member at `place` in this warp."""
+        lane = self.thread % WARP + (place - team.member % team.in_warp) * team.stride
+        return [hardware.shuffle_from(value, lane) for value in state]
+
     def _across_warps(
         self, team: Team, folds: Accumulators, arrays: Arrays, first: int, in_warp: State
     ) -> tuple[State, State]:
+        if _MOST_WARPS_IN_TURN < team.warps <= team.in_warp:
+            place, own_warp = team.member % team.warps, team.member // team.in_warp
+            totals = arrays.read(team.number + (first + place * team.count))
+            running = _running(folds, totals, place, team.warps, team)
+            before = folds.only_if(own_warp > 0, self._of(team, own_warp - 1, running))
+            return folds.combine(before, in_warp), self._of(team, team.warps - 1, running)
         before = total = folds.identity(arrays.lanes)
         for warp in range(team.warps):
             own = arrays.read(team.number + (first + warp * team.count))
@@ -200,6 +209,13 @@ def butterfly(folds: Accumulators, state: State, stride: int, count: int) -> Sta
         state = folds.combine(
             state, [hardware.shuffle_xor(value, stride << step) for value in state]
         )
+    return state
+
+
+def _running(folds: Accumulators, state: State, place: Value, count: int, team: Team) -> State:
+    """An inclusive scan over `count` members in a warp."""
+    for step in range(count.bit_length() - 1):
+        state = folds.combine(_from_below(folds, state, place, 1 << step, team), state)
     return state
 
 
