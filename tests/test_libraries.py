@@ -34,6 +34,19 @@ def test_a_convolutions_bias_joins_its_neighbours(gpu, layout):
     assert all(any("convolution" in op for op in kernel.ops) for kernel in compiled.kernels)
 
 
+def test_a_computed_weight_is_written_in_its_images_format(gpu):
+    image, weight = numbers(2, 8, 6, 6).to(memory_format=torch.channels_last), numbers(16, 8, 3, 3)
+    compiled = check_backward(
+        lambda x, w: F.conv2d(x, w * 2),
+        image,
+        weight,
+        device=gpu,
+        left_to_aten=CONVOLUTIONS,
+        keeps_stages=True,
+    )
+    assert "f32[16, 8, 3, 3][72, 1, 24, 8]" in compiled.graphs[0].stages[0].text
+
+
 def test_a_matmul_with_odd_rows_is_padded_and_its_gradient_only_once(gpu, monkeypatch):
     monkeypatch.setattr(libraries, "_WORTH_PADDING", 1)
     operands = [numbers(*shape).bfloat16() for shape in [(24, 16), (13, 16), (13,)]]

@@ -124,6 +124,12 @@ TOTALS = {
 CPU_PLANS = {
     "cache": (centred, [5, 197], f"{ROWS} vectorize(swept, 8) unroll(2) compute_at(cache)"),
     "parts": (centred, [2, 70001], f"{ROWS} vectorize(swept, 8) rfactor(parts, levels=3)"),
+    "apart": (summed, [3, 9001], f"{ROWS} vectorize(swept, 8) unroll(3, apart)"),
+    "apart_in_parts": (
+        centred,
+        [2, 70001],
+        f"{ROWS} vectorize(swept, 8) unroll(4, apart) rfactor(parts)",
+    ),
     "columns": (centred_columns, [301, 44], f"{ROWS} vectorize(rows, 8) split(rows=2) unroll(4)"),
     "short_rows": (centred, [70, 3], f"{ROWS} vectorize(rows, 8) unroll(2, transposed)"),
     "scan_parts": (scanned, [2, 70001], f"{ROWS} vectorize(swept, 8) rfactor(parts)"),

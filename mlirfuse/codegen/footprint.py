@@ -12,3 +12,4 @@ class Footprint:
 
     workspace_bytes: int = 0
     counters: int = 0
+    cached_bytes: int = 0  # CPU: instead, for each element of each thread's row

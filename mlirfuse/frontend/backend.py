@@ -1,7 +1,9 @@
 """The `torch.compile` backend."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +29,18 @@ def backend(
     return compile_captured(module, example_inputs, Session(Options.of(mode, options)))
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Tracing makes many objects that live on, and walking them takes a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
     """Into the forward and the backward graph."""
     cancel_transposes(joint.graph)
@@ -50,7 +64,8 @@ def compile_captured(
         replayer = Replayer()
 
     def compiler(kind: str, graph: fx.GraphModule, _: Sequence[Any]) -> BoxedCall:
-        run = compile_graph(graph, session, kind)
+        with _without_collections():
+            run = compile_graph(graph, session, kind)
         return run if replayer is None else replayer.replayed(graph, run, kind)
 
     compile_with_autograd = aot_autograd(
@@ -61,5 +76,6 @@ def compile_captured(
         partition_fn=_partition,
         keep_inference_input_mutations=True,
     )
-    compiled: Callable[..., Any] = compile_with_autograd(module, example_inputs)
+    with _without_collections():
+        compiled: Callable[..., Any] = compile_with_autograd(module, example_inputs)
     return compiled

@@ -1,4 +1,4 @@
-"""Puts the calls that stay with cuDNN and cuBLAS into the form in which they are fast.
+"""Puts the calls that stay with ATen's libraries into the form in which they are fast.
 
 What is split off or added here is pointwise work and sums, which fuse with their neighbours.
 """
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx
+from torch._prims_common import suggest_memory_format
 
 aten = torch.ops.aten
 
@@ -19,21 +20,34 @@ _ALIGNED_HALVES = 8
 _WORTH_PADDING = 256
 
 
-def convolution_then_bias(
+def _in_format_of(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Beside a channels-last image, eager would copy the weight into that format."""
+    is_last = x.dim() == 4 and suggest_memory_format(x) == torch.channels_last
+    return weight.contiguous(memory_format=torch.channels_last) if is_last else weight
+
+
+def _convolution(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *geometry: Any
 ) -> Any:
     """cuDNN has no bias, so eager adds it in a pass of its own."""
-    if bias is None or x.dim() != weight.dim() or not bias.dtype == weight.dtype == x.dtype:
+    if x.dim() != weight.dim() or any(t is not None and t.dtype != x.dtype for t in (weight, bias)):
         return NotImplemented
-    return aten.convolution(x, weight, None, *geometry) + bias.view(-1, *[1] * (x.dim() - 2))
+    arranged = _in_format_of(x, weight)
+    if bias is None and arranged is weight:
+        return NotImplemented
+    result = aten.convolution(x, arranged, None, *geometry)
+    return result if bias is None else result + bias.view(-1, *[1] * (x.dim() - 2))
 
 
-def convolution_backward_then_bias(gradient: torch.Tensor, *arguments: Any) -> Any:
-    *operands, (wants_input, wants_weight, wants_bias) = arguments
-    if not wants_bias:
+def _convolution_backward(
+    gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *arguments: Any
+) -> Any:
+    *geometry, (wants_input, wants_weight, wants_bias) = arguments
+    arranged, wanted = _in_format_of(x, weight), [wants_input, wants_weight, False]
+    if not wants_bias and arranged is weight:
         return NotImplemented
-    others = aten.convolution_backward(gradient, *operands, [wants_input, wants_weight, False])
-    return *others[:2], gradient.sum([0, *range(2, gradient.dim())])
+    others = aten.convolution_backward(gradient, x, arranged, *geometry, wanted)[:2]
+    return *others, gradient.sum([0, *range(2, gradient.dim())]) if wants_bias else None
 
 
 def _is_column_major(matrix: torch.Tensor) -> bool:
@@ -70,6 +84,13 @@ def _aligned_addmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **scale
     return aligned_matmul(a, b, bias) if has_row_of_biases and not scales else NotImplemented
 
 
+def _addmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **scales: Any) -> Any:
+    """On the CPU, eager copies the bias into the result, and the matmul reads it back."""
+    if a.is_cpu and bias.dtype == a.dtype in (torch.float32, torch.float64) and not scales:
+        return (aten.mm(a, b) + bias.expand(a.shape[0], b.shape[1])).contiguous()
+    return _on_cuda(_aligned_addmm)(bias, a, b, **scales)
+
+
 def cancel_transposes(graph: fx.Graph) -> None:
     """So that a gradient and its transpose, which two matmuls read, are padded only once."""
     for node in graph.find_nodes(op="call_function", target=aten.t.default):
@@ -88,8 +109,8 @@ def _on_cuda(decomposition: Callable[..., Any]) -> Callable[..., Any]:
 
 def library_decompositions() -> dict[Any, Callable[..., Any]]:
     return {
-        aten.convolution.default: _on_cuda(convolution_then_bias),
-        aten.convolution_backward.default: _on_cuda(convolution_backward_then_bias),
+        aten.convolution.default: _on_cuda(_convolution),
+        aten.convolution_backward.default: _on_cuda(_convolution_backward),
         aten.mm.default: _on_cuda(aligned_matmul),
-        aten.addmm.default: _on_cuda(_aligned_addmm),
+        aten.addmm.default: _addmm,
     }

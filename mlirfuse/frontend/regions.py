@@ -169,12 +169,7 @@ class RegionCompiler:
         if record is not None:
             record.refusals += program.refusals
             record.stages.append(Stage("host", compiled.source, "py"))
-        hints = [symbols.hint(size) for size in sizes]
-        is_asked_for = not self.session.user_hints.keys().isdisjoint(sizes)
-        if None not in hints and (
-            is_asked_for or (device.loads_in_background and not options.autotune)
-        ):
-            compiled.prepare([hint or 0 for hint in hints])
+        self._compile_ahead(compiled, {size: symbols.hint(size) for size in sizes})
         run = compiled.run
         if options.check:
             exact = eager_runner(region, sizes, imported.numbers, wide=True)
@@ -182,6 +177,17 @@ class RegionCompiler:
         shapes = {n: symbols.shape(region.inputs[n].meta["val"]) for n in imported.strides}
         by_value = tuple(map(numbers.index, imported.numbers))
         return Compiled(run, sizes, by_value, record, compiled, shapes)
+
+    def _compile_ahead(
+        self, region: CompiledRegion, hints: Mapping[sympy.Symbol, int | None]
+    ) -> None:
+        known = [hint for hint in hints.values() if hint is not None]
+        if len(known) < len(hints):
+            return
+        if not self.session.user_hints.keys().isdisjoint(hints):
+            region.prepare(known)
+        elif region.device.loads_in_background and not region.autotune:
+            region.anticipate(known)
 
     def _new_record(self, name: str) -> RegionRecord | None:
         if self.record is None:

@@ -2,7 +2,17 @@
 
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.kernel import Kernel
-from mlirfuse.ir.nodes import Access, Index, Load, Partial, Random, Scalar, Store, in_order
+from mlirfuse.ir.nodes import (
+    COSTLY_OPS,
+    Access,
+    Index,
+    Load,
+    Partial,
+    Random,
+    Scalar,
+    Store,
+    in_order,
+)
 from mlirfuse.passes.online_forms.derivation import online_form
 from mlirfuse.schedule.facts import AccessFacts, KernelFacts
 from mlirfuse.sizes import Kind
@@ -27,6 +37,7 @@ def facts_of(kernel: Kernel) -> KernelFacts:
         sum(max(4, size_of(value.dtype)) for fold in folds for value in fold.combiner.identity)
         for folds in [kernel.scans, *(sweep.folds for sweep in (*kernel.sweeps, *online.sweeps))]
     ]
+    folds = [fold for sweep in kernel.sweeps for fold in sweep.folds]
     positions = [e for n in kernel.nodes if not isinstance(n, Partial) for e in n.exprs]
     elements = [node for node in kernel.nodes if not kernel.reduced or not kernel.is_per_row(node)]
     innermost = (n for n in elements if kernel.axes_of[n].issuperset(kernel.axes[-1:]))
@@ -40,10 +51,12 @@ def facts_of(kernel: Kernel) -> KernelFacts:
         online_sweeps=len(online.sweeps),
         reductions=sum(len(sweep.folds) for sweep in kernel.sweeps),
         state_bytes=max(states),
+        picks_indices=any(isinstance(n, Index) for f in folds for n in f.operands[1:]),
         scans=len(kernel.scans),
         nested_scans=any(n in kernel.scans for s in kernel.scans for n in in_order(s.operands)),
         column_totals=sum(partial.keeps_columns for partial in kernel.partials),
         partials=len(kernel.partials),
+        costly_ops=sum(isinstance(n, Scalar) and n.name in COSTLY_OPS for n in elements),
         costly_repeats=len(kernel.costly_repeats),
         ops=sum(isinstance(node, (Scalar, Index)) for node in elements),
         widest=8 if wide else 4,

@@ -20,7 +20,7 @@ from mlirfuse.runtime.disk_cache import DiskCache
 from mlirfuse.schedule.choices import Variant
 from mlirfuse.targets import GpuTarget, Target
 
-_HEADER = struct.Struct("<qq")
+_HEADER = struct.Struct("<qqq")
 # Equal kernels of different graphs share their code. Beyond this many, the disk cache serves.
 _BINARIES_IN_MEMORY = 1024
 

@@ -12,9 +12,11 @@ import torch
 from mlirfuse.runtime.binaries import Binary
 from mlirfuse.runtime.cpu_loader import load_object
 from mlirfuse.runtime.device import Device, Launch, Request, saturates_e4m3
+from mlirfuse.runtime.huge_pages import with_huge_pages
 from mlirfuse.schedule.choices import Variant
-from mlirfuse.schedule.cpu import division_of
+from mlirfuse.schedule.cpu import CACHE_LINE, division_of
 from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.plan import ceil_div
 from mlirfuse.targets import CpuTarget, host_cpu
 
 # A call through CFUNCTYPE releases the GIL.
@@ -43,6 +45,8 @@ class CpuDevice(Device):
         )
         entry.keep_alive = loaded  # type: ignore[attr-defined]
         workspace_bytes = binary.footprint.workspace_bytes * division.row_tiles * division.parts
+        lines = ceil_div(request.sizes.count(request.sizes.reduced), CACHE_LINE)
+        row_bytes = binary.footprint.cached_bytes * lines * CACHE_LINE
         layout = f"<4q{len(request.symbols)}q{request.scalars}{request.buffers}Q"
         pack, symbols, allocate = struct.Struct(layout).pack, tuple(request.symbols), self.allocate
         groups, parts, most, available = (
@@ -55,12 +59,16 @@ class CpuDevice(Device):
         def launch(*arguments: float) -> int:
             # GOMP ends the threads that a smaller team leaves out, so take all of them or none.
             threads = available() if most > 1 else 1
-            workspace = allocate((workspace_bytes,), (1,), torch.uint8) if workspace_bytes else None
+            size = workspace_bytes + threads * row_bytes
+            workspace = allocate((size,), (1,), torch.uint8) if size else None
             address = 0 if workspace is None else workspace.data_ptr()
             status: int = entry(pack(threads, groups, parts, address, *symbols, *arguments))
             return status
 
-        return launch
+        sizes, first = request.sizes, len(request.scalars)
+        stores = (walk for walk in sizes.walks if walk.facts.writes and not walk.facts.conditional)
+        written = {first + (walk.facts.buffer or 0): sizes.traffic(walk) for walk in stores}
+        return with_huge_pages(launch, written)
 
     def time(self, run: Callable[[], object]) -> float:
         start = time.perf_counter()

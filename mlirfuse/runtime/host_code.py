@@ -16,7 +16,7 @@ def host_source(
 ) -> str:
     """The function takes the sizes and then the arguments. `scalars` reads each by-value one.
 
-    `bindings` maps the sizes to all that depends on them: strides to expect, shapes and strides to
+    `bindings` maps the sizes to all that depends on them: strides to accept, shapes and strides to
     allocate, and launches. `bind` adds an entry, which is empty if the kernels cannot run.
     """
     sizes = [f"s{number}" for number in range(size_count)]
@@ -31,8 +31,8 @@ def host_source(
         body.append(f"    key += {_tuple([f'p{number} & 15 != 0' for number in tensors])}")
     unpack = len(body)
     if tensors:
-        body.append(f"if {' or '.join(f'v{n}.stride() != strides{n}' for n in tensors)}:")
-        body.append(f"    return restrided({signature})")
+        body.append(f"if {' or '.join(f'v{n}.stride() not in strides{n}' for n in tensors)}:")
+        body.append(f"    return restrided(bound, {signature})")
     last_use = {
         v: n for n, step in enumerate(program.steps) if isinstance(step, Call) for v in step.values
     }

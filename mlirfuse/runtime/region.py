@@ -104,6 +104,12 @@ class CompiledRegion:
             for kernel, variant, at, symbols in self._chosen(tuple(sizes))[1]:
                 kernel.binary(variant, at, symbols)
 
+    def anticipate(self, sizes: Sequence[int]) -> None:
+        """Let the device load what these sizes need. Unlike `prepare`, it commits to no variant."""
+        with contextlib.suppress(Exception):
+            for kernel, variant, _, _ in self._chosen(tuple(sizes))[1]:
+                self.device.binary(kernel.name, kernel.source, variant)
+
     def bind(self, key: tuple[int, ...]) -> tuple[object, ...]:
         """`key` is the sizes, and if any tensor is misaligned, a flag for each."""
         with self._lock:
@@ -132,7 +138,7 @@ class CompiledRegion:
     def _bound(self, key: tuple[int, ...]) -> tuple[object, ...]:
         (symbols, chosen), tensors = self._chosen(key), sorted(self.signature.strides)
         launches = (kernel.launcher(variant, sizes, own) for kernel, variant, sizes, own in chosen)
-        bound: list[object] = [_evaluated(self.signature.strides[n], symbols) for n in tensors]
+        bound: list[object] = [{_evaluated(self.signature.strides[n], symbols)} for n in tensors]
         for step in self.program.steps:
             if isinstance(step, Allocation):
                 bound += [_evaluated(step.shape, symbols), _evaluated(step.strides, symbols)]
@@ -154,18 +160,20 @@ class CompiledRegion:
             symbols[number] = value
         return kernel, variant, sizes, own
 
-    def _restrided(self, *arguments: Any) -> Outputs:
+    def _restrided(self, bound: Sequence[Any], *arguments: Any) -> Outputs:
         """An ATen operator may give other strides than its meta function promised."""
         sizes, values = (
             arguments[: self.signature.size_count],
             list(arguments[self.signature.size_count :]),
         )
         symbols = self.signature.symbols(*sizes)
-        for number, expected in self.signature.strides.items():
+        for accepted, (number, expected) in zip(
+            bound, sorted(self.signature.strides.items()), strict=False
+        ):
             tensor, strides = values[number], _evaluated(expected, symbols)
             pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
             if tensor.numel() == 0 or all(extent == 1 or a == b for extent, a, b in pairs):
-                values[number] = tensor.as_strided(tensor.shape, strides)
+                accepted.add(tensor.stride())  # they differ only where no step is taken
             elif 0 in strides:
                 return self.eager(*arguments)
             else:

@@ -14,16 +14,20 @@ from mlirfuse.schedule.plan import (
 from mlirfuse.schedule.size_class import alignment
 from mlirfuse.targets import CpuTarget
 
+CACHE_LINE = 64
 # Elements of a row that are swept with one set of accumulators, and the blocks of one level that
 # the next level adds up. Short chains are what keeps long sums accurate.
 SEGMENT = 2048
 BLOCKS_PER_LEVEL = 32
-# The longest row whose costly values are kept on the stack: 128 KB each.
-LONGEST_CACHED_ROW = 1 << 15
+# The longest row whose costly values are kept: 1 MB each, which the last cache level holds.
+LONGEST_CACHED_ROW = 1 << 18
 # The accumulators for this many columns stay in the first-level cache.
 WIDEST_COLUMN_TILE = 1024
 # Narrower strips of a matrix defeat the prefetchers.
 NARROWEST_COLUMN_TILE = 128
+# A core gets a fifth more from memory through several streams than through one, if each runs on
+# for this many bytes. With an odd number, they don't meet in the same sets of the cache.
+STREAMS, SHORTEST_STREAM = 5, 16 << 10
 ROWS_AT_ONCE = 8  # streams that the prefetchers follow with ease
 # Waking the pool takes a few microseconds, which is about this many simple operations.
 WORK_PER_THREAD = 1 << 16
@@ -80,6 +84,9 @@ def _should_stream(plan: Plan, sizes: Sizes, target: CpuTarget) -> bool:
     aligned = axis is not None and all(
         alignment(w, axis, plan.vector) == plan.vector for w in stores
     )
+    # A line that is left half written while others are begun goes to memory in pieces.
+    by_turns = plan.across or plan.apart
+    aligned &= not by_turns or all(plan.vector * w.facts.itemsize >= CACHE_LINE for w in stores)
     written = sum(map(sizes.traffic, stores))
     return aligned and written >= max(SMALLEST_STREAMED_RESULT, 2 * target.cores * target.cache)
 
@@ -107,9 +114,27 @@ def _has_short_rows(sizes: Sizes, vector: int) -> bool:
     return many and sizes.count(sizes.reduced) <= vector // (4 if writes_rows else 2)
 
 
-def _unroll(sizes: Sizes, vector: int) -> int:
-    most = 4 if sizes.facts.ops <= LONG_BODY else 2
-    return min(most, power_of_two_below(sizes.extents[-1] // vector))
+def _widened(vector: int, sizes: Sizes, extent: int, *, lines: int) -> int:
+    """A vector of several registers, whose instructions interleave and so hide their latency.
+
+    It fills at most so many cache lines. Indices and scans would only run out of registers.
+    """
+    facts = sizes.facts
+    if facts.scans or facts.picks_indices:
+        return vector
+    most = min(lines * CACHE_LINE // facts.widest, 4 * vector)
+    return max(vector, min(most, power_of_two_below(extent // 4)))
+
+
+def _tile(sizes: Sizes, register: int) -> tuple[int, int]:
+    """The lanes of a vector along the last axis, and how many vectors to take at once."""
+    facts, extent = sizes.facts, sizes.extents[-1]
+    is_chained = (
+        facts.costly_ops and register * facts.widest < CACHE_LINE and not facts.column_totals
+    )
+    vector = _widened(register, sizes, extent, lines=2 if is_chained else 1)
+    registers = 4 if facts.ops <= LONG_BODY else 2
+    return vector, power_of_two_below(min(registers * register, extent) // vector)
 
 
 def _levels(chain: int) -> int:
@@ -138,27 +163,46 @@ def _pointwise(sizes: Sizes, vector: int) -> Choice:
         return Choice(
             plan, "operands lie in opposite layouts, so tiles are transposed in registers"
         )
-    unroll = min(2, _unroll(sizes, vector))
-    return Choice(Plan(axes[:-1], axes[-1:], vector=vector, unroll=unroll), "pointwise along rows")
+    vector, unroll = _tile(sizes, vector)
+    plan = Plan(axes[:-1], axes[-1:], vector=vector, unroll=min(2, unroll))
+    return Choice(plan, "pointwise along rows")
 
 
 def _rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
     facts, length = sizes.facts, sizes.count(sizes.reduced)
     segments = sizes.count(sizes.reduced[:-1]) * ceil_div(sizes.extents[-1], SEGMENT)
     levels = max(2, _levels(segments))
-    plan = Plan(
-        sizes.kept, sizes.reduced, vector=vector, unroll=_unroll(sizes, vector), levels=levels
-    )
-    if facts.online_sweeps < facts.sweeps and length * sizes.bytes_read_per_point > target.cache:
-        unroll = ROWS_AT_ONCE if sizes.extents[-1] >= 4 * ROWS_AT_ONCE * vector else plan.unroll
-        return Choice(replace(plan, online=True, unroll=unroll), "rows overflow the cache")
+    wide, unroll = _tile(sizes, vector)
+    plan = Plan(sizes.kept, sizes.reduced, vector=wide, unroll=unroll, levels=levels)
     if facts.costly_repeats and length <= LONGEST_CACHED_ROW:
         return Choice(replace(plan, keep=Keep.CACHE), "rows and their costly values stay in cache")
+    overflows = length * sizes.bytes_read_per_point > target.cache
+    is_long = sizes.extents[-1] >= 4 * ROWS_AT_ONCE * wide
+    spares_work = is_long and facts.costly_ops and facts.online_sweeps + 2 <= facts.sweeps
+    if facts.online_sweeps < facts.sweeps and (overflows or spares_work):
+        if is_long:  # states are merged once for each tile
+            plan = replace(
+                plan, vector=_widened(vector, sizes, length, lines=1), unroll=ROWS_AT_ONCE
+            )
+        return Choice(replace(plan, online=True), "one sweep does the work of several")
+    if facts.sweeps == 1 and not facts.scans and (streams := _streams(sizes)) > 1:
+        return Choice(replace(plan, unroll=streams, apart=True), "a thread reads several streams")
     return Choice(plan, "a thread sweeps whole rows")
 
 
+def _streams(sizes: Sizes) -> int:
+    """Into how many streams to cut each operand, where memory is the limit."""
+    operands = [walk for walk in sizes.walks if walk.is_full]
+    if not operands or sizes.facts.costly_ops:
+        return 1
+    line = sizes.extents[-1] * min(walk.facts.itemsize for walk in operands)
+    return min(STREAMS // len(operands), line // SHORTEST_STREAM)
+
+
 def _columns(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
-    facts, length = sizes.facts, sizes.count(sizes.reduced)
+    facts, length, register = sizes.facts, sizes.count(sizes.reduced), vector
+    if not sizes.rows_are_contiguous:
+        vector = _widened(register, sizes, 2 * sizes.extents[sizes.kept[-1]], lines=1)
     width = min(WIDEST_COLUMN_TILE, max(vector, power_of_two_above(sizes.extents[sizes.kept[-1]])))
     fitting = power_of_two_below(target.cache // 2 // max(1, length * sizes.bytes_read_per_point))
     in_cache = fitting >= min(width, NARROWEST_COLUMN_TILE)
@@ -166,7 +210,7 @@ def _columns(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
         width = min(width, max(vector, fitting))
     online = facts.online_sweeps < facts.sweeps and not in_cache
     most = ROWS_AT_ONCE if facts.ops <= LONG_BODY else ROWS_AT_ONCE // 2
-    depth = min(most, vector, power_of_two_below(sizes.extents[-1]))
+    depth = min(most * register // vector, register, power_of_two_below(sizes.extents[-1]))
     plan = Plan(
         sizes.kept,
         sizes.reduced,

@@ -33,10 +33,12 @@ class KernelFacts:
     online_sweeps: int = 1  # the sweeps that are left after fuse-online
     reductions: int = 1
     state_bytes: int = 4  # of the largest set of accumulators that one sweep may carry
+    picks_indices: bool = False  # a reduction carries an index beside its value
     scans: int = 0
     nested_scans: bool = False  # one scan needs another's values
     column_totals: int = 0  # reductions across rows that keep the columns
     partials: int = 0  # all reductions across rows
+    costly_ops: int = 0  # such as exp: a long chain of dependent instructions
     costly_repeats: int = 0  # values that a later sweep would compute a second time
     ops: int = 0
     widest: int = 4  # the bytes of the widest value that is computed for each element

@@ -27,7 +27,6 @@ from mlirfuse.schedule.plan import (
     power_of_two_above,
     power_of_two_below,
 )
-from mlirfuse.schedule.size_class import Edges, gpu_size_class
 from mlirfuse.targets import GpuTarget
 
 # With more elements to a thread, a pointwise kernel only loses occupancy.
@@ -67,9 +66,7 @@ def _pointwise(sizes: Sizes, target: GpuTarget) -> Choice:
         return Choice(replace(plan, split=True, keep=Keep.REGISTERS), reason)
     plan = vectorized(Plan((), axes, lanes=SMALL_BLOCK, split=True, keep=Keep.REGISTERS), sizes)
     waves = steps_of(plan, sizes)[1] // (target.sms * target.threads)
-    # Masks for the ends of rows take the registers of a second vector.
-    is_ragged = gpu_size_class(plan, sizes).edges is not Edges.WHOLE
-    most = max(1, POINTWISE_ELEMENTS // (1 + is_ragged) // max(2, plan.vector))
+    most = POINTWISE_ELEMENTS // max(2, plan.vector)
     unroll = min(streaming_unroll(plan, sizes), power_of_two_below(waves), most)
     return Choice(replace(plan, unroll=unroll), "pointwise: one tile to a block")
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.gpu_grid import WAVES
 from mlirfuse.schedule.gpu_threads import (
     BLOCK,
     BUSY_THREADS_PER_SM,
@@ -34,6 +35,8 @@ REGISTERS = 64
 MOST_COLUMNS_WITH_STATE = 4
 # A wider tile makes for longer runs in memory, but leaves more for its last block to combine.
 FEWEST_TILES, WIDEST_TILE = 8, 4 * LINE
+# Several waves of blocks keep memory busier than one, if each thread still loads this often.
+FEWEST_TURNS = 8
 # Up to this many bytes, latency is all that counts, and each thread should load just once.
 SMALL_KERNEL = 16 << 20
 
@@ -55,10 +58,12 @@ def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
     # Blocks that wait for each other each gather all parts, so they had better be few and large.
     largest = BUSY_THREADS_PER_SM if facts.online_sweeps > 1 else LARGE_BLOCK
     one_wave = power_of_two_below(target.sms * BUSY_THREADS_PER_SM // columns)
-    lanes = min(one_wave, power_of_two_above(ceil_div(length, plan.unroll)), largest // slots)
+    turns = ceil_div(length, plan.unroll)
+    lanes = max(one_wave, min(WAVES * one_wave, power_of_two_below(turns // FEWEST_TURNS)))
+    lanes = min(lanes, power_of_two_above(turns), largest // slots)
     plan = replace(plan, lanes=lanes, slots=max(slots, SMALL_BLOCK // lanes))
     plan = with_registers(plan, REGISTERS * facts.widest // 4)
-    if lanes == one_wave:
+    if lanes >= one_wave:
         return Choice(plan, "the columns are enough to fill the device")
     return streamed(plan, sizes, target)
 

@@ -36,6 +36,9 @@ from mlirfuse.targets import GpuTarget
 # A thread's registers. With 80, three quarters of the busy threads are resident, and nothing is
 # lost. A block with totals asks for its next row ahead of time, and gets by with half of them.
 STREAMING_REGISTERS, ROW_REGISTERS, TOTALS_REGISTERS = 64, 80, 128
+# Small blocks wait less at their barriers, but leave more totals. That pays from this many rows
+# for each multiprocessor.
+ROWS_FOR_SMALL_BLOCKS = 96
 # Some blocks of a multiprocessor load while others compute or store. Those of a cluster also wait
 # for each other, so there should be more of them.
 FEWEST_STASHING_BLOCKS = 2
@@ -88,29 +91,22 @@ def _in_registers(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
 
 def _with_totals(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
     """Blocks stay resident and take row after row, with their columns' totals in registers."""
-    vectors = dict.fromkeys([plan.vector, min(plan.vector, 4)])
-    blocks = (_totals_in_block(replace(plan, vector=vector), sizes) for vector in vectors)
-    if fitting := [block for block in blocks if block.lanes <= LARGE_BLOCK]:
-        plan = min(fitting, key=lambda p: p.lanes * p.unroll * p.vector)  # the fewest idle lanes
-        reason = f"a row and its columns' totals fit the registers of {plan.lanes} threads"
-        return Choice(plan, reason)
-    steps, most = steps_of(plan, sizes)[1], most_unroll(plan, sizes, TOTALS_REGISTERS)
-    parts = power_of_two_above(ceil_div(steps, BLOCK * most))
-    plan = replace(_held(plan, ceil_div(steps, parts), BLOCK, BLOCK), split=True)
-    plan = with_registers(plan, TOTALS_REGISTERS)
-    if parts > target.sms * plan.blocks:
-        return None
-    return Choice(plan, "a row and its columns' totals fit the registers of several blocks")
-
-
-def _totals_in_block(plan: Plan, sizes: Sizes) -> Plan:
-    lanes = _lanes(plan, sizes, most_unroll(plan, sizes, TOTALS_REGISTERS))
-    if lanes < BLOCK:  # the block takes several rows, and must mask those past the last
+    (rows, steps), most = steps_of(plan, sizes), most_unroll(plan, sizes, TOTALS_REGISTERS)
+    lanes = _lanes(plan, sizes, most)
+    if lanes > LARGE_BLOCK:
+        parts = power_of_two_above(ceil_div(steps, BLOCK * most))
+        plan = replace(_held(plan, ceil_div(steps, parts), BLOCK, BLOCK), split=True)
+        plan = with_registers(plan, TOTALS_REGISTERS)
+        reason = "a row and its columns' totals fit the registers of several blocks"
+        return Choice(plan, reason) if parts <= target.sms * plan.blocks else None
+    if lanes < BLOCK:  # the block may take several rows, and must mask those past the last
         lanes = _lanes(plan, sizes, most_unroll(plan, sizes, TOTALS_REGISTERS - FIXED_REGISTERS))
-    plan = _held(plan, steps_of(plan, sizes)[1], lanes, BLOCK)
+    is_small = lanes > WARP and rows >= target.sms * ROWS_FOR_SMALL_BLOCKS
+    plan = _held(plan, steps, lanes, SMALL_BLOCK if is_small else BLOCK)
     needed = 1.5 * FIXED_REGISTERS + plan.unroll * registers_per_vector(plan, sizes)
     is_light = needed <= STREAMING_REGISTERS
-    return with_registers(plan, STREAMING_REGISTERS if is_light else TOTALS_REGISTERS)
+    plan = with_registers(plan, STREAMING_REGISTERS if is_light else TOTALS_REGISTERS)
+    return Choice(plan, f"a row and its columns' totals fit the registers of {lanes} threads")
 
 
 def _teams(plan: Plan, rows: int, target: GpuTarget) -> Iterator[Plan]:

@@ -46,6 +46,8 @@ def _on_cpu(plan: Plan, sizes: Sizes) -> Iterator[str]:
         yield "a tile of rows needs vectors along the rows"
     if plan.across and not plan.swept:
         yield "vectors along the rows need a swept axis"
+    if plan.apart and (plan.across or sizes.facts.scans):
+        yield "only vectors along the swept loop can lie apart, and not in a scan"
     if plan.transposed and plan.unroll > plan.vector:
         yield "a transposed tile cannot be deeper than a vector is wide"
     if plan.slots * plan.vector > 4 * cpu.WIDEST_COLUMN_TILE:
@@ -56,8 +58,6 @@ def _on_cpu(plan: Plan, sizes: Sizes) -> Iterator[str]:
         yield "a scan of a scan cannot be split into parts"
     if plan.keep is Keep.CACHE and (plan.split or plan.across):
         yield "only whole contiguous rows can be kept in cache"
-    if plan.keep is Keep.CACHE and sizes.count(plan.swept) > cpu.LONGEST_CACHED_ROW:
-        yield f"a row of more than {cpu.LONGEST_CACHED_ROW} elements cannot be kept in cache"
 
 
 def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
@@ -70,8 +70,8 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
         yield f"{target.arch_name} has no clusters"
     if plan.cluster > 1 and (plan.split or facts.scans or not facts.reductions):
         yield "a cluster is for reductions that are not split into parts, and not for scans"
-    if plan.keep is Keep.CACHE or plan.levels > 1 or plan.streaming:
-        yield "compute_at(cache), levels and streaming stores are for the CPU"
+    if plan.keep is Keep.CACHE or plan.levels > 1 or plan.streaming or plan.apart:
+        yield "compute_at(cache), levels, streaming stores and tiles that lie apart are for the CPU"
     if plan.transposed and (sizes.reduced or sizes.extents[plan.swept[-1]] % plan.unroll):
         yield "a transposed tile is for pointwise kernels, and its depth must divide the swept axis"
     if plan.split and facts.scans and plan.keep is not Keep.REGISTERS:

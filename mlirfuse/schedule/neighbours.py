@@ -34,6 +34,7 @@ def _on_cpu(plan: Plan) -> Iterator[Plan]:
     yield replace(plan, slots=plan.slots // 2)
     yield replace(plan, keep=Keep.NOWHERE)
     yield replace(plan, streaming=not plan.streaming)
+    yield replace(plan, apart=not plan.apart)
 
 
 def _on_gpu(plan: Plan) -> Iterator[Plan]:

@@ -12,7 +12,7 @@ class Keep(enum.Enum):
     NOWHERE = "memory"  # each sweep reads it again
     REGISTERS = "registers"  # a thread's share is one tile
     SHARED = "shared"  # GPU: the operands wait in shared memory, in their own types
-    CACHE = "cache"  # CPU: costly values wait on the thread's stack
+    CACHE = "cache"  # CPU: costly values wait in a buffer of the thread's own
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Plan:
     streaming: bool = False  # CPU: whole vectors are stored past the caches
     unroll: int = 1
     transposed: bool = False  # a tile's vectors are neighbours, so loads can run the other way
+    apart: bool = False  # CPU: they lie far apart in the row, so memory serves several streams
     slots: int = 1  # rows (or vectors of rows) that a block or a CPU thread takes at once
     lanes: int = 1  # GPU threads that share a row in a block
     cluster: int = 1  # GPU blocks that share a row through shared memory

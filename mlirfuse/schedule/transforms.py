@@ -51,12 +51,12 @@ def vectorize(plan: Plan, loop: str, lanes: int, stores: str = "cached") -> Plan
 
 
 def unroll(plan: Plan, times: int, layout: str = "spread") -> Plan:
-    """Work on `times` vectors of the swept loop at once: `spread` out, or `transposed`."""
-    if layout not in ("spread", "transposed"):
-        raise OptionError(f"a tile is 'spread' or 'transposed', not '{layout}'")
+    """Work on `times` vectors of the swept loop at once: `spread`, `transposed` or far `apart`."""
+    if layout not in ("spread", "transposed", "apart"):
+        raise OptionError(f"a tile is 'spread', 'transposed' or 'apart', not '{layout}'")
     transposed = layout == "transposed"
     times = _number("the count", times, LARGEST_UNROLL, power_of_two=transposed)
-    return replace(plan, unroll=times, transposed=transposed)
+    return replace(plan, unroll=times, transposed=transposed, apart=layout == "apart")
 
 
 def split(plan: Plan, rows: int) -> Plan:
@@ -132,7 +132,7 @@ def format_plan(plan: Plan) -> str:
             plan.vector,
             "streaming" * plan.streaming,
         ),
-        step("unroll", plan.unroll, "transposed" * plan.transposed),
+        step("unroll", plan.unroll, "transposed" * plan.transposed, "apart" * plan.apart),
         step("bind", lanes=plan.lanes, cluster=plan.cluster, blocks=plan.blocks),
         step("rfactor", "parts" * plan.split, "online" * plan.online, levels=plan.levels),
         step("compute_at", plan.keep.value),

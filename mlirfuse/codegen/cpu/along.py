@@ -8,13 +8,13 @@ from mlirfuse.codegen.cpu.segments import Segments, share, unflattened
 from mlirfuse.codegen.cpu.walker import Totals, Walker, Work
 from mlirfuse.codegen.folding import Accumulators, State, get, put
 from mlirfuse.codegen.points import Point, Tile
-from mlirfuse.dtypes import is_narrow_float
+from mlirfuse.dtypes import is_narrow_float, size_of
 from mlirfuse.ir.control import fold_loop, loop
 from mlirfuse.ir.kernel import Sweep
-from mlirfuse.ir.memory import advance, masked_load, masked_store, stack_array
+from mlirfuse.ir.memory import advance, masked_load, masked_store
 from mlirfuse.ir.nodes import Node, Partial, in_order
-from mlirfuse.ir.values import Value, smaller
-from mlirfuse.schedule.cpu import BLOCKS_PER_LEVEL, LONGEST_CACHED_ROW, SEGMENT
+from mlirfuse.ir.values import Operand, Value, select, smaller
+from mlirfuse.schedule.cpu import BLOCKS_PER_LEVEL, CACHE_LINE, SEGMENT
 from mlirfuse.schedule.plan import Keep
 from mlirfuse.sizes import product
 
@@ -22,14 +22,21 @@ MOST_CACHED_VALUES = 4
 
 
 class AlongRows(Walker):
-    def __init__(self, evaluator: CpuEvaluator) -> None:
+    """Costly values wait between sweeps in the thread's own piece of the workspace."""
+
+    def __init__(self, evaluator: CpuEvaluator, workspace: Value, thread: Value) -> None:
         super().__init__(evaluator)
         repeats = self.kernel.costly_repeats if self.plan.keep is Keep.CACHE else []
         # A half type's value is kept once it has been widened again, or else computed again.
         usable = [n for n in repeats if n.dtype != "i1" and not is_narrow_float(n.dtype)]
-        self.cached = {
-            n: stack_array(n.dtype, LONGEST_CACHED_ROW) for n in usable[:MOST_CACHED_VALUES]
-        }
+        del usable[MOST_CACHED_VALUES:]
+        self.cached_bytes = sum(size_of(node.dtype) for node in usable)
+        length = evaluator.size(product(atom.bound for atom in self.kernel.reduced))
+        room = (length + (CACHE_LINE - 1)) // CACHE_LINE * CACHE_LINE
+        self.cached: dict[Node, Value] = {}
+        start = advance(workspace, thread * room * self.cached_bytes, "i8")
+        for node in usable:
+            self.cached[node], start = start, advance(start, room, node.dtype)
         self._in_cache: set[Node] = set()
 
     def tile_count(self) -> Value:
@@ -166,9 +173,8 @@ class _SweepBody:
         self.evaluator.hoist(scope, self.sweep.roots)
         cache_line = line * self.segments.inner
 
-        def step(first: Value, state: State, count: int, edge: Value | None) -> State:
+        def step(starts: list[Value], state: State, edge: Value | None = None) -> State:
             inner = scope.inside()
-            starts = [first + number * vector for number in range(count)]
             axis = self.plan.vector_axis
             points = [
                 inner if axis is None else self.evaluator.vector_at(inner, axis, s, edge)
@@ -182,17 +188,37 @@ class _SweepBody:
         state = self.totals.identity(vector) + carries
         rest = stop - (stop - start) % self.step
         if self.segments.may_hold(self.step):
+            first, end, stride, gap = self._whole_tiles(start, rest)
+            gaps = [gap * number for number in range(self.plan.unroll)]
             state = fold_loop(
-                start, rest, self.step, state, lambda i, s: step(i, s, self.plan.unroll, None)
+                first, end, stride, state, lambda i, s: step([i + g for g in gaps], s)
             )
         if self.segments.may_leave(self.step):
             edge = stop if self.segments.may_leave(vector) else None
-            state = fold_loop(rest, stop, vector, state, lambda i, s: step(i, s, 1, edge))
+            state = fold_loop(rest, stop, vector, state, lambda i, s: step([i], s, edge))
         return state
+
+    def _whole_tiles(self, start: Value, stop: Value) -> tuple[Value, Value, Operand, Operand]:
+        """The loop over a segment's tiles, and the gap between a tile's vectors.
+
+        To lie apart, a line's whole segments are cut into `unroll` runs, and each takes a piece of
+        every run.
+        """
+        vector, unroll, length = self.plan.vector, self.plan.unroll, self.segments.length
+        if not self.plan.apart:
+            return start, stop, self.step, vector
+        is_whole, run = (
+            (stop - start).eq(length),
+            self.segments.inner // length * (length // unroll),
+        )
+        first, end = (select(is_whole, place // unroll, place) for place in (start, stop))
+        stride = select(is_whole, self.evaluator.index(vector), self.step)
+        return first, end, stride, select(is_whole, run, vector)
 
     def _tile(self, tile: Tile, slots: list[Value], carries: State) -> State:
         walker, evaluator = self.walker, self.evaluator
-        self.prefetcher.run(tile)
+        for run in ([point] for point in tile.points) if self.plan.apart else [tile.points]:
+            self.prefetcher.run(run)
         for point, slot in zip(tile.points, slots, strict=True):
             for node in (node for node in walker.cached if node in self.from_cache):
                 point.values[node] = _read(

@@ -43,8 +43,11 @@ def emit_cpu_kernel(
             pointers={buffer: worker.slot(next(numbers), "ptr") for buffer in kernel.buffers},
         )
         evaluator = CpuEvaluator(kernel, variant, arguments, target, module, worker.status)
-        walker = AcrossRows(evaluator) if variant.plan.across else AlongRows(evaluator)
-        footprint = Footprint()
+        if variant.plan.across:
+            walker: Walker = AcrossRows(evaluator)
+        else:
+            walker = AlongRows(evaluator, worker.slot(_WORKSPACE, "ptr"), worker.thread)
+        footprint = Footprint(cached_bytes=walker.cached_bytes)
         if variant.plan.split:
             footprint = _SplitRows(worker, walker).emit()
         else:

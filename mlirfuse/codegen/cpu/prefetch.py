@@ -3,7 +3,7 @@
 A prefetch never faults, so nothing here tests a bound.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from mlirfuse.codegen.cpu.evaluator import CpuEvaluator
 from mlirfuse.codegen.cpu.segments import unflattened
@@ -13,10 +13,10 @@ from mlirfuse.ir.kernel import Sweep
 from mlirfuse.ir.memory import advance, prefetch
 from mlirfuse.ir.nodes import Access, Node, Partial, Store
 from mlirfuse.ir.values import Value, select
+from mlirfuse.schedule.cpu import CACHE_LINE
 from mlirfuse.schedule.plan import ceil_div
 from mlirfuse.sizes import product
 
-CACHE_LINE = 64
 # Memory's latency times one core's bandwidth, with room to spare.
 BYTES_AHEAD = 2048
 # The row in hand and the next one take at most this share of the core's cache each.
@@ -53,6 +53,7 @@ class RowPrefetcher:
             if sweep in kernel.sweeps
             else set(kernel.nodes) - set(kernel.stores)
         )
+        self.distance = BYTES_AHEAD // (plan.unroll if plan.apart else 1)
         self.by_rows = len(kernel.sweeps) > 1 and bool(plan.rows) and not plan.split
         if self.by_rows:
             self.number, self.next_row = (
@@ -63,11 +64,12 @@ class RowPrefetcher:
             row_bytes = length * sum(size_of(node.dtype) for node in self.streams)
             self.is_short = row_bytes <= evaluator.target.cache // ROW_SHARE_OF_CACHE
 
-    def run(self, tile: Tile) -> None:
-        evaluator, first = self.evaluator, tile.points[0]
+    def run(self, points: Sequence[Point]) -> None:
+        """For vectors that follow each other in a row."""
+        evaluator, first = self.evaluator, points[0]
         for node in self.streams:
-            lines = ceil_div(len(tile.points) * first.lanes * size_of(node.dtype), CACHE_LINE)
-            ahead = advance(_address(evaluator, node, first.indices), BYTES_AHEAD, "i8")
+            lines = ceil_div(len(points) * first.lanes * size_of(node.dtype), CACHE_LINE)
+            ahead = advance(_address(evaluator, node, first.indices), self.distance, "i8")
             if not self.by_rows:
                 for line in range(lines if node in self.used else 0):
                     prefetch(advance(ahead, line * CACHE_LINE, "i8"), level=1)

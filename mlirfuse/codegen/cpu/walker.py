@@ -46,6 +46,8 @@ class Work:
 class Walker(ABC):
     """Make it at the start of the function, where it may take stack space."""
 
+    cached_bytes = 0  # that each element of a row keeps between sweeps
+
     def __init__(self, evaluator: CpuEvaluator) -> None:
         self.evaluator, self.kernel, self.plan = evaluator, evaluator.kernel, evaluator.plan
 

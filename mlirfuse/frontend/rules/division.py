@@ -48,8 +48,7 @@ def _is_one_number(site: Site, divisor: Any) -> bool:
 
 @RULES.of(aten.div, aten.true_divide)
 def divide(site: Site, left: Any, right: Any, *, rounding_mode: str | None = None) -> Term:
-    first = Numbers.KEPT_ON_GPU if rounding_mode is None else Numbers.ROUNDED
-    a, b = operand_pair(site, left, right, first, Numbers.KEPT)
+    a, b = operand_pair(site, left, right, second=Numbers.KEPT)
     if not a.is_float:
         quotient, remainder = _integer_division(site, a, b)
         if rounding_mode == "floor":
