@@ -38,12 +38,22 @@ def eager_runner(
                 else evaluator([number], sizes)(*arguments[: len(sizes)])[0]
             )
 
+        def as_traced(result: torch.Tensor, node: fx.Node) -> torch.Tensor:
+            """Whoever takes a view of the result counts on its strides."""
+            traced = list(map(sympy_of, node.meta["val"].stride()))
+            if not all(stride.free_symbols <= set(sizes) for stride in traced):
+                return result
+            strides = tuple(evaluator(traced, sizes)(*arguments[: len(sizes)]))
+            if result.stride() == strides:
+                return result
+            return result.new_empty_strided(result.shape, strides).copy_(result)
+
         for node in sorted(region.nodes, key=is_update):  # updates come after all reads
             positional, keywords = fx.node.map_arg((node.args, node.kwargs), value_of)
             if wide:
                 positional, keywords = fx.node.map_aggregate((positional, keywords), _wide)
             values[node] = node.target(*positional, **keywords)
-        return tuple(values[node] for node in region.outputs)
+        return tuple(as_traced(values[node], node) for node in region.outputs)
 
     return run
 

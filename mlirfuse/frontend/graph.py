@@ -3,6 +3,7 @@
 import logging
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -11,6 +12,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mlirfuse.errors import CompileError
+from mlirfuse.frontend.donation import donations
 from mlirfuse.frontend.gemm import GemmCompiler, Template
 from mlirfuse.frontend.partition import Partitioner, Region, is_size_query, tensor_inputs
 from mlirfuse.frontend.recording import open_record
@@ -19,6 +21,7 @@ from mlirfuse.frontend.session import Session
 from mlirfuse.frontend.support import is_number, is_update, tensors_in
 from mlirfuse.frontend.symbols import evaluator, sympy_of
 from mlirfuse.records import Fallback, GraphRecord, Stage
+from mlirfuse.runtime.device import reinterpreted
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +70,7 @@ class _Assembler:
         self.regions = RegionCompiler(session, _shape_env(module), record)
         self.graph = fx.Graph()
         self.values: dict[fx.Node, fx.Node] = {}
+        self.laid_out: set[fx.Node] = set()  # what surely has the strides that were traced
         self.sizes: dict[sympy.Expr, fx.Node] = {}
 
     def assemble(self) -> fx.GraphModule:
@@ -80,7 +84,7 @@ class _Assembler:
                 ),
             )
         self.graph.call_method("clear", (arguments,))
-        steps = list(self.partitioner.steps())
+        steps = self._steps()
         matmuls, waiting = GemmCompiler(self.partitioner, steps, self.regions), None
         for number, step in enumerate(steps):
             if isinstance(step, Region):
@@ -95,6 +99,17 @@ class _Assembler:
                 self._define(step, self.graph.node_copy(step, self._value))
                 self._note_fallback(step, self.partitioner.objections[step])
         return fx.GraphModule(self.module, self.graph)
+
+    def _steps(self) -> list[fx.Node | Region]:
+        steps, options = list(self.partitioner.steps()), self.regions.session.options
+        # A check reads the inputs again, and a matmul's epilogue has no input to overwrite.
+        if options.check or options.autotune or options.gemm_template:
+            return steps
+        donated = donations(self.partitioner, steps)
+        return [
+            replace(step, donated=donated[number]) if isinstance(step, Region) else step
+            for number, step in enumerate(steps)
+        ]
 
     def _define(self, node: fx.Node, value: fx.Node) -> None:
         self.values[node], fake = value, node.meta.get("val")
@@ -122,6 +137,14 @@ class _Assembler:
 
     def _value(self, node: fx.Node) -> Any:
         """Views and size arithmetic are made when something first needs them."""
+        if node not in self.values and (base := self._base_with_known_layout(node)):
+            view = node.meta["val"]
+            shape, strides = (
+                tuple(self._size(sympy_of(n)) for n in ns) for ns in (view.shape, view.stride())
+            )
+            self.values[node] = self.graph.call_function(
+                reinterpreted, (self.values[base], shape, strides, 0)
+            )
         chain = [node]
         while chain[-1] not in self.values and chain[-1] in self.partitioner.views:
             chain += tensor_inputs(chain[-1])
@@ -131,6 +154,18 @@ class _Assembler:
                     return self._size(sympy_of(link.meta["val"]))
                 self.values[link] = self.graph.node_copy(link, self._value)
         return self.values[node]
+
+    def _base_with_known_layout(self, node: fx.Node) -> fx.Node | None:
+        """A region's result that `node` views from its start, so that one step makes the view."""
+        base, view = self.partitioner.base_of(node), node.meta.get("val")
+        if base not in self.laid_out or not isinstance(view, torch.Tensor):
+            return None
+        numbers = [sympy_of(number) for number in (*view.shape, *view.stride())]
+        is_known = all(self.sizes.keys() >= number.free_symbols for number in numbers)
+        starts_alike = (
+            sympy_of(view.storage_offset()) == 0 == sympy_of(base.meta["val"].storage_offset())
+        )
+        return base if is_known and starts_alike and view.dtype == base.meta["val"].dtype else None
 
     def _run_matmul(self, template: Template, *arguments: Any) -> fx.Node:
         operands = fx.node.map_arg(template.operands, self._value)
@@ -163,6 +198,7 @@ class _Assembler:
             self.values[node] = self.graph.create_node(
                 "call_function", operator.getitem, (results, number), name=node.name
             )
+        self.laid_out.update(region.outputs)
         self.values.update((node, self._value(node.args[0])) for node in region.updates)
 
     def _run_eagerly(self, region: Region) -> None:

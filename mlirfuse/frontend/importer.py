@@ -18,7 +18,7 @@ from mlirfuse.frontend.support import fake, is_number
 from mlirfuse.frontend.symbols import SymbolTable, sympy_of
 from mlirfuse.frontend.terms import ELEMENT_TYPES, Term
 from mlirfuse.ir.affine import SYMBOL, map_attribute
-from mlirfuse.ir.functions import DESTINATION, SHAPE, STRIDES, Attributes, Function
+from mlirfuse.ir.functions import DESTINATION, DONATED, SHAPE, STRIDES, Attributes, Function
 from mlirfuse.ir.locations import source_location
 from mlirfuse.ir.nodes import NodeTable, Parameter
 from mlirfuse.ir.tensors import Tensor, TensorBuilder, tensor_type
@@ -126,6 +126,8 @@ class _Importer:
         shape, element = self.symbols.shape(value), ELEMENT_TYPES[value.dtype]
         strides = self.strides[len(self.argument_attributes)] = self.symbols.strides(value)
         attributes = {SHAPE: map_attribute(shape), STRIDES: map_attribute(strides)}
+        if len(self.argument_attributes) in self.region.donated:
+            attributes[DONATED] = ir.UnitAttr.get()
         raw = self._argument(tensor_type(shape, element), attributes)
         return Term(self.builder, Tensor(raw, shape, element), value.dtype)
 

@@ -25,12 +25,16 @@ LONGEST_REGION = 600
 
 @dataclass(frozen=True)
 class Region:
-    """Nodes in the graph's order. `outputs` get buffers, and `updates` overwrite inputs."""
+    """Nodes in the graph's order. `outputs` get buffers, and `updates` overwrite inputs.
+
+    An output may take the memory of an input whose position is in `donated`.
+    """
 
     nodes: tuple[fx.Node, ...]
     inputs: tuple[fx.Node, ...]
     outputs: tuple[fx.Node, ...]
     updates: tuple[fx.Node, ...]
+    donated: tuple[int, ...] = ()
 
     @property
     def device(self) -> torch.device:

@@ -79,6 +79,7 @@ def _structure(region: Region) -> Hashable:
         tuple(map(layout, region.inputs)),
         body,
         tuple(numbering[node] for node in region.outputs),
+        region.donated,
     )
 
 

@@ -15,10 +15,13 @@ SAVED_BYTES = "fuse.saved_bytes"  # of a kernel: the traffic that fusion spared 
 
 @dataclass(frozen=True)
 class Allocation:
+    """New memory, or that of the argument `reuses`."""
+
     value: int
     dtype: str
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
+    reuses: int | None
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,12 @@ def read_host(function: Function) -> HostProgram:
     argument_count = len(numbers)
     steps: list[Allocation | Call] = []
     for op in function.block.operations:
-        if op.operation.name == "memref.alloc":
+        if op.operation.name in ("memref.alloc", "memref.cast"):
             numbers[op.result] = len(numbers)
             shape, strides = (tuple(read_map(op.attributes[name])) for name in (SHAPE, STRIDES))
             dtype = str(op.result.type.element_type)
-            steps.append(Allocation(numbers[op.result], dtype, shape, strides))
+            reuses = numbers[op.operands[0]] if op.operation.name == "memref.cast" else None
+            steps.append(Allocation(numbers[op.result], dtype, shape, strides, reuses))
         elif op.operation.name == "func.call":
             symbols = tuple(o.arg_number for o in op.operands if o not in numbers)
             values = tuple(numbers[o] for o in op.operands if o in numbers)

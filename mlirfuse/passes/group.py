@@ -7,6 +7,7 @@ from torch_mlir import ir
 
 from mlirfuse.ir.affine import map_attribute
 from mlirfuse.ir.functions import (
+    DONATED,
     SHAPE,
     SIZE,
     STRIDES,
@@ -27,6 +28,7 @@ from mlirfuse.passes.base import Pass
 from mlirfuse.passes.fusion.grouping import Grouping
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.passes.fusion.outlining import Outlined, forwarded, outline
+from mlirfuse.passes.fusion.reuse import choose_reuses, with_reuses
 from mlirfuse.passes.fusion.tracing import Layout, Tracer
 from mlirfuse.passes.normalize import normalize_foreign
 from mlirfuse.sizes import ONE
@@ -40,7 +42,8 @@ class Group(Pass):
 
     Views fold into the addresses of loads. Ops merge over a common set of axes while that saves
     bytes or launches. What is left of the function allocates buffers and calls the kernels, and its
-    `fuse.refusals` say why neighbouring kernels stayed apart.
+    `fuse.refusals` say why neighbouring kernels stayed apart. A result may take the place of an
+    argument that is marked `fuse.donated`.
     """
 
     name = "fuse-group"
@@ -73,9 +76,18 @@ class _Fusion:
             if final.stores:
                 live[nest] = final
                 needed |= {load.buffer for load in final.loads}
+        pairs = zip(self.program.arguments, self.function.arguments, strict=True)
+        donated = (
+            a for a, (_, attributes) in pairs if isinstance(a, Input) and DONATED in attributes
+        )
+        buffers = [self.traced.homes[argument].buffer for argument in donated]
+        reuses = choose_reuses(list(reversed(live.values())), buffers, self.inputs)
         names, calls = {}, []
         for nest, final in reversed(live.items()):
-            outlined, names[nest] = outline(final, self.grouping.symbols), self._name(nest)
+            outlined, names[nest] = (
+                outline(with_reuses(final, reuses), self.grouping.symbols),
+                self._name(nest),
+            )
             attributes = {
                 OPS: strings_attribute(operators_at(nest.locations)),
                 SAVED_BYTES: number_attribute(self._saved_bytes(nest, final), "i64"),
@@ -88,7 +100,7 @@ class _Fusion:
             for r in self.grouping.refusals
             if r.first in names and r.second in names
         ]
-        self._write_host(calls, refusals)
+        self._write_host(calls, refusals, reuses)
 
     def _name(self, nest: Nest) -> str:
         operators = [name.rpartition(".")[2] for name in operators_at(nest.locations)]
@@ -109,7 +121,9 @@ class _Fusion:
         )
         return max(0, apart - sum(map(traffic, (*final.loads, *final.stores))))
 
-    def _write_host(self, calls: list[tuple[str, Outlined]], refusals: list[str]) -> None:
+    def _write_host(
+        self, calls: list[tuple[str, Outlined]], refusals: list[str], reuses: dict[Buffer, Buffer]
+    ) -> None:
         homes = self.traced.homes
         signature: list[tuple[ir.Type, Attributes]] = []
         for argument in self.program.arguments:
@@ -138,7 +152,14 @@ class _Fusion:
                 ir.Operation.create(
                     "func.call", [], operands, {"callee": ir.FlatSymbolRefAttr.get(name)}
                 )
+            for new in filter(reuses.__contains__, results):
+                buffers[new] = _reuse(buffers[reuses[new]], results[new])
         host.finish([(buffers[buffer], {}) for buffer in results])
+
+
+def _reuse(argument: ir.Value, result: Layout) -> ir.Value:
+    attributes = {SHAPE: map_attribute(result.shape), STRIDES: map_attribute(result.strides)}
+    return ir.Operation.create("memref.cast", [argument.type], [argument], attributes).result
 
 
 def _allocate(builder: TensorBuilder, buffer: Buffer, result: Layout | None) -> ir.Value:

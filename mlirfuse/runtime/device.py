@@ -12,6 +12,9 @@ from mlirfuse.schedule.choices import Variant
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.targets import Target
 
+# Like `as_strided` with a relative offset, without the dispatcher's microseconds.
+reinterpreted = torch._C._dynamo.guards._reinterpret_tensor
+
 # Takes a kernel's scalars and then its buffers' addresses. Gives true after a bad index.
 Launch = Callable[..., int | None]
 

@@ -40,7 +40,13 @@ def host_source(
         if isinstance(step, Allocation):
             n = step.value
             bound += [f"shape{n}", f"strides{n}"]
-            body += [f"v{n} = allocate(shape{n}, strides{n}, dtype{n})", f"p{n} = v{n}.data_ptr()"]
+            if step.reuses is None:
+                body += [
+                    f"v{n} = allocate(shape{n}, strides{n}, dtype{n})",
+                    f"p{n} = v{n}.data_ptr()",
+                ]
+            else:
+                body.append(f"v{n} = reinterpreted(v{step.reuses}, shape{n}, strides{n}, 0)")
             continue
         bound.append(f"launch{position}")
         values = [scalars[n].format(f"v{n}") if n in scalars else f"p{n}" for n in step.values]

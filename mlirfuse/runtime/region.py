@@ -11,7 +11,7 @@ import torch
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.host import Allocation, Call, HostProgram
 from mlirfuse.runtime.autotune import tuned
-from mlirfuse.runtime.device import Device, Launch
+from mlirfuse.runtime.device import Device, Launch, reinterpreted
 from mlirfuse.runtime.host_code import host_source
 from mlirfuse.runtime.kernel import FusedKernel
 from mlirfuse.schedule.choices import Variant
@@ -81,6 +81,7 @@ class CompiledRegion:
             "bindings": self._bindings,
             "bind": self.bind,
             "allocate": device.allocate,
+            "reinterpreted": reinterpreted,
         }
         namespace |= {
             "run_eagerly": eager,
