@@ -79,7 +79,7 @@ def measure(workload, backends, stopwatch, bytes_per_microsecond):
     for backend in backends:
         began = time.perf_counter()
         try:
-            call = Call(_compiled(workload, backend, device), inputs, workload.trains)
+            call = Call(compiled(workload, backend, device), inputs, workload.trains)
             results = call()
             row.first_call_seconds[backend] = time.perf_counter() - began
             error = row.errors[backend] = _error(results, truth, workload)
@@ -111,16 +111,16 @@ def make_inputs(workload, sizes, device):
     return workload.inputs(draw, *sizes)
 
 
-def _compiled(workload, backend, device):
+def compiled(workload, backend, device):
     function = workload.function
     if BACKENDS[backend] is None:
         return function
     # Dynamo hangs its cache on the code object, so each backend gets a fresh one.
     fresh = types.FunctionType(function.__code__.replace(), function.__globals__)
-    compiled = torch.compile(fresh, dynamic=workload.first_seen is not None, **BACKENDS[backend])
+    run = torch.compile(fresh, dynamic=workload.first_seen is not None, **BACKENDS[backend])
     if workload.first_seen:
-        Call(compiled, make_inputs(workload, workload.first_seen, device), workload.trains)()
-    return compiled
+        Call(run, make_inputs(workload, workload.first_seen, device), workload.trains)()
+    return run
 
 
 def _gradient_for(output):

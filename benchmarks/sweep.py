@@ -5,6 +5,7 @@
 """
 
 import argparse
+import itertools
 import json
 import types
 from concurrent.futures import ProcessPoolExecutor
@@ -15,6 +16,7 @@ from pathlib import Path
 import torch
 from measurement import BACKENDS, Call
 from timing import Stopwatch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from workloads import layer_norm, softmax, total
 
 WIDTHS = [8, 24, 63, 197, 768, 2049, 4096, 12288, 32768, 50257, 131072, 1 << 20]
@@ -72,47 +74,49 @@ def sweep_sizes(stopwatch, bandwidth, _):
             yield name, x.numel(), times | {"floor": tensors * x.nbytes / bandwidth}
 
 
-def call_at_width(name, width, backend, device):
-    function, dtype = BY_WIDTH[name][0], torch.bfloat16 if device == "cuda" else torch.float32
-    torch.manual_seed(0)
-    x = torch.randn(ELEMENTS[device] // width, width, device=device, dtype=dtype)
-    run = compiled(function, backend, device, dynamic=False)
+def call_at_width(function, backend, inputs):
+    """Layer norm's forward pass runs now, and the call is its backward pass."""
+    run = compiled(function, backend, inputs[0].device.type, dynamic=False)
     if function is not layer_norm:
-        return Call(run, [x], trains=False), x.nbytes
-    inputs = [t.requires_grad_() for t in (x, torch.randn_like(x[0]), torch.randn_like(x[0]))]
-    y, gradient = run(*inputs), torch.randn_like(x)
-    return partial(torch.autograd.grad, y, inputs, gradient, retain_graph=True), x.nbytes
+        return Call(run, inputs[:1], trains=False)
+    *leaves, gradient = inputs
+    leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+    return partial(torch.autograd.grad, run(*leaves), leaves, gradient, retain_graph=True)
 
 
-def warm_up(task):
-    torch._functorch.config.donated_buffer = False
-    call_at_width(*task)[0]()
+def share_device(lock):
+    """Workers compile side by side, and take turns for all that is timed, Inductor's tuning too."""
+    global device_lock
+    device_lock, bench = lock, CachingAutotuner.bench
+
+    def bench_alone(*arguments, **keywords):
+        with lock:
+            return bench(*arguments, **keywords)
+
+    CachingAutotuner.bench = bench_alone
+    torch._inductor.config.compile_threads = 1
+    torch._functorch.config.donated_buffer = False  # the backward pass is run many times
+
+
+def measure_width(device, bandwidth, name, width):
+    (function, tensors), shape = BY_WIDTH[name], (ELEMENTS[device] // width, width)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    torch.compiler.reset()
+    inputs = [torch.randn(s, device=device, dtype=dtype) for s in (shape, width, width, shape)]
+    calls = {backend: call_at_width(function, backend, inputs) for backend in BACKENDS}
+    results = {backend: call() for backend, call in calls.items() if backend != "eager"}
+    with device_lock:
+        for ours, eagers in zip(results["mlirfuse"], calls["eager"](), strict=True):
+            error = (ours.float() - eagers.float()).norm() / eagers.float().norm()
+            assert error < 1e-2, f"{name} at a width of {width} is off by {error:.1e}"
+        times = Stopwatch(device).median_microseconds(calls)
+    return name, width, times | {"floor": tensors * inputs[0].nbytes / bandwidth}
 
 
 def sweep_widths(stopwatch, bandwidth, jobs):
-    device, backends = stopwatch.device, ["eager", "inductor", "tuned", "mlirfuse"]
-    torch._functorch.config.donated_buffer = False  # the backward pass is run many times
-    if jobs > 1:
-        tasks = [(n, w, b, device) for n in BY_WIDTH for w in WIDTHS for b in backends[1:]]
-        with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
-            list(pool.map(warm_up, tasks))
-        # Inductor tuned while the device was shared, so it has to choose again.
-        for choice in Path(torch._inductor.runtime.cache_dir_utils.cache_dir()).rglob(
-            "*.best_config"
-        ):
-            choice.unlink()
-        torch._inductor.config.fx_graph_cache = False
-    for name, (_, tensors) in BY_WIDTH.items():
-        for width in WIDTHS:
-            torch.compiler.reset()
-            made = {backend: call_at_width(name, width, backend, device) for backend in backends}
-            calls = {backend: call for backend, (call, _) in made.items()}
-            results = {backend: call() for backend, call in calls.items()}
-            for ours, eagers in zip(results["mlirfuse"], results["eager"], strict=True):
-                error = (ours.float() - eagers.float()).norm() / eagers.float().norm()
-                assert error < 1e-2, f"{name} at a width of {width} is off by {error:.1e}"
-            times = stopwatch.median_microseconds(calls)
-            yield name, width, times | {"floor": tensors * made["eager"][1] / bandwidth}
+    context, measure = get_context("spawn"), partial(measure_width, stopwatch.device, bandwidth)
+    with ProcessPoolExecutor(jobs, context, share_device, (context.RLock(),)) as pool:
+        yield from pool.map(measure, *zip(*itertools.product(BY_WIDTH, WIDTHS), strict=True))
 
 
 def plot(results, path):
@@ -148,7 +152,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=["sizes", "widths"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--jobs", type=int, default=1, help="processes that compile beforehand")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
     parser.add_argument("--plot", type=Path, help="write a picture, and the figures beside it")
     options = parser.parse_args()
     stopwatch, curves = Stopwatch(options.device), {}

@@ -132,7 +132,7 @@ def _resident_bytes():
 def test_calls_leave_no_memory_behind(device):
     compiled, x = mlirfuse.compile(centred, strict=True), on(device, numbers(4, 8))
     readings = []
-    for count in (1000, 30_000):
+    for count in (1000, 100_000):
         for _ in range(count):
             compiled(x)
         readings.append(_resident_bytes())

@@ -6,6 +6,7 @@ Each graph that fails, crashes or hangs is printed as a script, which runs with 
 import argparse
 import collections
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -35,26 +36,29 @@ def _described(error):
     return "\n".join(["".join(frames) + f"{type(error).__name__}: {error}"[:1200], *notes])
 
 
-def _work(pipe, threads):
-    from fuzz.runner import run_case  # asks CUDA for its devices, which must follow the fork
+def _work(pipe, threads, replan):
+    # It asks CUDA for its devices, which must follow the fork.
+    from fuzz.runner import RANDOM_ROUNDS, run_case
 
     faulthandler.enable()
     warnings.simplefilter("ignore")
     torch.set_num_threads(threads)
+    gc.freeze()  # or every collection walks all of torch
     while True:
         seed, device = pipe.recv()
         try:
-            compiled = run_case(random_case(Random(seed)), device)
+            rounds = 0 if seed % replan else RANDOM_ROUNDS
+            compiled = run_case(random_case(Random(seed)), device, rounds)
             pipe.send((None, len(compiled.kernels), compiled.fallbacks))
         except Exception as error:
             pipe.send((_described(error), 0, []))
 
 
 class Worker:
-    def __init__(self, threads):
+    def __init__(self, threads, replan):
         context = multiprocessing.get_context("fork")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_work, args=(theirs, threads), daemon=True)
+        self.process = context.Process(target=_work, args=(theirs, threads, replan), daemon=True)
         self.process.start()
         theirs.close()
         self.task = self.deadline = None
@@ -86,6 +90,7 @@ def _arguments():
     parser.add_argument("--graphs", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--threads", type=int, default=1, help="of each job")
+    parser.add_argument("--replan", type=int, default=1, help="one in so many gets random plans")
     parser.add_argument("--seed", type=int, default=0, help="graph n has the seed SEED + n")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start none after this")
     return parser.parse_args()
@@ -100,7 +105,7 @@ def main():
     idle, busy, left_to_aten = [], [], collections.Counter()
     while busy or (tasks and time.monotonic() < end):
         while tasks and len(busy) < options.jobs and time.monotonic() < end:
-            busy.append(idle.pop() if idle else Worker(options.threads))
+            busy.append(idle.pop() if idle else Worker(options.threads, options.replan))
             busy[-1].give(tasks.popleft())
         multiprocessing.connection.wait([worker.pipe for worker in busy], timeout=1)
         for worker in list(busy):

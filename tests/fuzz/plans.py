@@ -26,7 +26,13 @@ ANYWHERE = {
     "split": (False, True),
     "online": (False, True),
 }
-ON_CPU = {**ANYWHERE, "levels": (1, 2, 3, 4), "keep": (Keep.NOWHERE, Keep.CACHE)}
+ON_CPU = {
+    **ANYWHERE,
+    "apart": (False, True),
+    "streaming": (False, True),
+    "levels": (1, 2, 3, 4),
+    "keep": (Keep.NOWHERE, Keep.CACHE),
+}
 ON_GPU = {
     **ANYWHERE,
     "lanes": (1, 2, 4, 8, 16, 32, 64, 128, 256),
@@ -50,7 +56,7 @@ def random_plan(random, plan, sizes, target):
         cheap = other.vector * other.unroll <= MOST_ELEMENTS_IN_TILE and not (
             on_gpu and sizes.count(other.rows) * other.lanes * other.cluster > MOST_THREADS_IN_GRID
         )
-        spellable = not (other.transposed and other.unroll & (other.unroll - 1))
+        spellable = not (other.transposed and (other.apart or other.unroll & (other.unroll - 1)))
         if cheap and spellable and objection(other, sizes, target) is None:
             plan = other
     return plan

@@ -10,6 +10,7 @@ import torch
 from fuzz.cases import NAMESPACE
 from fuzz.oracle import Oracle, Unfit
 from fuzz.plans import replanning
+from mlirfuse.frontend import donation
 
 RANDOM_ROUNDS = 2
 
@@ -42,17 +43,26 @@ def _run(case, compiled, device, resized, oracle, random):
         raise
 
 
-def run_case(case, device):
+def run_case(case, device, rounds=RANDOM_ROUNDS):
     """Raises if any result differs. Gives the `Compiled`."""
     torch._dynamo.reset()
     dynamic, random = case.resized is not None, Random(case.seed)
     compiled = harness.Compiled(case.function(), device, dynamic=dynamic, hints=case.hints)
-    with mock.patch.object(harness, "assemble"):
+    # The graphs have no matmul, so a sort stands in as the call whose result may be overwritten.
+    trusted = mock.patch.object(donation, "_TRUSTED", {torch.ops.aten.sort.default})
+    with mock.patch.object(harness, "assemble"), trusted:
         oracle = _oracle_for(case, None)
-        for planner in [None] + [random] * RANDOM_ROUNDS:
+        for planner in [None] + [random] * rounds:
             _run(case, compiled, device, None, oracle, planner)
         if case.resized:
             with contextlib.suppress(Unfit):
                 oracle = _oracle_for(case, case.resized)
-                _run(case, compiled, device, case.resized, oracle, random.choice([None, random]))
+                _run(
+                    case,
+                    compiled,
+                    device,
+                    case.resized,
+                    oracle,
+                    random.choice([None, random]) if rounds else None,
+                )
     return compiled

@@ -211,7 +211,7 @@ def left_to_aten(g, x):
 
 
 WEIGHTS = {
-    left_to_aten: 2,
+    left_to_aten: 4,
     permute: 6,
     reshape: 7,
     cut: 5,
