@@ -19,16 +19,18 @@ ULPS = {"f32": 8, "bf16": 1}
 
 def check(name, model, images, dtype):
     for parameter in model.parameters():
-        # Layer scales start near zero and biases at zero, which would hide a wrong product.
+        # Layer scales, biases and some heads start at or near zero, which hides a wrong product.
         if parameter.squeeze().dim() == 1:
             parameter.add_(torch.rand_like(parameter) / 4)
+        elif not parameter.any():
+            parameter.normal_(std=0.02)
     model, images = model.eval().to(DTYPES[dtype]), images.to(DTYPES[dtype])
     truth = copy.deepcopy(model).double()(images.double())
     compiled = Recorded(model, gemm_template=True)
     ours, eager = ((run(images) - truth).norm() / truth.norm() for run in (compiled.call, model))
     missed = [f for graph in compiled.graphs for f in graph.fallbacks if f.op in MATMULS]
     allowed = max(2 * eager, ULPS[dtype] * torch.finfo(DTYPES[dtype]).eps)
-    passed = bool(ours <= allowed and compiled.templates and not missed)
+    passed = bool(eager > 0 and ours <= allowed and compiled.templates and not missed)
     fused = sum(len(kernel.ops) > 1 for kernel in compiled.templates)
     print(
         f"{name} ({dtype}): {'ok' if passed else 'FAILED'}. Relative error {ours:.2e}, "

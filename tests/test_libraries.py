@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICES, check_backward, numbers
+from harness import DEVICES, Compiled, check_backward, numbers, on
 
 from mlirfuse.frontend import decompositions, libraries
 
@@ -45,6 +45,17 @@ def test_a_computed_weight_is_written_in_its_images_format(gpu):
         keeps_stages=True,
     )
     assert "f32[16, 8, 3, 3][72, 1, 24, 8]" in compiled.graphs[0].stages[0].text
+
+
+def test_a_gate_on_channels_saves_only_the_convolutions_result(gpu):
+    def gated(x, w, b, gain):
+        y = F.conv2d(x, w, b)
+        return (y * F.conv2d(y.mean((2, 3), keepdim=True), w, b).relu()).mul_(gain)
+
+    shapes, saved = [(2, 8, 8, 8), (8, 8, 1, 1), (8,), (1,)], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        Compiled(gated, gpu)(*(on(gpu, numbers(*shape)).requires_grad_() for shape in shapes))
+    assert sum(tensor.shape == shapes[0] for tensor in saved) == 2  # and the image
 
 
 def test_a_matmul_with_odd_rows_is_padded_and_its_gradient_only_once(gpu, monkeypatch):

@@ -174,6 +174,20 @@ def test_totals_across_rows(kind, device):
     assert all(math.prod(last.extents) < 301 * 300 for last in compiled.kernels[1:])
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_totals_whose_columns_lie_across_the_vectors(device):
+    def fn(x):
+        y = x - x.amax((1, 2), keepdim=True)
+        return y, y.sum(0)
+
+    plan = "reorder(0, 2, 1) merge(rows=1) vectorize(swept, 4)" + " bind(lanes=32)" * (
+        device != "cpu"
+    )
+    compiled = Compiled(fn, device, plans={"fused_amax_*": plan})
+    assert_exact(compiled, fn, on(device, numbers(40, 9, 8)[:, :, :5]))
+    assert parse_plan(compiled.plans[0]) == parse_plan(plan)
+
+
 @pytest.mark.parametrize("device", GPUS)
 def test_pieces_meet_inside_a_vector_of_an_odd_row(device):
     def fn(x):

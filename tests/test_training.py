@@ -254,3 +254,14 @@ def test_a_buffer_is_freed_at_its_last_use():
     assert not compiled(torch.zeros(100)).any()
     assert len(seen) == 3
     assert compiled.kernels
+
+
+@every_device
+def test_a_returned_view_of_an_updated_input_with_gaps(device):
+    def fn(x):
+        return x.unflatten(1, (-1, 1)), x.add_(x * 2)
+
+    ours, eagers = (on(device, torch.arange(1170.0).view(9, 130))[:, 2:128:2] for _ in range(2))
+    compiled = Compiled(fn, device, dynamic=True)
+    torch.testing.assert_close(compiled(ours), fn(eagers), rtol=0, atol=0)
+    assert compiled.kernels

@@ -128,7 +128,7 @@ class Evaluator(ABC):
     def _varies(self, point: Point, node: Node) -> bool:
         return point.lanes > 1 and any(a.number == point.axis for a in self.kernel.axes_of[node])
 
-    def _runs_along(self, node: Access | Random, number: int) -> bool:
+    def runs_along(self, node: Access | Random, number: int) -> bool:
         atom = self.kernel.axes[number]
         return node.offset.stride(atom) == 1 and atom not in self.kernel.gathered_axes(node)
 
@@ -217,7 +217,7 @@ class Evaluator(ABC):
 
     def _random(self, point: Point, node: Random, seed: Value) -> Value:
         in_fours = self.alignment[node] % PHILOX_WORDS == point.lanes % PHILOX_WORDS == 0
-        if in_fours and point.axis is not None and self._runs_along(node, point.axis):
+        if in_fours and point.axis is not None and self.runs_along(node, point.axis):
             first = self.position(node.offset, point).to("i64") // PHILOX_WORDS
             groups = point.lanes // PHILOX_WORDS
             words = concatenated(philox.uniform(seed, first + iota(groups, "i64")))
@@ -261,7 +261,7 @@ class Evaluator(ABC):
 
         def read() -> list[Value]:
             assert point.axis is not None
-            if self._runs_along(node, point.axis):
+            if self.runs_along(node, point.axis):
                 return [
                     self.load_vector(point, node, self.position(node.offset, point, data), guard)
                 ]
@@ -296,9 +296,7 @@ class Evaluator(ABC):
             if not (plain and self._varies(first, node)):
                 continue
             assert isinstance(node, Load)
-            if self._runs_along(node, self.plan.swept[-1]) and not self._runs_along(
-                node, first.axis
-            ):
+            if self.runs_along(node, self.plan.swept[-1]) and not self.runs_along(node, first.axis):
                 starts = self.position(node.offset, first, lanes=True)
                 runs = [self.load_run(node, starts[lane], depth) for lane in range(first.lanes)]
                 for point, vector in zip(tile.points, transposed(runs), strict=True):
@@ -316,12 +314,20 @@ class Evaluator(ABC):
         with when(both(condition, point.active)):
             if point.axis is None or point.lanes == 1:
                 store(value, self.address(node, self.position(node.offset, point, data)))
-            elif self._runs_along(node, point.axis):
+            elif self.runs_along(node, point.axis):
                 offset = self.position(node.offset, point, data)
                 self.store_vector(point, node, offset, value.splat(point.lanes), guard)
             else:
                 offsets = self.position(node.offset, point, data, lanes=True)
                 self.store_lanes(point, node, offsets, value, guard)
+
+    def read_back(self, point: Point, node: Store, data: Sequence[Value]) -> Value:
+        """What `store` left there, one element at a time."""
+        offsets = self.position(node.offset, point, data, lanes=True)
+        offsets = offsets if point.mask is None else select(point.mask, offsets, 0)
+        addresses = (self.address(node, offsets[lane]) for lane in range(point.lanes))
+        stored = from_lanes([load(address, stored_type(node.dtype)) for address in addresses])
+        return stored.ne(0) if node.dtype == "i1" else stored
 
     def store_lanes(
         self, point: Point, node: Store, offsets: Value, value: Value, guard: Value | None

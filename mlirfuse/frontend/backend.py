@@ -9,12 +9,11 @@ from typing import Any
 
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from mlirfuse.frontend.decompositions import decompositions
 from mlirfuse.frontend.graph import BoxedCall, compile_graph
 from mlirfuse.frontend.hints import hinted_symbols
-from mlirfuse.frontend.libraries import cancel_transposes
+from mlirfuse.frontend.joint import forward_and_backward
 from mlirfuse.frontend.session import Session
 from mlirfuse.options import Options
 
@@ -39,12 +38,6 @@ def _without_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
-    """Into the forward and the backward graph."""
-    cancel_transposes(joint.graph)
-    return min_cut_rematerialization_partition(joint, *arguments, **keywords)
 
 
 def compile_captured(
@@ -73,7 +66,7 @@ def compile_captured(
         bw_compiler=functools.partial(compiler, "backward"),
         inference_compiler=functools.partial(compiler, "inference"),
         decompositions=decompositions(eager_random=session.options.eager_random),
-        partition_fn=_partition,
+        partition_fn=forward_and_backward,
         keep_inference_input_mutations=True,
     )
     with _without_collections():

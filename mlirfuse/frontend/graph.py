@@ -12,6 +12,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mlirfuse.errors import CompileError
+from mlirfuse.frontend.aliases import view_updated_inputs
 from mlirfuse.frontend.donation import donations
 from mlirfuse.frontend.gemm import GemmCompiler, Template
 from mlirfuse.frontend.partition import Partitioner, Region, is_size_query, tensor_inputs
@@ -31,6 +32,8 @@ BoxedCall = Callable[[list[Any]], Any]
 
 def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> BoxedCall:
     record = open_record(session, kind)
+    if kind == "inference":  # a forward graph also returns what it saves, which is no alias
+        view_updated_inputs(module.graph)
     if record is not None:
         record.stages.append(
             Stage("fx", module.print_readable(print_output=False, include_stride=True), "py")

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import fx
 from torch._prims_common import suggest_memory_format
 
 aten = torch.ops.aten
@@ -89,15 +88,6 @@ def _addmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **scales: Any) 
     if a.is_cpu and bias.dtype == a.dtype in (torch.float32, torch.float64) and not scales:
         return (aten.mm(a, b) + bias.expand(a.shape[0], b.shape[1])).contiguous()
     return _on_cuda(_aligned_addmm)(bias, a, b, **scales)
-
-
-def cancel_transposes(graph: fx.Graph) -> None:
-    """So that a gradient and its transpose, which two matmuls read, are padded only once."""
-    for node in graph.find_nodes(op="call_function", target=aten.t.default):
-        (inner,) = node.all_input_nodes
-        if inner.target is aten.t.default:
-            for user in [u for u in node.users if u.target is aten.constant_pad_nd.default]:
-                user.replace_input_with(node, inner.all_input_nodes[0])
 
 
 def _on_cuda(decomposition: Callable[..., Any]) -> Callable[..., Any]:

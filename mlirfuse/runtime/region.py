@@ -175,6 +175,7 @@ class CompiledRegion:
             pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
             if tensor.numel() == 0 or all(extent == 1 or a == b for extent, a, b in pairs):
                 accepted.add(tensor.stride())  # they differ only where no step is taken
+                values[number] = tensor.as_strided(tensor.shape, strides)
             elif 0 in strides:
                 return self.eager(*arguments)
             else:

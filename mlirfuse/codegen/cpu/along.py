@@ -95,12 +95,15 @@ class AlongRows(Walker):
                 put(identity, self.evaluator.address(partial, offset))
 
     def accumulate(self, point: Point, partial: Partial, value: Value, work: Work) -> None:
-        address = self.evaluator.address(
-            partial, self.evaluator.position(partial.offset, point, [work.group])
+        evaluator, folds = self.evaluator, Accumulators(self.evaluator, [partial])
+        if point.axis is not None and not evaluator.runs_along(partial, point.axis):
+            before = evaluator.read_back(point, partial, [work.group])
+            evaluator.store(point, partial, folds.combine([before], [value])[0], [work.group])
+            return
+        address = evaluator.address(
+            partial, evaluator.position(partial.offset, point, [work.group])
         )
-        before = _read(address, value.dtype, point)
-        (after,) = Accumulators(self.evaluator, [partial]).combine([before], [value])
-        _write(after, address, point)
+        _write(folds.combine([_read(address, value.dtype, point)], [value])[0], address, point)
 
 
 def _read(address: Value, dtype: str, point: Point) -> Value:

@@ -1,6 +1,6 @@
 """The first level of reductions across rows: a block's totals over the rows that it visits."""
 
-from mlirfuse.codegen.folding import Accumulators, State, get
+from mlirfuse.codegen.folding import Accumulators, State
 from mlirfuse.codegen.gpu import hardware
 from mlirfuse.codegen.gpu.evaluator import GpuEvaluator
 from mlirfuse.codegen.gpu.layout import Layout
@@ -8,7 +8,7 @@ from mlirfuse.codegen.gpu.teams import Block, Team
 from mlirfuse.codegen.points import Point, Tile, both
 from mlirfuse.ir.control import branch
 from mlirfuse.ir.nodes import Partial
-from mlirfuse.ir.values import Value, from_lanes, select
+from mlirfuse.ir.values import Value
 from mlirfuse.schedule.plan import Keep
 
 
@@ -68,15 +68,11 @@ class RowTotals:
     def _add_in_memory(self, partial: Partial, point: Point, term: State, is_first: Value) -> None:
         folds = self._folds(partial)
         before = branch(
-            is_first, lambda: folds.identity(point.lanes), lambda: [self._read(partial, point)]
+            is_first,
+            lambda: folds.identity(point.lanes),
+            lambda: [self.evaluator.read_back(point, partial, [self.group])],
         )
         self.evaluator.store(point, partial, folds.combine(before, term)[0], [self.group])
-
-    def _read(self, partial: Partial, point: Point) -> Value:
-        offsets = self.evaluator.position(partial.offset, point, [self.group], lanes=True)
-        offsets = offsets if point.mask is None else select(point.mask, offsets, 0)
-        addresses = (self.evaluator.address(partial, offsets[lane]) for lane in range(point.lanes))
-        return from_lanes([get(address, partial.dtype) for address in addresses])
 
     def add_row(self, partial: Partial, row: Point) -> None:
         """`row` is active in just one thread."""

@@ -6,7 +6,7 @@ import warnings
 
 import harness
 import torch
-from functorch.compile import aot_function, min_cut_rematerialization_partition, nop
+from functorch.compile import aot_function, nop
 from operators.database.samples import calls
 from torch._dispatch.python import enable_python_dispatcher
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mlirfuse.frontend.decompositions import decompositions
 from mlirfuse.frontend.graph import compile_graph
+from mlirfuse.frontend.joint import forward_and_backward
 from mlirfuse.frontend.rules.table import RULES
 from mlirfuse.frontend.session import Session
 from mlirfuse.options import Options
@@ -122,7 +123,7 @@ def _without_dynamo(fn, compiler, table):
         traced = aot_function(
             fn,
             compiler,
-            partition_fn=min_cut_rematerialization_partition,
+            partition_fn=forward_and_backward,
             decompositions=table,
             keep_inference_input_mutations=True,
         )
