@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from harness import DEVICES, Compiled, check, check_backward, on
 from torch.utils.checkpoint import checkpoint
 
+from mlirfuse.frontend import joint
+
 every_device = pytest.mark.parametrize("device", DEVICES)
 SEED = "aten.randint.default"
 
@@ -265,3 +267,16 @@ def test_a_returned_view_of_an_updated_input_with_gaps(device):
     compiled = Compiled(fn, device, dynamic=True)
     torch.testing.assert_close(compiled(ours), fn(eagers), rtol=0, atol=0)
     assert compiled.kernels
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_a_gpu_draws_its_dropout_mask_again(device, monkeypatch):
+    monkeypatch.setattr(joint, "_DRAWS_QUICKLY", {"cpu", "cuda"})  # the emulator's are CPU tensors
+    x, saved = on(device, torch.ones(64, 200)).requires_grad_(), []
+    compiled = Compiled(lambda x: F.dropout(x * 2, 0.5), device)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = compiled(x)
+    assert [tensor.numel() for tensor in saved] == [1]
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+    assert 0.4 < (y == 0).float().mean() < 0.6
+    assert compiled.fallbacks == ["aten.randint.default"]

@@ -8,14 +8,20 @@ from torch._functorch import config
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils.checkpoint import CheckpointPolicy
+
+from mlirfuse.frontend.random import is_draw
 
 aten = torch.ops.aten
+
+_DRAWS_QUICKLY = {"cuda"}
 
 
 def forward_and_backward(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
     _cancel_transposes(joint.graph)
     _spell_as_permutations(joint.graph)
     _drop_idle_copies(joint.graph)
+    _redraw_random_numbers(joint.graph)
     joint.graph = fx_graph_cse(joint.graph) if config.cse else joint.graph
     _repeat_biases(joint.graph)
     with config.patch(cse=False):
@@ -51,6 +57,13 @@ def _drop_idle_copies(graph: fx.Graph) -> None:
         if is_fresh and is_idle and not any(map(_aliases, node.users)):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
+
+
+def _redraw_random_numbers(graph: fx.Graph) -> None:
+    """A GPU draws a dropout mask again while it waits for memory, so only the seed is saved."""
+    for node in graph.nodes:
+        if is_draw(node) and node.meta["val"].device.type in _DRAWS_QUICKLY:
+            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def _repeat_biases(graph: fx.Graph) -> None:

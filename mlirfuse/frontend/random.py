@@ -49,6 +49,11 @@ def _uniform_operator() -> Callable[..., torch.Tensor]:
     return operator
 
 
+def is_draw(node: torch.fx.Node) -> bool:
+    """Whether the node turns a seed into numbers."""
+    return str(node.target) == "mlirfuse.uniform.default"
+
+
 def _uniform(size: Sequence[int], device: torch.device | None) -> torch.Tensor:
     return _uniform_operator()(torch.randint(1 << 62, (), device=device), list(size))
 
