@@ -15,6 +15,7 @@ from mlirfuse.errors import CompileError
 from mlirfuse.frontend.aliases import view_updated_inputs
 from mlirfuse.frontend.donation import donations
 from mlirfuse.frontend.gemm import GemmCompiler, Template
+from mlirfuse.frontend.libraries import move_biases_into_kernels
 from mlirfuse.frontend.partition import Partitioner, Region, is_size_query, tensor_inputs
 from mlirfuse.frontend.recording import open_record
 from mlirfuse.frontend.regions import RegionCompiler, numbers_of
@@ -32,6 +33,7 @@ BoxedCall = Callable[[list[Any]], Any]
 
 def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> BoxedCall:
     record = open_record(session, kind)
+    move_biases_into_kernels(module.graph)
     if kind == "inference":  # a forward graph also returns what it saves, which is no alias
         view_updated_inputs(module.graph)
     if record is not None:

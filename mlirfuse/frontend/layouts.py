@@ -106,11 +106,12 @@ def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
     )
     anywhere = {
         aten.binary_cross_entropy.default: _like_input,
-        aten.channel_shuffle.default: _in_input_format,
     }
     on_cpu = {
         aten.log_sigmoid_forward.default: _contiguous,
-        **dict.fromkeys((aten.roll.default, *batch_norms), _in_input_format),
+        **dict.fromkeys(
+            (aten.roll.default, aten.channel_shuffle.default, *batch_norms), _in_input_format
+        ),
     }
     return {
         aten.pow.Scalar: _power_of_number,

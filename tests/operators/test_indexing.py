@@ -117,7 +117,8 @@ def test_decomposed_results_are_laid_out_as_eagers(device, order):
         loss = F.binary_cross_entropy(
             x.sigmoid(), (x > 0).to(x.dtype).contiguous(), reduction="none"
         )
-        moved = x.roll(1, 1), F.channel_shuffle(x, 2)
+        can_shuffle = x.is_cpu or x.stride(1) == 1  # eager on CUDA takes a view
+        moved = x.roll(1, 1), F.channel_shuffle(x if can_shuffle else x.contiguous(), 2)
         return loss, *moved, F.logsigmoid(x), 2**x, F.batch_norm(x, None, None, training=True)
 
     check(fn, normal(2, 4, 6, 8).permute(order), device=device)

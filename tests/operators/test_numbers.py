@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICES
+from harness import DEVICES, Compiled, on
 from operators.exactly import check_exactly, normal
+
+from mlirfuse.frontend.rules.base import Site
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -144,3 +146,13 @@ def test_constants_fold_as_eager_computes_them(device):
         return *whole, byte.float(), (tenth * 3).float(), 1 / (tenth - tenth), tenth.sum()
 
     check_exactly(fn, torch.arange(5), device=device)
+
+
+def test_quotients_round_as_eager_does_on_cuda(device, monkeypatch):
+    """The emulator's tensors are on the CPU, so these are the figures of an H100."""
+    monkeypatch.setattr(Site, "on_cpu", False)
+    x, y = normal(512, dtype=torch.bfloat16) * 16, normal(512, dtype=torch.bfloat16, seed=1)
+    floors = Compiled(lambda x, y: x // y, device)(*on(device, (x, y))).cpu()
+    differs = floors != x // y
+    assert (differs.sum(), floors[differs][0]) == (10, -378)
+    assert Compiled(lambda x: x / 1.7, device)(on(device, normal(64)))[0] == -4.077197551727295

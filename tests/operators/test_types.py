@@ -21,9 +21,13 @@ def pairs(values):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_halves_accumulate_in_float32(device, dtype):
     def fn(x):
-        return x.sum(1), (x * 64).mean(1), x.cumsum(1)[:, -1] + 0
+        return x.sum(1), (x * 64).mean(1)
 
-    check_exactly(fn, torch.ones(2, 4096, dtype=dtype), device=device)
+    ones = on(device, torch.ones(2, 4096, dtype=dtype))
+    check_exactly(fn, ones, device=device)
+    scan = Compiled(lambda x: x.cumsum(1), device)  # eager's own loses ones on CUDA
+    assert scan(ones)[:, -1].tolist() == [4096, 4096]
+    assert scan.kernels
     factors = (1 + normal(500) / 100).to(dtype)
     check(lambda x: x.prod(), factors, device=device)
 

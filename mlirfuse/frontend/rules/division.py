@@ -25,8 +25,11 @@ def _points_away(remainder: Term, divisor: Term) -> Term:
     return remainder.ne(0) & ((remainder < 0) ^ (divisor < 0))
 
 
-def _floor_divide(a: Term, b: Term, steps: torch.dtype) -> Term:
-    """Python's: exact where `floor(a / b)` is not, as in 1.0 // 0.1. Steps round to `steps`."""
+def _floor_divide(a: Term, b: Term, steps: torch.dtype, last: torch.dtype) -> Term:
+    """Python's: exact where `floor(a / b)` is not, as in 1.0 // 0.1.
+
+    The quotient's steps round to `steps`, and its floor to `last`.
+    """
 
     def rounded(value: Term) -> Term:
         return value.to(steps).to(a.dtype)
@@ -34,7 +37,7 @@ def _floor_divide(a: Term, b: Term, steps: torch.dtype) -> Term:
     remainder = a.op("arith.remf", b)
     quotient = rounded(rounded(a - remainder) / b)
     quotient = _points_away(remainder, b).where(rounded(quotient - 1), quotient)
-    whole = quotient.math("floor")
+    whole = quotient.math("floor").to(last).to(a.dtype)
     whole = (quotient - whole > 0.5).where(whole + 1, whole)
     return b.eq(0).where(a / b, quotient.eq(0).where(a.of(0).math("copysign", a / b), whole))
 
@@ -57,8 +60,11 @@ def divide(site: Site, left: Any, right: Any, *, rounding_mode: str | None = Non
     by_number = _is_one_number(site, site.fake_arguments[1])
     steps = a.dtype if by_number else site.dtype
     if rounding_mode == "floor":
-        return _floor_divide(a, b, steps)
-    quotient = a * (1.0 / b) if by_number and not site.on_cpu else a / b  # as eager's CUDA kernel
+        return _floor_divide(a, b, *((steps, steps) if site.on_cpu else (a.dtype, site.dtype)))
+    if by_number and not site.on_cpu:  # eager's CUDA kernel multiplies, and inverts in f64
+        quotient = a * (1.0 / site.term(right, torch.float64)).to(a.dtype)
+    else:
+        quotient = a / b
     return quotient if rounding_mode is None else quotient.to(steps).widened().math("trunc")
 
 
