@@ -19,6 +19,11 @@ MODELS = {
     "distilbert/distilgpt2": transformers.AutoModelForCausalLM,
     "sentence-transformers/all-MiniLM-L6-v2": transformers.AutoModel,
 }
+COMPILED = {
+    "inductor": BACKENDS["inductor"],
+    "mlirfuse": BACKENDS["mlirfuse"],
+    "max-autotune": {"backend": "mlirfuse", "mode": "max-autotune"},
+}
 SIZES = [(2, 24), (4, 64), (8, 37), (3, 200)]
 # Of the largest output. Both backends add up in another order than eager does.
 TOLERANCE = 1e-5
@@ -28,6 +33,7 @@ def runner(model):
     def run(tokens, mask):
         return model(input_ids=tokens, attention_mask=mask, use_cache=False)[0]
 
+    run.__code__ = run.__code__.replace()  # Dynamo keeps its graphs there, for all backends
     return run
 
 
@@ -42,8 +48,8 @@ def measure(name, stopwatch):
     torch.compiler.reset()
     model = MODELS[name].from_pretrained(name).eval()
     runs = {"eager": runner(model)}
-    for backend in ("inductor", "mlirfuse"):
-        runs[backend] = torch.compile(runner(model), dynamic=True, **BACKENDS[backend])
+    for backend, settings in COMPILED.items():
+        runs[backend] = torch.compile(runner(model), dynamic=True, **settings)
         start = time.perf_counter()
         runs[backend](*batch(model, SIZES[0]))
         print(f"{name}: the first call of {backend} took {time.perf_counter() - start:.1f} s")
@@ -54,7 +60,8 @@ def measure(name, stopwatch):
             for backend, run in runs.items()
         }
         expected = calls["eager"]()
-        error = (calls["mlirfuse"]() - expected).abs().max() / expected.abs().max()
+        errors = ((calls[ours]() - expected).abs().max() for ours in ("mlirfuse", "max-autotune"))
+        error = max(errors) / expected.abs().max()
         assert error < TOLERANCE, f"{name} at {size} is off by {error:.1e}"
         times = stopwatch.median_microseconds(calls)
         print(

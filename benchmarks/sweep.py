@@ -156,20 +156,17 @@ def main():
     parser.add_argument("--plot", type=Path, help="write a picture, and the figures beside it")
     options = parser.parse_args()
     stopwatch, curves = Stopwatch(options.device), {}
+    on_gpu = options.device == "cuda"
+    machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
+    axis = "elements" if options.kind == "sizes" else "row width"
+    results = {"machine": f"{machine}, torch {torch.__version__}", "axis": axis, "curves": curves}
     sweep = sweep_sizes if options.kind == "sizes" else sweep_widths
     for name, size, times in sweep(stopwatch, stopwatch.copy_bytes_per_microsecond(), options.jobs):
         curves.setdefault(name, []).append((size, times))
         print(f"{name:20}{size:>10}", *(f"{b} {us:8.1f}" for b, us in times.items()), flush=True)
+        if options.plot:  # after each point, so that a run cut short keeps what it has
+            options.plot.with_suffix(".json").write_text(json.dumps(results))
     if options.plot:
-        on_gpu = options.device == "cuda"
-        machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
-        axis = "elements" if options.kind == "sizes" else "row width"
-        results = {
-            "machine": f"{machine}, torch {torch.__version__}",
-            "axis": axis,
-            "curves": curves,
-        }
-        options.plot.with_suffix(".json").write_text(json.dumps(results))
         plot(results, options.plot)
 
 

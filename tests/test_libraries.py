@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICES, Compiled, check, check_backward, numbers, on
+from harness import DEVICES, Compiled, check_backward, numbers, on
 
 from mlirfuse.frontend import decompositions, libraries
 
@@ -83,16 +83,6 @@ def test_padding_changes_no_product(transposed, monkeypatch):
     result = libraries.aligned_matmul(a, b)
     assert torch.equal(result, a @ b)
     assert result.is_contiguous()
-
-
-def test_a_cpu_bias_moves_only_into_a_kernel_that_runs_anyway():
-    def fn(x, w, b):
-        return F.linear(F.linear(x, w, b), w, b).relu()
-
-    compiled = check(
-        fn, numbers(2, 5, 8), numbers(8, 8), numbers(8), kernels=1, left_to_aten=MATMULS
-    )
-    assert compiled.fallbacks == ["aten.addmm.default", "aten.mm.default"]
 
 
 def test_a_small_matmul_is_not_padded():

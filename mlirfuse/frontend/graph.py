@@ -15,7 +15,6 @@ from mlirfuse.errors import CompileError
 from mlirfuse.frontend.aliases import view_updated_inputs
 from mlirfuse.frontend.donation import donations
 from mlirfuse.frontend.gemm import GemmCompiler, Template
-from mlirfuse.frontend.libraries import move_biases_into_kernels
 from mlirfuse.frontend.partition import Partitioner, Region, is_size_query, tensor_inputs
 from mlirfuse.frontend.recording import open_record
 from mlirfuse.frontend.regions import RegionCompiler, numbers_of
@@ -27,13 +26,19 @@ from mlirfuse.runtime.device import reinterpreted
 
 log = logging.getLogger(__name__)
 
+# Their results are always contiguous, and these bindings cost the host less than the operators do.
+_MATMULS = {
+    torch.ops.aten.mm.default: torch.mm,
+    torch.ops.aten.addmm.default: torch.addmm,
+    torch.ops.aten.bmm.default: torch.bmm,
+}
+
 # Takes the arguments as a list, and empties it, so that each is freed at its last use.
 BoxedCall = Callable[[list[Any]], Any]
 
 
 def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> BoxedCall:
     record = open_record(session, kind)
-    move_biases_into_kernels(module.graph)
     if kind == "inference":  # a forward graph also returns what it saves, which is no alias
         view_updated_inputs(module.graph)
     if record is not None:
@@ -44,7 +49,7 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> BoxedC
             n.name: tuple(s.name for s in n.all_input_nodes) for n in module.graph.nodes
         }
     try:
-        program = _Assembler(module, session, record).assemble()
+        program = _Assembler(module, session, record, is_guarded=kind != "backward").assemble()
         if record is not None:
             record.stages.append(Stage("program", program.code, "py"))
     finally:
@@ -67,15 +72,23 @@ def _shape_env(module: fx.GraphModule) -> Any:
 
 
 class _Assembler:
+    """`is_guarded` says that Dynamo checks the arguments' strides."""
+
     def __init__(
-        self, module: fx.GraphModule, session: Session, record: GraphRecord | None
+        self,
+        module: fx.GraphModule,
+        session: Session,
+        record: GraphRecord | None,
+        *,
+        is_guarded: bool,
     ) -> None:
         self.module, self.record = module, record
         self.partitioner = Partitioner(module.graph)
         self.regions = RegionCompiler(session, _shape_env(module), record)
         self.graph = fx.Graph()
         self.values: dict[fx.Node, fx.Node] = {}
-        self.laid_out: set[fx.Node] = set()  # what surely has the strides that were traced
+        # What surely has the strides that were traced.
+        self.laid_out = set(module.graph.find_nodes(op="placeholder") if is_guarded else ())
         self.sizes: dict[sympy.Expr, fx.Node] = {}
 
     def assemble(self) -> fx.GraphModule:
@@ -101,7 +114,7 @@ class _Assembler:
                 else:
                     self._run_matmul(template)
             elif step not in self.values and not _is_arithmetic(step):
-                self._define(step, self.graph.node_copy(step, self._value))
+                self._define(step, self._aten_call(step))
                 self._note_fallback(step, self.partitioner.objections[step])
         return fx.GraphModule(self.module, self.graph)
 
@@ -115,6 +128,15 @@ class _Assembler:
             replace(step, donated=donated[number]) if isinstance(step, Region) else step
             for number, step in enumerate(steps)
         ]
+
+    def _aten_call(self, node: fx.Node) -> fx.Node:
+        if node.target not in _MATMULS:
+            return self.graph.node_copy(node, self._value)
+        self.laid_out.add(node)
+        arguments, keywords = fx.node.map_arg((node.args, node.kwargs), self._value)
+        return self.graph.create_node(
+            "call_function", _MATMULS[node.target], arguments, keywords, node.name
+        )
 
     def _define(self, node: fx.Node, value: fx.Node) -> None:
         self.values[node], fake = value, node.meta.get("val")
@@ -161,10 +183,12 @@ class _Assembler:
         return self.values[node]
 
     def _base_with_known_layout(self, node: fx.Node) -> fx.Node | None:
-        """A region's result that `node` views from its start, so that one step makes the view."""
+        """What `node` views from its start, if one step can make that view."""
         base, view = self.partitioner.base_of(node), node.meta.get("val")
         if base not in self.laid_out or not isinstance(view, torch.Tensor):
             return None
+        if base.op == "placeholder" and any(user.op == "output" for user in node.users):
+            return None  # it may have been traced on the input's new value
         numbers = [sympy_of(number) for number in (*view.shape, *view.stride())]
         is_known = all(self.sizes.keys() >= number.free_symbols for number in numbers)
         starts_alike = (

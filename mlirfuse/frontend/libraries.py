@@ -1,19 +1,14 @@
-"""Puts the calls that stay with ATen's libraries into the form in which they are fast.
+"""Puts the calls that stay with cuDNN and cuBLAS into the form in which they are fast.
 
 What is split off or added here is pointwise work and sums, which fuse with their neighbours.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import fx
 from torch._prims_common import suggest_memory_format
-
-from mlirfuse.frontend.rules.table import rule_for
-from mlirfuse.frontend.support import is_number, objection
 
 aten = torch.ops.aten
 
@@ -86,34 +81,6 @@ def aligned_matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None =
 def _aligned_addmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **scales: Any) -> Any:
     has_row_of_biases = bias.dim() == 1 and isinstance(bias.shape[0], int) and bias.shape[0] > 1
     return aligned_matmul(a, b, bias) if has_row_of_biases and not scales else NotImplemented
-
-
-def move_biases_into_kernels(graph: fx.Graph) -> None:
-    """On the CPU, `addmm` copies its bias into the result and reads it back.
-
-    A kernel that reads the result anyway adds the bias for nothing. Half types would round twice.
-    """
-    for node in graph.find_nodes(op="call_function", target=aten.addmm.default):
-        (bias, a, b), result = node.args, node.meta["val"]
-        is_exact = result.dtype in (torch.float32, torch.float64) and not node.kwargs
-        if not (result.is_cpu and is_exact and node.users and _only_kernels_read(node)):
-            continue
-        with graph.inserting_before(node):
-            product = graph.call_function(aten.mm.default, (a, b))
-            total = graph.call_function(aten.add.Tensor, (product, bias))
-        product.meta, total.meta = dict(node.meta), dict(node.meta)
-        node.replace_all_uses_with(total)
-        graph.erase_node(node)
-
-
-def _only_kernels_read(node: fx.Node) -> bool:
-    def is_kernel(user: fx.Node) -> bool:
-        if user.target is operator.getitem:
-            return _only_kernels_read(user)
-        rule = rule_for(user.target) if objection(user) is None else None
-        return rule is not None and (not rule.is_view or _only_kernels_read(user))
-
-    return all(is_kernel(user) for user in node.users if not is_number(user))
 
 
 def _on_cuda(decomposition: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import statistics
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -153,10 +154,10 @@ class GemmCall:
         return _verdicts[key]
 
     def _race(self, calls: Sequence[Callable[[], object]]) -> list[float]:
-        """The least time of each, which leaves out the first round's compiling and page faults."""
+        """The median time of each, without the first round's compiling and page faults."""
         rounds: list[list[float]] = []
         while len(rounds) < ROUNDS and (
-            len(rounds) <= 2 or sum(map(sum, rounds[1:])) < TIME_FOR_ROUNDS
+            len(rounds) <= 3 or sum(map(sum, rounds[1:])) < TIME_FOR_ROUNDS
         ):
             rounds.append([self.device.time(call) for call in calls])
-        return [min(times) for times in zip(*rounds, strict=True)]
+        return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]

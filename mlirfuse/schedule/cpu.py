@@ -82,7 +82,8 @@ def _should_stream(plan: Plan, sizes: Sizes, target: CpuTarget) -> bool:
         plan.vector_axis,
     )
     aligned = axis is not None and all(
-        alignment(w, axis, plan.vector) == plan.vector for w in stores
+        alignment(w, axis, plan.vector) >= min(plan.vector, CACHE_LINE // w.facts.itemsize)
+        for w in stores
     )
     # A line that is left half written while others are begun goes to memory in pieces.
     by_turns = plan.across or plan.apart

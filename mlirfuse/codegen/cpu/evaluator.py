@@ -14,6 +14,7 @@ from mlirfuse.ir.memory import load, masked_load, masked_store, store
 from mlirfuse.ir.nodes import Load, Store
 from mlirfuse.ir.values import Value, build, constant, number_attribute
 from mlirfuse.schedule.choices import Variant
+from mlirfuse.schedule.cpu import CACHE_LINE
 from mlirfuse.targets import CpuTarget
 
 _SEQUENTIALLY_CONSISTENT = 7  # of LLVM's atomic orderings
@@ -51,7 +52,7 @@ class CpuEvaluator(Evaluator):
         if mask is not None:
             masked_store(value, address, mask)
         elif self.streams(node):
-            width = value.lanes * size_of(value.dtype)
+            width = min(CACHE_LINE, value.lanes * size_of(value.dtype))
             aligned = (build("llvm.ptrtoint", "i64", 1, [address]) & (width - 1)).eq(0)
             with when(aligned):
                 store(value, address, width, "nontemporal")
