@@ -12,7 +12,7 @@ from torch._prims_common import suggest_memory_format
 
 aten = torch.ops.aten
 
-# cuBLAS takes a kernel that is three times as slow unless each operand's rows are whole 16 bytes.
+# cuBLAS falls back on a far slower kernel unless each operand's rows are whole 16 bytes.
 _ALIGNED_HALVES = 8
 # Multiplications for each element of the operands and the result, above which a matmul takes
 # longer than copying those would.

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 ROUNDS = 7
 # Past this many seconds of timing, two rounds are enough: long calls are little disturbed.
 TIME_FOR_ROUNDS = 0.5
-# The template must beat ATen by this factor, so that noise doesn't choose it.
+# ATen must beat the template by this factor, as it also needs memory for the product.
 MARGIN = 1.02
 
 # Takes the left operand, the right one, the addend or None, and then the arguments of `Results`.
@@ -101,7 +101,7 @@ class GemmCall:
             magnitudes = [extent.bit_length() for extent in (*shape, left.shape[-1])]
             ours, atens = self._seconds(variant, (magnitudes, threads), template, arguments)
             reason = f"the template took {ours * 1e6:.0f} us and ATen {atens * 1e6:.0f} us"
-            if ours * MARGIN > atens:
+            if ours > atens * MARGIN:
                 return self._refused(reason)
         log.debug("%s at %s: %s, as %s", self.kernel.origin.name, shape, variant.plan, reason)
         if self.listener.chosen is not None and self._is_news(variant.source):

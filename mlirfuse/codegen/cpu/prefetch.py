@@ -21,6 +21,7 @@ from mlirfuse.sizes import product
 BYTES_AHEAD = 2048
 # The row in hand and the next one take at most this share of the core's cache each.
 ROW_SHARE_OF_CACHE = 4
+_PACE_BITS = 8  # of the fraction in a number of bytes for each element
 
 
 def _streams(evaluator: CpuEvaluator) -> list[Access]:
@@ -69,21 +70,31 @@ class RowPrefetcher:
         evaluator, first = self.evaluator, points[0]
         for node in self.streams:
             lines = ceil_div(len(points) * first.lanes * size_of(node.dtype), CACHE_LINE)
-            ahead = advance(_address(evaluator, node, first.indices), self.distance, "i8")
-            if not self.by_rows:
-                for line in range(lines if node in self.used else 0):
-                    prefetch(advance(ahead, line * CACHE_LINE, "i8"), level=1)
-                continue
-            sweeps, axis = len(evaluator.kernel.sweeps), evaluator.plan.swept[-1]
-            extent = evaluator.size(evaluator.kernel.axes[axis].bound)
-            place = (
-                first.indices
-                | self.next_row
-                | {axis: (extent * self.number + first.indices[axis]) // sweeps}
-            )
-            start = select(self.is_short, _address(evaluator, node, place), ahead)
-            for line in range(ceil_div(lines, sweeps)):
-                prefetch(advance(start, line * CACHE_LINE, "i8"))
+            if self.by_rows:
+                start, lines = (
+                    self._paced(node, first),
+                    ceil_div(lines, len(evaluator.kernel.sweeps)),
+                )
+            else:
+                start = advance(_address(evaluator, node, first.indices), self.distance, "i8")
+            for line in range(lines if self.by_rows or node in self.used else 0):
+                prefetch(advance(start, line * CACHE_LINE, "i8"), level=1 + self.by_rows)
+
+    def _paced(self, node: Access, point: Point) -> Value:
+        """All but the last step is the same along a row, and so leaves the loop."""
+        evaluator, axis = self.evaluator, self.evaluator.plan.swept[-1]
+        sweeps, extent = (
+            len(evaluator.kernel.sweeps),
+            evaluator.size(evaluator.kernel.axes[axis].bound),
+        )
+        share = point.indices | self.next_row | {axis: extent * self.number // sweeps}
+        ahead = _address(evaluator, node, point.indices | {axis: evaluator.index(0)})
+        origin = select(
+            self.is_short, _address(evaluator, node, share), advance(ahead, self.distance, "i8")
+        )
+        full_pace = size_of(node.dtype) << _PACE_BITS
+        pace = select(self.is_short, evaluator.index(full_pace // sweeps), full_pace)
+        return advance(origin, point.indices[axis] * pace >> _PACE_BITS, "i8")
 
 
 def prefetch_next_lines(evaluator: CpuEvaluator, tile: Tile, used: Container[Node]) -> None:
