@@ -280,3 +280,23 @@ def test_a_gpu_draws_its_dropout_mask_again(device, monkeypatch):
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
     assert 0.4 < (y == 0).float().mean() < 0.6
     assert compiled.fallbacks == ["aten.randint.default"]
+
+
+def test_a_saved_view_notices_that_its_base_was_changed():
+    x, weight = (torch.randn(4, 4, requires_grad=True) for _ in range(2))
+    y = Compiled(lambda x, weight: F.linear(x, weight).sin())(x, weight)
+    with torch.no_grad():
+        weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_returned_view_shares_its_version_with_what_is_saved():
+    def fn(x, weight):
+        y = (x @ weight).softmax(-1)
+        return y.detach(), y @ weight
+
+    y, z = Compiled(fn)(*(torch.randn(4, 4, requires_grad=True) for _ in range(2)))
+    y.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        z.sum().backward()

@@ -1,11 +1,8 @@
-"""Makes a result that views an updated input a view of that input, and not of its new value.
-
-With dynamic shapes, AOTAutograd rebuilds such a result on the input from the strides that the graph
-returns. Those of the new value are wrong for an input with gaps in it.
-"""
+"""Which nodes of a graph share memory, and what that asks of the graph's results."""
 
 import operator
 
+import torch
 from torch import fx
 
 from mlirfuse.frontend.support import is_update
@@ -16,7 +13,33 @@ def _is_view(node: fx.Node) -> bool:
     return getattr(getattr(source, "target", None), "is_view", False)
 
 
+def may_alias(node: fx.Node) -> bool:
+    """Whether its result might share memory with its operands."""
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+        return True
+    return "unsafe" in str(target) or any(r.alias_info for r in target._schema.returns)
+
+
+def may_leave_graph(node: fx.Node) -> bool:
+    """Whether the graph might return the node's memory, or save it for the backward pass."""
+    stack, seen = [node], set()
+    while stack:
+        for user in filter(may_alias, stack.pop().users):
+            if user.op == "output":
+                return True
+            if user not in seen:
+                seen.add(user)
+                stack.append(user)
+    return False
+
+
 def view_updated_inputs(graph: fx.Graph) -> None:
+    """Make a result that views an updated input a view of that input, and not of its new value.
+
+    With dynamic shapes, AOTAutograd rebuilds such a result on the input from the strides that the
+    graph returns. Those of the new value are wrong for an input with gaps in it.
+    """
     output = graph.output_node()
     updated = {
         node.args[1]: node.args[0]

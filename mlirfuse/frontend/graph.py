@@ -12,7 +12,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mlirfuse.errors import CompileError
-from mlirfuse.frontend.aliases import view_updated_inputs
+from mlirfuse.frontend.aliases import may_leave_graph, view_updated_inputs
 from mlirfuse.frontend.donation import donations
 from mlirfuse.frontend.gemm import GemmCompiler, Template
 from mlirfuse.frontend.partition import Partitioner, Region, is_size_query, tensor_inputs
@@ -187,8 +187,8 @@ class _Assembler:
         base, view = self.partitioner.base_of(node), node.meta.get("val")
         if base not in self.laid_out or not isinstance(view, torch.Tensor):
             return None
-        if base.op == "placeholder" and any(user.op == "output" for user in node.users):
-            return None  # it may have been traced on the input's new value
+        if may_leave_graph(node):
+            return None  # only a true view shares the version counter that autograd checks
         numbers = [sympy_of(number) for number in (*view.shape, *view.stride())]
         is_known = all(self.sizes.keys() >= number.free_symbols for number in numbers)
         starts_alike = (

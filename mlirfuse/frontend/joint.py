@@ -10,6 +10,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils.checkpoint import CheckpointPolicy
 
+from mlirfuse.frontend.aliases import may_alias
 from mlirfuse.frontend.random import is_draw
 
 aten = torch.ops.aten
@@ -51,10 +52,10 @@ def _drop_idle_copies(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.clone.default):
         source = node.all_input_nodes[0]
         copy, original = node.meta["val"], source.meta["val"]
-        is_fresh = isinstance(source.target, torch._ops.OpOverload) and not _aliases(source)
+        is_fresh = isinstance(source.target, torch._ops.OpOverload) and not may_alias(source)
         is_plain = copy.layout == original.layout == torch.strided
         is_idle = is_plain and statically_known_true(sym_eq(copy.stride(), original.stride()))
-        if is_fresh and is_idle and not any(map(_aliases, node.users)):
+        if is_fresh and is_idle and not any(map(may_alias, node.users)):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
 
@@ -74,7 +75,7 @@ def _repeat_biases(graph: fx.Graph) -> None:
     for convolution in graph.find_nodes(op="call_function", target=aten.convolution.default):
         biased = next(iter(convolution.users), convolution)
         is_bias = biased.target is aten.add.Tensor and _is_row(biased.args[1])
-        if is_bias and not any(map(_aliases, biased.users)):
+        if is_bias and not any(map(may_alias, biased.users)):
             for reader in list(biased.users)[1:]:
                 with graph.inserting_before(reader):
                     bias, copy = graph.node_copy(biased.args[1]), graph.node_copy(biased)
@@ -86,11 +87,3 @@ def _is_row(operand: Any) -> bool:
     """Whether it is a vector, viewed so that it broadcasts."""
     is_view = isinstance(operand, fx.Node) and operand.target is aten.view.default
     return is_view and operand.args[0].meta["val"].dim() == 1
-
-
-def _aliases(node: fx.Node) -> bool:
-    """Whether its result might share memory with its operands."""
-    operator = node.target
-    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace != "aten":
-        return True
-    return "unsafe" in str(operator) or any(r.alias_info for r in operator._schema.returns)
