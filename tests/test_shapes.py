@@ -203,3 +203,13 @@ def test_partial_results_take_little_memory(shape, device, monkeypatch):
     check(fn, x, device=device)
     results = sum(result.nbytes for result in fn(x))
     assert results <= sum(t.nbytes for t in allocated) < results + max(x.nbytes / 10, 1 << 20)
+
+
+def test_pieces_whose_bounds_come_from_data():
+    def fn(x, cuts):
+        return [piece * 2 for piece in torch.tensor_split(x, cuts)]
+
+    compiled, x = Compiled(fn, dynamic=True), numbers(9, 4)
+    for cuts in map(torch.tensor, ([2, 5], [1, 8])):
+        torch.testing.assert_close(compiled(x, cuts), fn(x, cuts), rtol=0, atol=0)
+    assert compiled.kernels

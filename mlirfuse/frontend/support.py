@@ -47,6 +47,8 @@ def objection(node: fx.Node) -> str | None:
     rule = rule_for(node.target)
     if rule is None:
         return "no kernel is generated for this operator"
+    if node.meta.get("unbacked_bindings"):
+        return "only running it tells its result's size"
     results, operands = tensors_in(node.meta.get("val")), tensors_in(fake(node.all_input_nodes))
     if not results or any(user.meta.get("val") is None for user in node.all_input_nodes):
         return "its result is not known to be a tensor"
