@@ -213,3 +213,10 @@ def test_pieces_whose_bounds_come_from_data():
     for cuts in map(torch.tensor, ([2, 5], [1, 8])):
         torch.testing.assert_close(compiled(x, cuts), fn(x, cuts), rtol=0, atol=0)
     assert compiled.kernels
+
+
+def test_a_hint_that_the_graph_cannot_have_changes_no_result():
+    def fn(x):
+        return x.sum(0).unflatten(0, (-1, 4)).sum((0, 1))
+
+    check(fn, numbers(4, 4, 16), dynamic=True, hints={"x": {1: 1}})

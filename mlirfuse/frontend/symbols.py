@@ -111,19 +111,23 @@ class SymbolTable:
         hint = self.user_hints.get(size, overrides.get(size, known.get(size)))
         return None if hint is None else int(hint)
 
+    def _hinted(self, value: sympy.Expr) -> int | None:
+        sizes = list(value.free_symbols)
+        hints = [self.hint(size) for size in sizes]
+        if None in hints:
+            return None
+        try:
+            return max(0, min(evaluator([value], sizes)(*hints)[0], 1 << 62))
+        except ZeroDivisionError:  # the user's hint is a size that the graph cannot have
+            return None
+
     def symbols(self) -> list[Symbol]:
         def described(value: sympy.Expr) -> Symbol:
-            bounds, sizes = self.shape_env.bound_sympy(value), list(value.free_symbols)
-            hints = [self.hint(size) for size in sizes]
-            hint = (
-                None
-                if None in hints
-                else max(0, min(evaluator([value], sizes)(*hints)[0], 1 << 62))
-            )
+            bounds = self.shape_env.bound_sympy(value)
             lowest = max(0, int(bounds.lower)) if bounds.lower.is_Integer else 0
             highest = (
                 int(bounds.upper) if bounds.upper.is_Integer and bounds.upper < 1 << 62 else None
             )
-            return Symbol(hint, lowest, highest)
+            return Symbol(self._hinted(value), lowest, highest)
 
         return [described(value) for value in self.values]
