@@ -23,7 +23,7 @@ from mlirfuse.runtime.cpu_device import CpuDevice
 from mlirfuse.runtime.device import saturates_e4m3
 from mlirfuse.runtime.devices import device_for
 from mlirfuse.runtime.gpu_device import GpuDevice
-from mlirfuse.schedule.gpu_threads import WIDEST_ACCESS
+from mlirfuse.schedule.plan import WIDEST_ACCESS
 from mlirfuse.targets import parse_target
 
 # Few multiprocessors with little shared memory, so that small tensors reach every kind of plan.

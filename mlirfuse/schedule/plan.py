@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 
 WARP = 32
+WIDEST_ACCESS = 16  # the bytes that a GPU thread moves with one instruction
 
 
 class Keep(enum.Enum):

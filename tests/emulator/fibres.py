@@ -20,13 +20,13 @@ from emulator.state import (
     Thread,
 )
 from mlirfuse.codegen import machine_code
-from mlirfuse.codegen.gpu.hardware import WARP_SIZE
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.control import fold_loop, loop, repeat_while, when
 from mlirfuse.ir.memory import load, store
 from mlirfuse.ir.values import Value, as_value, build, constant, mlir_type, select
 from mlirfuse.passes.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
+from mlirfuse.schedule.plan import WARP
 
 # swapcontext would make a system call at every switch. This leaves rdi alone, so a new fibre
 # "returns" into its entry function with its record as the argument.
@@ -101,7 +101,7 @@ def stop(thread, site, status, value):
 
 
 def shuffle_idx(thread, site, value, lane):
-    _set(thread, Thread.SOURCE, lane % WARP_SIZE)
+    _set(thread, Thread.SOURCE, lane % WARP)
     stop(thread, site, Status.AT_SHUFFLE, value)
     return _get(thread, Thread.RECEIVED)
 
@@ -111,7 +111,7 @@ def shuffle_bfly(thread, site, value, mask):
 
 
 def shuffle_up(thread, site, value, delta):
-    lane, delta = _get(thread, Thread.ID) % WARP_SIZE, delta % WARP_SIZE
+    lane, delta = _get(thread, Thread.ID) % WARP, delta % WARP
     return shuffle_idx(thread, site, value, select(lane < delta, lane, lane - delta))
 
 
@@ -198,10 +198,10 @@ def wait_for_copies(thread, site):
 def run_warps(first_thread, order, count, lane_mask):
     """Run each warp in `order` as far as it can go alone. `lane_mask` permutes its lanes."""
     with loop(0, count) as turn:
-        warp = first_thread + _get(order, turn) * (WARP_SIZE * _RECORD_BYTES)
+        warp = first_thread + _get(order, turn) * (WARP * _RECORD_BYTES)
 
         def run_to_next_shuffle():
-            with loop(0, WARP_SIZE) as lane:
+            with loop(0, WARP) as lane:
                 _resume(warp + (lane ^ lane_mask) * _RECORD_BYTES)
             return _exchange_if_converged(warp)
 
@@ -224,8 +224,8 @@ def _exchange_if_converged(warp):
         same_site = _get(thread, Thread.SITE).eq(_get(warp, Thread.SITE))
         return [so_far[0] & same_site & _get(thread, Thread.STATUS).eq(Status.AT_SHUFFLE)]
 
-    [converged] = fold_loop(0, WARP_SIZE, 1, [constant(1, "i1")], agrees)
-    with when(converged), loop(0, WARP_SIZE) as lane:
+    [converged] = fold_loop(0, WARP, 1, [constant(1, "i1")], agrees)
+    with when(converged), loop(0, WARP) as lane:
         thread = warp + lane * _RECORD_BYTES
         source = warp + _get(thread, Thread.SOURCE) * _RECORD_BYTES
         _set(thread, Thread.RECEIVED, _get(source, Thread.VALUE))

@@ -11,10 +11,10 @@ from emulator.scheduler import Scheduler
 from emulator.state import Launch
 from emulator.translation import ENTRY, Translation
 from mlirfuse.codegen import machine_code
-from mlirfuse.codegen.gpu.hardware import WARP_SIZE
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.passes.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
+from mlirfuse.schedule.plan import WARP
 
 # An H100's limits.
 _MAX_THREADS = 1024
@@ -59,7 +59,7 @@ class EmulatedKernel:
             Scheduler(launch, resident, threads, buffers, sites, self._random).run()
 
     def _check(self, grid, threads, shared_bytes, cluster, arguments):
-        if not 0 < threads <= self._max_threads or threads % WARP_SIZE:
+        if not 0 < threads <= self._max_threads or threads % WARP:
             raise EmulatorError(f"{threads} threads: expected whole warps, to {self._max_threads}")
         if not 0 < cluster <= _MAX_CLUSTER or grid <= 0 or grid % cluster:
             raise EmulatorError(f"a grid of {grid} blocks cannot run in clusters of {cluster}")

@@ -13,7 +13,7 @@ import numpy as np
 from emulator import fibres
 from emulator.errors import DeadlockError, DeviceAssertionError, EmulatorError, MemoryFaultError
 from emulator.state import GARBAGE_BYTE, SHARED_STRIDE, STACK_BYTES, Launch, Status, Thread
-from mlirfuse.codegen.gpu.hardware import WARP_SIZE
+from mlirfuse.schedule.plan import WARP
 
 # After this many turns of every block with no write to global memory, a poll will never succeed.
 _MAX_IDLE_TURNS = 200
@@ -53,7 +53,7 @@ class Scheduler:
         self._fresh = self._new_threads(resident, threads)
         self._threads = self._fresh.copy()
         self._records = [block.ctypes.data for block in self._threads]
-        self._order = np.arange(threads // WARP_SIZE, dtype=np.int64)
+        self._order = np.arange(threads // WARP, dtype=np.int64)
         self._order_address = self._order.ctypes.data
         self._run_warps = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(
             fibres.compiled(fibres.run_warps).address
@@ -106,7 +106,7 @@ class Scheduler:
         self._is_live[block] = True
         while True:
             self._random.shuffle(self._order)
-            lane_mask = int(self._random.random() * WARP_SIZE)
+            lane_mask = int(self._random.random() * WARP)
             self._run_warps(self._records[block], self._order_address, len(self._order), lane_mask)
             lowest, highest = int(status.min()), int(status.max())
             if highest > Status.EXITED:

@@ -18,6 +18,7 @@ from mlirfuse.ir.memory import advance, load, store
 from mlirfuse.ir.values import Value, mlir_type
 from mlirfuse.passes.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
+from mlirfuse.schedule.plan import WARP
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 # For each: LLVM's name for a processor with no more than these features, and its f32 lanes.
@@ -27,7 +28,7 @@ CPUS = {
     "portable": ("generic", frozenset(), 4),
 }
 TARGETS = [*CPUS, "gpu"]
-_WARP, _GPU_LANES = hardware.WARP_SIZE, 4
+_GPU_LANES = 4
 
 
 def runs_here(target):
@@ -69,9 +70,9 @@ def gpu_module(function, dtypes, lanes, arch=90, **options):
     with mlir_context():
         module = ir.Module.create()
         arguments = ["i64", *("ptr" for _ in dtypes)]
-        with hardware.kernel_function(module, "kernel", arguments, _WARP, 1) as (count, *pointers):
+        with hardware.kernel_function(module, "kernel", arguments, WARP, 1) as (count, *pointers):
             library = GpuMath(module.body.operations[0].regions[0].blocks[0], arch, **options)
-            with loop(hardware.thread_id().to("i64") * lanes, count, _WARP * lanes) as index:
+            with loop(hardware.thread_id().to("i64") * lanes, count, WARP * lanes) as index:
                 _map_at(index, library, function, pointers, dtypes, lanes)
         return str(module)
 
@@ -85,7 +86,7 @@ def ptx(function, dtypes, lanes, arch=90, **options):
 
 def _run_in_emulator(text, arrays):
     slots = np.array([len(arrays[0]), *(array.ctypes.data for array in arrays)], np.int64)
-    EmulatedKernel(text, "kernel").launch(1, _WARP, 0, 1, False, slots.tobytes())
+    EmulatedKernel(text, "kernel").launch(1, WARP, 0, 1, False, slots.tobytes())
 
 
 def _run_on_cpu(target, text, arrays):

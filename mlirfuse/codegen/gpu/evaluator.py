@@ -10,8 +10,8 @@ from mlirfuse.ir.control import branch, when
 from mlirfuse.ir.memory import advance, load, store
 from mlirfuse.ir.nodes import Load, Store
 from mlirfuse.ir.values import Value
+from mlirfuse.schedule.plan import WIDEST_ACCESS
 
-WIDEST_ACCESS = 16
 WORD = 4
 
 

@@ -20,9 +20,7 @@ from mlirfuse.ir.values import (
     mlir_type,
     number_attribute,
 )
-
-WARP_SIZE = 32
-WIDEST_ACCESS_BYTES = 16
+from mlirfuse.schedule.plan import WARP, WIDEST_ACCESS
 
 _SHARED_MEMORY = "dynamic_shared_memory"
 _WHOLE_WARP = -1
@@ -87,7 +85,7 @@ def barrier() -> None:
 
 def shuffle_xor(value: Value, mask: int) -> Value:
     """The value of lane `lane ^ mask`. As for every shuffle, the whole warp must take part."""
-    return _shuffle("bfly", value, mask, limit=WARP_SIZE - 1)
+    return _shuffle("bfly", value, mask, limit=WARP - 1)
 
 
 def shuffle_up(value: Value, delta: int) -> Value:
@@ -97,7 +95,7 @@ def shuffle_up(value: Value, delta: int) -> Value:
 
 def shuffle_from(value: Value, lane: Value) -> Value:
     """The value of `lane`, modulo the size of a warp."""
-    return _shuffle("idx", value, lane, limit=WARP_SIZE - 1)
+    return _shuffle("idx", value, lane, limit=WARP - 1)
 
 
 def _shuffle(kind: str, value: Value, source: Operand, limit: int) -> Value:
@@ -126,7 +124,7 @@ def _declare_shared_memory() -> None:
         "global_type": ir.TypeAttr.get(ir.Type.parse("!llvm.array<0 x i8>")),
         "linkage": ir.Attribute.parse("#llvm.linkage<external>"),
         "addr_space": number_attribute(3, "i32"),
-        "alignment": number_attribute(WIDEST_ACCESS_BYTES, "i64"),
+        "alignment": number_attribute(WIDEST_ACCESS, "i64"),
     }
     ir.Operation.create("llvm.mlir.global", attributes=attributes, regions=1)
 
@@ -195,7 +193,7 @@ def load_coherent(pointer: Value, dtype: str, lanes: int = 1, alignment: int = 0
     `alignment` defaults to the size of the whole vector, up to 16 bytes.
     """
     size = size_of(dtype) * lanes
-    alignment = alignment or min(size & -size, WIDEST_ACCESS_BYTES)
+    alignment = alignment or min(size & -size, WIDEST_ACCESS)
     return load(pointer, dtype, lanes, alignment, "volatile_")
 
 
@@ -233,7 +231,7 @@ def copy_async(shared_pointer: Value, global_pointer: Value, bytes: int) -> None
     """Start a copy that uses no registers. Both addresses must be aligned to `bytes`."""
     if bytes not in (4, 8, 16):
         raise ValueError(f"an asynchronous copy moves 4, 8 or 16 bytes, not {bytes}")
-    cache = "cg" if bytes == WIDEST_ACCESS_BYTES else "ca"  # only the widest can bypass L1
+    cache = "cg" if bytes == WIDEST_ACCESS else "ca"  # only the widest can bypass L1
     operands = [shared_pointer, _in_global_memory(global_pointer)]
     _call_for_effect(f"llvm.nvvm.cp.async.{cache}.shared.global.{bytes}", operands)
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 from mlirfuse.codegen.gpu import hardware
 from mlirfuse.codegen.gpu.evaluator import (
-    WIDEST_ACCESS,
     GpuEvaluator,
     load_in_pieces,
     store_in_pieces,
@@ -20,6 +19,7 @@ from mlirfuse.ir.control import when
 from mlirfuse.ir.memory import advance
 from mlirfuse.ir.nodes import Load
 from mlirfuse.ir.values import Value
+from mlirfuse.schedule.plan import WIDEST_ACCESS
 
 
 class Stash:
