@@ -51,6 +51,10 @@ def plus_transpose(x):
     return x + x.view(x.shape[::-1]).t()
 
 
+def centred_sum(x):
+    return centred(plus_transpose(x))
+
+
 def totalled(x):
     y = x - x.amax(-1, keepdim=True)
     return y, y.sum(0), y.amin()
@@ -115,11 +119,29 @@ GPU_PLANS = {
         f"reorder(1, 0) merge(rows=1) vectorize(rows, 4) split(rows=8) "
         f"unroll(4, transposed) bind(lanes=8) rfactor(parts) {REGISTERS}",
     ),
+    "staged": (
+        plus_transpose,
+        [37, 45],
+        f"{ALONG} split(rows=16) unroll(2, staged) bind(lanes=4) rfactor(parts) {REGISTERS}",
+    ),
+    "staged_rows": (
+        centred_sum,
+        [37, 45],
+        f"{ALONG} split(rows=16) unroll(2, staged) bind(lanes=4)",
+    ),
+    "staged_columns": (
+        centred,
+        [301, 7],
+        f"{ACROSS} split(rows=32) unroll(7, staged) {REGISTERS}",
+    ),
 }
 TOTALS = {
     "registers": f"{ALONG} split(rows=4) unroll(3) bind(lanes=32) {REGISTERS}",
     "cluster": f"{ALONG} unroll(2) bind(lanes=32, cluster=2) {REGISTERS}",
     "memory": f"{ALONG} bind(lanes=32)",
+    "phases": f"{ALONG} split(rows=8) unroll(5) bind(lanes=16) rfactor(phases) {REGISTERS}",
+    "phases_of_blocks": f"{ALONG} bind(lanes=128, blocks=3) rfactor(phases) {REGISTERS}",
+    "phases_in_parts": f"{ALONG} bind(lanes=32, blocks=4) rfactor(parts, phases) {REGISTERS}",
 }
 CPU_PLANS = {
     "cache": (centred, [5, 197], f"{ROWS} vectorize(swept, 8) unroll(2) compute_at(cache)"),
@@ -166,12 +188,13 @@ def test_cpu_plan(kind):
 
 @pytest.mark.parametrize("device", GPUS)
 @pytest.mark.parametrize("kind", TOTALS)
-def test_totals_across_rows(kind, device):
+@pytest.mark.parametrize("width", [300, 299])
+def test_totals_across_rows(width, kind, device):
     skip_without_clusters(device, TOTALS[kind])
     compiled = Compiled(totalled, device, plans={"fused_amax_*": TOTALS[kind]})
-    assert_exact(compiled, totalled, on(device, numbers(301, 300)))
+    assert_exact(compiled, totalled, on(device, numbers(301, width)))
     assert parse_plan(compiled.plans[0]) == parse_plan(TOTALS[kind])
-    assert all(math.prod(last.extents) < 301 * 300 for last in compiled.kernels[1:])
+    assert all(math.prod(last.extents) < 301 * width for last in compiled.kernels[1:])
 
 
 @pytest.mark.parametrize("device", DEVICES)

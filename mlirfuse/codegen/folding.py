@@ -73,6 +73,10 @@ class Accumulators:
 
     def operands_at(self, point: Point) -> State:
         """Lanes past the edge hold the identity. Whether the point is active is left open."""
+        return self.only_if(point.mask, self.values_at(point))
+
+    def values_at(self, point: Point) -> State:
+        """Lanes past the edge hold anything."""
         values = [
             self.evaluator.narrow_index(point, operand)
             if isinstance(operand, Index) and self._is_narrow_index(fold, operand)
@@ -80,7 +84,7 @@ class Accumulators:
             for fold in self.folds
             for operand in fold.operands
         ]
-        return self.only_if(point.mask, [value.splat(point.lanes) for value in values])
+        return [value.splat(point.lanes) for value in values]
 
     def of_tile(self, tile: Tile, *, to_scalar: bool) -> State:
         """The tile's own state: one for each lane, or with `to_scalar` one for all."""

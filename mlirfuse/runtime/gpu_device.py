@@ -14,7 +14,7 @@ from mlirfuse.runtime.binaries import Binary
 from mlirfuse.runtime.device import Device, Launch, Request
 from mlirfuse.schedule.choices import Variant
 from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.gpu_grid import grid_of, scratch_of, waits_for_grid
+from mlirfuse.schedule.gpu_grid import grid_of, scratch_of, totals_per_group, waits_for_grid
 from mlirfuse.targets import GpuTarget
 
 
@@ -44,7 +44,8 @@ class GpuDevice(Device):
 
     def parts_across_rows(self, variant: Variant, sizes: Sizes, *, keeps_columns: bool) -> int:
         grid = grid_of(variant.plan, variant.size_class, sizes, self.target)
-        return grid.row_groups if keeps_columns else grid.blocks
+        totals = grid.row_groups * totals_per_group(variant.plan, variant.size_class)
+        return totals if keeps_columns else grid.blocks
 
     def launcher(self, binary: Binary, request: Request) -> Launch:
         plan, facts = request.variant.plan, request.sizes.facts
@@ -58,11 +59,11 @@ class GpuDevice(Device):
         launch = GpuLaunch(
             blocks=grid.blocks,
             threads=plan.threads,
-            shared_bytes=scratch_of(plan, facts).total + grid.stash_bytes,
+            shared_bytes=scratch_of(plan, facts).total + grid.tile_bytes,
             cluster=plan.cluster,
             cooperative=waits_for_grid(plan, facts) and grid.parts > 1,
             workspace_bytes=binary.footprint.workspace_bytes * grid.row_tiles * grid.parts,
-            clears_workspace=plan.split and bool(facts.scans),
+            clears_workspace=waits_for_grid(plan, facts) or (plan.split and bool(facts.scans)),
             counters=binary.footprint.counters * grid.row_tiles,
             slots=before + bytes(changing.size) + after,
             changing=changing,

@@ -9,8 +9,6 @@ from mlirfuse.schedule.gpu_threads import (
     BLOCK,
     BUSY_THREADS_PER_SM,
     LARGE_BLOCK,
-    LINE,
-    SECTOR,
     SMALL_BLOCK,
     steps_of,
     streaming_unroll,
@@ -19,6 +17,8 @@ from mlirfuse.schedule.gpu_threads import (
     with_registers,
 )
 from mlirfuse.schedule.plan import (
+    LINE,
+    SECTOR,
     WARP,
     Choice,
     Keep,

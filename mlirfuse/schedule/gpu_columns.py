@@ -8,8 +8,6 @@ from mlirfuse.schedule.gpu_threads import (
     BLOCK,
     BUSY_THREADS_PER_SM,
     LARGE_BLOCK,
-    LINE,
-    SECTOR,
     SMALL_BLOCK,
     most_unroll,
     steps_of,
@@ -20,6 +18,8 @@ from mlirfuse.schedule.gpu_threads import (
     with_registers,
 )
 from mlirfuse.schedule.plan import (
+    LINE,
+    SECTOR,
     WARP,
     Choice,
     Keep,

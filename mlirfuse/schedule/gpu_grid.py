@@ -12,6 +12,7 @@ from mlirfuse.targets import GpuTarget
 SHARED_RESERVED_PER_BLOCK = 1024  # the driver's
 SMALLEST_ASYNC_COPY = 4
 PRIVATE_SCRATCH = 512
+BANK = 4  # bytes. Shared memory serves a warp one word from each of 32 banks at a time
 # A part sweeps at least this many tiles, so that combining stays a small share of its time.
 FEWEST_TILES_PER_PART = 2
 # When rows alone fill much of a wave, this many waves of smaller blocks even out the last one.
@@ -28,7 +29,7 @@ class Grid:
     row_tiles: int
     row_groups: int
     parts: int
-    stash_bytes: int
+    tile_bytes: int  # of shared memory, for the operands that are stashed or staged
     counts: tuple[int, ...]  # of steps along each axis
 
     @property
@@ -58,6 +59,47 @@ def stashed(plan: Plan, facts: KernelFacts, size_class: SizeClass) -> list[int]:
 
     pairs = enumerate(zip(facts.accesses, size_class.alignments, strict=True))
     return [number for number, pair in pairs if fits(*pair)] if plan.keep is Keep.SHARED else []
+
+
+def staged(plan: Plan, facts: KernelFacts) -> list[int]:
+    """The accesses that turn in shared memory: those that run across the vectors."""
+    if not plan.staged:
+        return []
+    along, across = (plan.rows, plan.swept) if plan.across else (plan.swept, plan.rows)
+
+    def crosses(access: AccessFacts) -> bool:
+        plain = access.buffer is not None and not access.conditional
+        step, other = (access.offset.stride(facts.axes[axes[-1]]) for axes in (along, across))
+        return plain and other == 1 and step not in (0, 1)
+
+    return [number for number, access in enumerate(facts.accesses) if crosses(access)]
+
+
+def tile_box(plan: Plan) -> tuple[int, int]:
+    """A block's tile: how many lines run along its vectors, and the elements of each."""
+    rows, steps = plan.slots, plan.lanes * plan.unroll
+    return (steps, rows * plan.vector) if plan.across else (rows, steps * plan.vector)
+
+
+def staging_pitch(plan: Plan, itemsize: int) -> int:
+    """The bytes from line to line, skewed so that a warp which crosses them uses many banks."""
+    (lines, length), word = tile_box(plan), max(BANK, itemsize)
+    skew = ceil_div(ceil_div(WARP, lines) * itemsize, word) | 1
+    return (2 * ceil_div(length * itemsize, 2 * word) + skew) * word
+
+
+def staging_bytes(plan: Plan, itemsize: int) -> int:
+    return _in_words(tile_box(plan)[0] * staging_pitch(plan, itemsize))
+
+
+def phases_of(plan: Plan, size_class: SizeClass) -> int:
+    """Rows that are this far apart start at the same place in a vector."""
+    return plan.vector if plan.phased and size_class.edges is Edges.SHIFTED else 1
+
+
+def totals_per_group(plan: Plan, size_class: SizeClass) -> int:
+    """How many totals of each column a block leaves."""
+    return min(plan.slots, phases_of(plan, size_class))
 
 
 def step_counts(plan: Plan, sizes: Sizes, edges: Edges) -> tuple[int, ...]:
@@ -121,7 +163,7 @@ def grid_of(plan: Plan, size_class: SizeClass, sizes: Sizes, target: GpuTarget) 
         tiles_per_row(plan, counts),
     )
     point_bytes = sum(facts.accesses[n].itemsize for n in stashed(plan, facts, size_class))
-    tile_bytes = point_bytes * plan.vector * plan.unroll * plan.threads
+    stash_bytes = point_bytes * plan.vector * plan.unroll * plan.threads
     resident = target.sms * plan.blocks
 
     if not plan.split:
@@ -135,8 +177,8 @@ def grid_of(plan: Plan, size_class: SizeClass, sizes: Sizes, target: GpuTarget) 
         if parts < 2 * WAVES and not waits_for_grid(plan, facts):
             parts = ceil_div(WAVES * resident, max(1, row_tiles))
         parts = min(parts, tiles // FEWEST_TILES_PER_PART)
-        if tile_bytes:
-            needed = ceil_div(tiles, max(1, stash_room(plan, facts, target) // tile_bytes))
+        if stash_bytes:
+            needed = ceil_div(tiles, max(1, stash_room(plan, facts, target) // stash_bytes))
             rounds = ceil_div(row_tiles, max(1, resident // max(1, needed)))
             parts = max(needed, min(tiles, resident // ceil_div(row_tiles, max(1, rounds))))
     parts = max(1, parts)
@@ -147,5 +189,10 @@ def grid_of(plan: Plan, size_class: SizeClass, sizes: Sizes, target: GpuTarget) 
     if facts.column_totals:
         allowed = max(SMALL_WORKSPACE, WORKSPACE_SHARE * sizes.points * sizes.bytes_read_per_point)
         per_group = facts.column_totals * facts.widest * max(1, sizes.count(plan.swept))
+        per_group *= totals_per_group(plan, size_class)
         row_groups = min(row_groups, max(1, int(allowed // per_group)))
-    return Grid(row_tiles, row_groups, parts, ceil_div(tiles, parts) * tile_bytes, counts)
+    if row_groups < row_tiles:
+        period = ceil_div(phases_of(plan, size_class), plan.slots)
+        row_groups = min(row_tiles, max(period, row_groups // period * period))
+    turned = sum(staging_bytes(plan, facts.accesses[n].itemsize) for n in staged(plan, facts))
+    return Grid(row_tiles, row_groups, parts, ceil_div(tiles, parts) * stash_bytes + turned, counts)

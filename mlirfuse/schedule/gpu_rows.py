@@ -10,8 +10,6 @@ from mlirfuse.schedule.gpu_threads import (
     BUSY_THREADS_PER_SM,
     FIXED_REGISTERS,
     LARGE_BLOCK,
-    LINE,
-    SECTOR,
     SMALL_BLOCK,
     most_unroll,
     registers_per_vector,
@@ -22,6 +20,8 @@ from mlirfuse.schedule.gpu_threads import (
     with_registers,
 )
 from mlirfuse.schedule.plan import (
+    LINE,
+    SECTOR,
     WARP,
     Choice,
     Keep,
@@ -128,7 +128,7 @@ def _in_shared_memory(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | N
     plan = replace(plan, keep=Keep.SHARED, unroll=min(plan.unroll, STASHED_UNROLL))
     for team in _teams(plan, steps_of(plan, sizes)[0], target):
         grid = grid_of(team, gpu_size_class(team, sizes), sizes, target)
-        if not 0 < grid.stash_bytes <= stash_room(team, sizes.facts, target):
+        if not 0 < grid.tile_bytes <= stash_room(team, sizes.facts, target):
             continue
         if not team.split:
             owner = "a block" if team.cluster == 1 else f"a cluster of {team.cluster} blocks"

@@ -12,7 +12,6 @@ from mlirfuse.schedule.plan import WIDEST_ACCESS, Choice, Plan, ceil_div, power_
 from mlirfuse.schedule.size_class import alignment, anchor_of, gpu_size_class, may_shift
 from mlirfuse.targets import GpuTarget
 
-SECTOR, LINE = 32, 128  # the bytes that memory moves at least, and at best
 MOST_LANES_IN_VECTOR = 8  # more would only cost registers
 MOST_UNROLL = 16
 SMALL_BLOCK, BLOCK, LARGE_BLOCK = 128, 256, 512

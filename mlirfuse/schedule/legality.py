@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from mlirfuse.schedule import cpu, gpu_grid
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.plan import WARP, Keep, Plan
-from mlirfuse.schedule.size_class import gpu_size_class
+from mlirfuse.schedule.size_class import anchor_of, gpu_size_class
 from mlirfuse.targets import GpuTarget, Target
 
 MOST_THREADS = 1024
@@ -40,6 +40,8 @@ def _anywhere(plan: Plan, sizes: Sizes) -> Iterator[str]:
 def _on_cpu(plan: Plan, sizes: Sizes) -> Iterator[str]:
     if (plan.lanes, plan.cluster, plan.blocks) != (1, 1, 1):
         yield "bind is for GPUs"
+    if plan.staged or plan.phased:
+        yield "staged tiles and phases are for GPUs"
     if plan.keep in (Keep.SHARED, Keep.REGISTERS):
         yield "on the CPU a row waits in cache or in memory"
     if plan.slots > 1 and not plan.across:
@@ -80,13 +82,25 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
         yield "several rows can only share their columns' totals in registers"
     if plan.keep is Keep.REGISTERS and 0 in sizes.extents and sizes.reduced:
         yield "an empty row has no tile"
+    if plan.phased and not (facts.column_totals and plan.keep is Keep.REGISTERS):
+        yield "phases are for columns' totals that stay in registers"
+    if plan.phased and not _rows_are_evenly_spaced(plan, sizes):
+        yield "phases need one axis of rows, along which the operands lie a fixed step apart"
+    if plan.staged and (plan.keep is Keep.SHARED or not plan.rows or not plan.swept):
+        yield "a staged tile needs axes in both loops, and shared memory to itself"
+        return
     size_class = gpu_size_class(plan, sizes)
-    grid = gpu_grid.grid_of(plan, size_class, sizes, target)
+    grid, resident = gpu_grid.grid_of(plan, size_class, sizes, target), target.sms * plan.blocks
     if plan.keep is Keep.REGISTERS and gpu_grid.tiles_per_row(plan, grid.counts) > grid.parts:
         yield "a row is longer than its threads' tiles, so it cannot stay in registers"
-    if grid.stash_bytes > gpu_grid.stash_room(plan, facts, target):
+    if grid.tile_bytes > gpu_grid.stash_room(plan, facts, target):
         yield "the blocks need more shared memory than a multiprocessor has"
-    if gpu_grid.waits_for_grid(plan, facts) and grid.parts > target.sms * plan.blocks:
+    if gpu_grid.waits_for_grid(plan, facts) and grid.parts > 1 and grid.blocks > resident:
         yield "a row's parts wait for each other, but more of them are needed than can be resident"
     if grid.blocks > MOST_BLOCKS:
         yield "the grid would have too many blocks"
+
+
+def _rows_are_evenly_spaced(plan: Plan, sizes: Sizes) -> bool:
+    anchor = None if plan.vector_axis is None else anchor_of(sizes, plan.vector_axis)
+    return len(plan.rows) == 1 and anchor is not None and anchor.strides[plan.rows[0]] is not None

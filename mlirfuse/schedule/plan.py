@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 WARP = 32
 WIDEST_ACCESS = 16  # the bytes that a GPU thread moves with one instruction
+SECTOR, LINE = 32, 128  # the bytes that a GPU's memory moves at least, and at best
 
 
 class Keep(enum.Enum):
@@ -32,12 +33,14 @@ class Plan:
     unroll: int = 1
     transposed: bool = False  # a tile's vectors are neighbours, so loads can run the other way
     apart: bool = False  # CPU: they lie far apart in the row, so memory serves several streams
+    staged: bool = False  # GPU: operands that lie across the vectors turn in shared memory
     slots: int = 1  # rows (or vectors of rows) that a block or a CPU thread takes at once
     lanes: int = 1  # GPU threads that share a row in a block
     cluster: int = 1  # GPU blocks that share a row through shared memory
     blocks: int = 1  # GPU blocks that must fit a multiprocessor at once
     split: bool = False  # a row is dealt into parts, whose number follows the size
     online: bool = False  # dependent reductions share a sweep
+    phased: bool = False  # GPU: rows that start at different places in a vector are totalled apart
     levels: int = 1  # CPU: nested blocks of accumulators, which keep long sums accurate
     keep: Keep = Keep.NOWHERE
 

@@ -56,8 +56,10 @@ def anchor_of(sizes: Sizes, axis: int) -> Walk | None:
 
 
 def may_shift(plan: Plan, sizes: Sizes) -> bool:
-    """Shifted vectors meet other columns in each row, so nothing may be carried by column."""
-    return not plan.across and not sizes.facts.column_totals and not sizes.facts.scans
+    """Shifted vectors meet other columns in each row, which totals only allow for in phases."""
+    if plan.across or plan.staged or sizes.facts.scans:
+        return False
+    return plan.phased or not sizes.facts.column_totals
 
 
 def gpu_size_class(plan: Plan, sizes: Sizes) -> SizeClass:

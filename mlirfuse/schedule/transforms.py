@@ -51,12 +51,13 @@ def vectorize(plan: Plan, loop: str, lanes: int, stores: str = "cached") -> Plan
 
 
 def unroll(plan: Plan, times: int, layout: str = "spread") -> Plan:
-    """Work on `times` vectors of the swept loop at once: `spread`, `transposed` or far `apart`."""
-    if layout not in ("spread", "transposed", "apart"):
-        raise OptionError(f"a tile is 'spread', 'transposed' or 'apart', not '{layout}'")
+    """Take `times` vectors of the swept loop at once: `spread`, `transposed`, `staged`, `apart`."""
+    if layout not in ("spread", "transposed", "staged", "apart"):
+        raise OptionError(f"a tile is 'spread', 'transposed', 'staged' or 'apart', not '{layout}'")
     transposed = layout == "transposed"
     times = _number("the count", times, LARGEST_UNROLL, power_of_two=transposed)
-    return replace(plan, unroll=times, transposed=transposed, apart=layout == "apart")
+    staged, apart = layout == "staged", layout == "apart"
+    return replace(plan, unroll=times, transposed=transposed, staged=staged, apart=apart)
 
 
 def split(plan: Plan, rows: int) -> Plan:
@@ -75,12 +76,14 @@ def bind(plan: Plan, lanes: int = 1, cluster: int = 1, blocks: int = 1) -> Plan:
 
 
 def rfactor(plan: Plan, *ways: str, levels: int = 1) -> Plan:
-    """Reduce in `parts` across the machine, `online` tile by tile, or in nested `levels`."""
+    """Reduce in `parts` across the machine, `online`, by `phases` of rows, or in `levels`."""
     for way in ways:
-        if way not in ("parts", "online"):
-            raise OptionError(f"the ways are 'parts' and 'online', not '{way}'")
+        if way not in ("parts", "online", "phases"):
+            raise OptionError(f"the ways are 'parts', 'online' and 'phases', not '{way}'")
     levels = _number("levels", levels, MOST_LEVELS, power_of_two=False)
-    return replace(plan, split="parts" in ways, online="online" in ways, levels=levels)
+    return replace(
+        plan, split="parts" in ways, online="online" in ways, phased="phases" in ways, levels=levels
+    )
 
 
 def compute_at(plan: Plan, place: str) -> Plan:
@@ -132,9 +135,21 @@ def format_plan(plan: Plan) -> str:
             plan.vector,
             "streaming" * plan.streaming,
         ),
-        step("unroll", plan.unroll, "transposed" * plan.transposed, "apart" * plan.apart),
+        step(
+            "unroll",
+            plan.unroll,
+            "transposed" * plan.transposed,
+            "staged" * plan.staged,
+            "apart" * plan.apart,
+        ),
         step("bind", lanes=plan.lanes, cluster=plan.cluster, blocks=plan.blocks),
-        step("rfactor", "parts" * plan.split, "online" * plan.online, levels=plan.levels),
+        step(
+            "rfactor",
+            "parts" * plan.split,
+            "online" * plan.online,
+            "phases" * plan.phased,
+            levels=plan.levels,
+        ),
         step("compute_at", plan.keep.value),
     ]
     return " ".join(filter(None, steps))

@@ -35,6 +35,8 @@ ON_CPU = {
 }
 ON_GPU = {
     **ANYWHERE,
+    "staged": (False, True),
+    "phased": (False, True),
     "lanes": (1, 2, 4, 8, 16, 32, 64, 128, 256),
     "cluster": (1, 1, 2, 4, 8),
     "blocks": (1, 2, 4),
@@ -56,7 +58,9 @@ def random_plan(random, plan, sizes, target):
         cheap = other.vector * other.unroll <= MOST_ELEMENTS_IN_TILE and not (
             on_gpu and sizes.count(other.rows) * other.lanes * other.cluster > MOST_THREADS_IN_GRID
         )
-        spellable = not (other.transposed and (other.apart or other.unroll & (other.unroll - 1)))
+        spellable = other.transposed + other.staged + other.apart <= 1 and not (
+            other.transposed and other.unroll & (other.unroll - 1)
+        )
         if cheap and spellable and objection(other, sizes, target) is None:
             plan = other
     return plan

@@ -15,26 +15,29 @@ from mlirfuse.codegen.folding import Accumulators, State
 from mlirfuse.codegen.footprint import Footprint
 from mlirfuse.codegen.gpu import hardware
 from mlirfuse.codegen.gpu.evaluator import GpuEvaluator
-from mlirfuse.codegen.gpu.exchange import Cluster, Parts
-from mlirfuse.codegen.gpu.layout import Layout, divided
+from mlirfuse.codegen.gpu.exchange import Cluster, Parts, Reader
+from mlirfuse.codegen.gpu.layout import BlockTile, Layout, Row, divided
 from mlirfuse.codegen.gpu.look_back import look_back
+from mlirfuse.codegen.gpu.mail import Mailboxes
 from mlirfuse.codegen.gpu.math import GpuMath
+from mlirfuse.codegen.gpu.staging import Staging
 from mlirfuse.codegen.gpu.stash import Stash
 from mlirfuse.codegen.gpu.teams import Block, Team
 from mlirfuse.codegen.gpu.totals import RowTotals
-from mlirfuse.codegen.points import Point, Tile, both
+from mlirfuse.codegen.points import both
+from mlirfuse.dtypes import size_of
 from mlirfuse.ir.control import branch, fold_loop, when
 from mlirfuse.ir.kernel import Kernel, Sweep
-from mlirfuse.ir.nodes import Fold, Folding, Load, Node, Partial, Result, in_order
+from mlirfuse.ir.nodes import Access, Fold, Folding, Load, Node, Partial, Result, Store, in_order
 from mlirfuse.ir.values import Value, constant, from_lanes, smaller
 from mlirfuse.schedule import gpu_grid
 from mlirfuse.schedule.choices import Variant
 from mlirfuse.schedule.facts import KernelFacts
-from mlirfuse.schedule.plan import Keep
+from mlirfuse.schedule.plan import SECTOR, Keep, ceil_div
 from mlirfuse.targets import GpuTarget
 
 # Takes a tile, its turn among the block's tiles, and the state so far.
-TileBody = Callable[[Tile, Value, State], State]
+TileBody = Callable[[BlockTile, Value, State], State]
 
 
 def emit_gpu_kernel(
@@ -77,16 +80,13 @@ class _Emitter:
         *reciprocals: Value,
     ) -> None:
         self.evaluator, self.kernel, self.plan = evaluator, evaluator.kernel, evaluator.plan
-        plan, self.layout = self.plan, Layout(evaluator, reciprocals)
-        self.in_registers = plan.keep is Keep.REGISTERS
+        plan, self.in_registers = self.plan, self.plan.keep is Keep.REGISTERS
         self.loops_over_rows = gpu_grid.loops_over_rows(plan, facts)
         self.waits_for_grid = gpu_grid.waits_for_grid(plan, facts)
         scratch = gpu_grid.scratch_of(plan, facts)
         self.block = Block(
             scratch, repeats=self.loops_over_rows or (bool(facts.scans) and not self.in_registers)
         )
-        stride = plan.slots if plan.across else 1
-        self.team = Team(stride, plan.lanes, self.layout.lane, self.layout.slot, plan.slots)
 
         number, parts = hardware.block_id(), parts if plan.split else constant(plan.cluster, "i32")
         group = divided(number, per_part) if plan.split else number // parts
@@ -95,6 +95,9 @@ class _Emitter:
         self.group, self.groups, self.part, self.part_count = (
             value.to(evaluator.index_type) for value in (group, groups, part, parts)
         )
+        self.layout = Layout(evaluator, reciprocals, self.group)
+        stride = plan.slots if plan.across else 1
+        self.team = Team(stride, plan.lanes, self.layout.lane, self.layout.slot, plan.slots)
         self.cluster = Cluster(plan.cluster, part) if plan.cluster > 1 else None
         self.parts = Parts(self.block, workspace, counters, self.layout.row_tiles, parts, part)
         self.totals = RowTotals(evaluator, self.layout, self.group)
@@ -103,6 +106,14 @@ class _Emitter:
         )
         self.stash = Stash(
             evaluator, [node for node in stashed if isinstance(node, Load)], scratch.total
+        )
+        staged = (self.kernel.accesses[number] for number in gpu_grid.staged(plan, facts))
+        self.staging = Staging(
+            evaluator,
+            self.layout,
+            [node for node in staged if isinstance(node, Access)],
+            scratch.total,
+            repeats=self.loops_over_rows or not self.in_registers,
         )
 
     def emit(self) -> Footprint:
@@ -132,11 +143,20 @@ class _Emitter:
         plain = (n for n in loads if not any(isinstance(o, Result) for o in in_order(n.operands)))
         return [node for node in plain if len(self.kernel.axes_of[node]) == len(self.kernel.axes)]
 
-    def _issue_loads(self, tile: Tile, nodes: list[Node]) -> None:
+    def _issue_loads(self, tile: BlockTile, nodes: list[Node]) -> None:
         self.evaluator.load_transposed(tile, nodes)
         for node in self._streams(nodes):
-            for point in tile.points:
+            for point in tile.points if node not in self.staging else ():
                 self.evaluator.value(point, node)
+        self.staging.load(tile, nodes)
+
+    def _store(self, tile: BlockTile, stores: list[Store]) -> None:
+        staged: dict[Store, list[Value]] = {node: [] for node in stores if node in self.staging}
+        for point in tile.points:
+            for node, values in staged.items():
+                values.append(self.evaluator.value(point, node.operands[0]))
+            self.evaluator.store_all(point, [node for node in stores if node not in staged])
+        self.staging.store(tile, staged)
 
     def _rows(self, row_tile: Value) -> None:
         row, held = self.layout.row(row_tile), None
@@ -152,7 +172,7 @@ class _Emitter:
             is_owner = self.part.eq(0) if self.plan.split or self.cluster else None
             for number, sweep in enumerate(self.kernel.sweeps):
                 folds = Accumulators(self.evaluator, sweep.folds)
-                state = self._sweep(row, row_tile, sweep, folds, held, backwards=number % 2 == 1)
+                state = self._sweep(row, sweep, folds, held, backwards=number % 2 == 1)
                 if sweep.folds:
                     folds.bind(
                         row, self._combine(folds, state, row_tile.to("i32"), only_last_block)
@@ -160,8 +180,8 @@ class _Emitter:
                     is_owner = is_owner if self.waits_for_grid or self.cluster else None
             self._finish(row, is_owner)
 
-    def _fill_stash(self, row: Point) -> None:
-        def fill(tile: Tile, turn: Value, state: State) -> State:
+    def _fill_stash(self, row: Row) -> None:
+        def fill(tile: BlockTile, turn: Value, state: State) -> State:
             self.stash.fill(tile, turn)
             return state
 
@@ -170,15 +190,17 @@ class _Emitter:
 
     def _prefetch(self, row_tile: Value) -> None:
         """A block that keeps totals is too large for others to hide its wait for the next row."""
-        tile = self.layout.tile(self.layout.row(row_tile), self.part)
+        row = self.layout.row(row_tile)
         for node in self._streams(self.kernel.nodes):
-            for point in tile.points if not node.operands and not node.guards else ():
-                hardware.prefetch_l2(
-                    self.evaluator.address(node, self.evaluator.position(node.offset, point))
-                )
+            if node.operands or node.guards:
+                continue
+            every = ceil_div(SECTOR, self.plan.vector * size_of(node.dtype))
+            for point in self.layout.samples(row, self.part, every):
+                offset = self.evaluator.position(node.offset, point)
+                hardware.prefetch_l2(self.evaluator.address(node, offset))
 
     def _over_tiles(
-        self, row: Point, state: State, body: TileBody, *, backwards: bool = False
+        self, row: Row, state: State, body: TileBody, *, backwards: bool = False
     ) -> State:
         layout = self.layout
         turns = (layout.tiles + self.part_count - 1 - self.part) // self.part_count
@@ -198,11 +220,10 @@ class _Emitter:
 
     def _sweep(
         self,
-        row: Point,
-        row_tile: Value,
+        row: Row,
         sweep: Sweep,
         folds: Accumulators,
-        held: Tile | None,
+        held: BlockTile | None,
         *,
         backwards: bool,
     ) -> State:
@@ -217,26 +238,21 @@ class _Emitter:
         lanes, count = row.lanes, len(folds.dtypes)
         carries = [value for scan in scans for value in scan.identity(lanes)]
 
-        def work(tile: Tile, carries: State) -> tuple[State, State]:
+        def work(tile: BlockTile, carries: State) -> tuple[State, State]:
             rest = iter(carries)
             carries = [
-                v
-                for s in scans
-                for v in self._scan(s, tile, [next(rest) for _ in s.dtypes], row_tile)
+                v for s in scans for v in self._scan(s, tile, [next(rest) for _ in s.dtypes])
             ]
             state = folds.of_tile(tile, to_scalar=not self.plan.across)
             for partial in (store for store in sweep.stores if isinstance(store, Partial)):
-                self.totals.add_tile(partial, tile, row_tile.eq(self.group))
-            for point in tile.points:
-                self.evaluator.store_all(
-                    point, [s for s in sweep.stores if not isinstance(s, Partial)]
-                )
+                self.totals.add_tile(partial, tile)
+            self._store(tile, [s for s in sweep.stores if not isinstance(s, Partial)])
             return state, carries
 
         if held is not None:
             return work(held, carries)[0]
 
-        def step(tile: Tile, turn: Value, state: State) -> State:
+        def step(tile: BlockTile, turn: Value, state: State) -> State:
             self.stash.recall(tile, turn)
             self._issue_loads(tile, nodes)
             self.totals.state = state[count + len(carries) :]
@@ -248,7 +264,7 @@ class _Emitter:
         self.totals.state = state[count + len(carries) :]
         return state[:count]
 
-    def _scan(self, scan: Accumulators, tile: Tile, carry: State, row_tile: Value) -> State:
+    def _scan(self, scan: Accumulators, tile: BlockTile, carry: State) -> State:
         """Bind the scan's values in the tile, and give the carry for the next one."""
         running: list[list[State]] = []
         for point in tile.points:
@@ -266,7 +282,7 @@ class _Emitter:
             starts.append(scan.combine(total, before))
             total = scan.combine(total, own_total)
         if self.plan.split:
-            carry = look_back(self.parts, self.team, row_tile.to("i32"), scan, total)
+            carry = look_back(self.parts, self.team, tile.row_tile.to("i32"), scan, total)
         for point, own, in_tile in zip(tile.points, running, starts, strict=True):
             start = scan.combine(carry, in_tile)
             values = zip(*(scan.combine(start, state) for state in own), strict=True)
@@ -286,13 +302,18 @@ class _Emitter:
             is_last = folds.folds == last and not self.loops_over_rows
             state = self.cluster.reduce(team, folds, state, is_last=is_last)
         if self.plan.split:
-            arrays, came_last = self.parts.publish(team, row_tile, state, wait=self.waits_for_grid)
-            only_last_block.enter_context(when(came_last))
-            state = self.parts.gather(arrays, team, row_tile, folds)
+            if self.waits_for_grid:
+                mail = Mailboxes(self.parts, team, row_tile, state)
+                mail.send(state)
+                read: Reader = mail.receive
+            else:
+                read, came_last = self.parts.hand_in(team, row_tile, state)
+                only_last_block.enter_context(when(came_last))
+            state = self.parts.gather(read, team, folds, state[0].lanes)
             state = self.block.reduce(team, folds, state, for_all=not by_column)
         return self.block.to_vectors(team, self.team, state) if by_column else state
 
-    def _finish(self, row: Point, is_owner: Value | None) -> None:
+    def _finish(self, row: Row, is_owner: Value | None) -> None:
         owner = row.inside()
         owner.active = both(both(row.active, is_owner), self.layout.lane.eq(0))
         stores = self.kernel.row_stores

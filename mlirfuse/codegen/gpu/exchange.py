@@ -3,7 +3,7 @@
 Parts are always folded in the order of their numbers, so results do not depend on timing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mlirfuse.codegen.folding import Accumulators, State
@@ -11,13 +11,16 @@ from mlirfuse.codegen.footprint import Footprint
 from mlirfuse.codegen.gpu import hardware
 from mlirfuse.codegen.gpu.teams import Arrays, Block, Team, butterfly
 from mlirfuse.dtypes import size_of
-from mlirfuse.ir.control import branch, fold_loop, loop, repeat_while, when
+from mlirfuse.ir.control import branch, fold_loop, loop, when
 from mlirfuse.ir.memory import advance, store
 from mlirfuse.ir.values import Operand, Value, constant, smaller
 from mlirfuse.schedule.plan import ceil_div
 
-# Loads from L2 that a thread has in flight while it folds the parts.
-PARTS_AT_ONCE = 4
+# While a team folds the parts, it has loads from L2 in flight for about this many of them.
+USUAL_MOST_PARTS, MOST_PARTS_AT_ONCE = 256, 4
+
+# Gives the states of the parts with these numbers.
+Reader = Callable[[Sequence[Value]], list[State]]
 
 
 class Cluster:
@@ -83,19 +86,8 @@ class Parts:
         self.footprint = replace(self.footprint, counters=used + 1)
         return advance(self.counters, self.row_tiles * used + row_tile, "i32")
 
-    def _read(self, arrays: Arrays, entry: Value) -> State:
-        def read(address: Value, dtype: str, alignment: int) -> Value:
-            value = hardware.load_coherent(
-                address, "i8" if dtype == "i1" else dtype, arrays.lanes, alignment
-            )
-            return value.ne(0) if dtype == "i1" else value
-
-        return [read(*place) for place in arrays.addresses(entry)]
-
-    def publish(
-        self, team: Team, row_tile: Value, state: State, *, wait: bool
-    ) -> tuple[Arrays, Value | None]:
-        """Either wait for the row's other parts, or say whether this one was the last."""
+    def hand_in(self, team: Team, row_tile: Value, state: State) -> tuple[Reader, Value]:
+        """Leave this part's state for the row's last block, and say whether this is that block."""
         starts = [self.reserve(team.count * v.lanes * size_of(v.dtype)) for v in state]
         arrays = Arrays(starts, [value.dtype for value in state], state[0].lanes)
         with when(team.member.eq(0)):
@@ -104,41 +96,36 @@ class Parts:
         counter = self._counter(row_tile)
 
         def arrive() -> list[Value]:
-            ticket = hardware.atomic_add(counter, 1)
-            if wait:
-                _spin_until(lambda: hardware.load_acquire(counter) >= self.parts)
-                ticket = hardware.atomic_add(counter, 1) - self.parts  # counts those who have left
-            with when(last := ticket.eq(self.parts - 1)):
+            with when(last := hardware.atomic_add(counter, 1).eq(self.parts - 1)):
                 store(constant(0, "i32"), counter)
             return [last]
 
-        (last,) = branch(self.block.thread.eq(0), arrive, lambda: [constant(0, "i1")])
-        if wait:
-            hardware.barrier()
-        return arrays, None if wait else self.block.broadcast(last)
+        def read(parts: Sequence[Value]) -> list[State]:
+            return [_read_past_l1(arrays, self.entry(team, row_tile, part)) for part in parts]
 
-    def gather(self, arrays: Arrays, team: Team, row_tile: Value, folds: Accumulators) -> State:
+        (last,) = branch(self.block.thread.eq(0), arrive, lambda: [constant(0, "i1")])
+        return read, self.block.broadcast(last)
+
+    def gather(self, read: Reader, team: Team, folds: Accumulators, lanes: int) -> State:
         """Each member's share of the row's parts."""
+        at_once = min(MOST_PARTS_AT_ONCE, ceil_div(USUAL_MOST_PARTS, team.size))
 
         def step(first: Value, state: State) -> State:
-            parts = [first + number * team.size for number in range(PARTS_AT_ONCE)]
-            loaded = [
-                self._read(arrays, self.entry(team, row_tile, smaller(p, self.parts - 1)))
-                for p in parts
-            ]
+            parts = [first + number * team.size for number in range(at_once)]
+            loaded = read([smaller(part, self.parts - 1) for part in parts])
             states = [
                 folds.only_if(part < self.parts, s) for part, s in zip(parts, loaded, strict=True)
             ]
             return folds.combine(state, folds.tree(states))
 
-        identity = folds.identity(arrays.lanes)
-        return fold_loop(team.member, self.parts, PARTS_AT_ONCE * team.size, identity, step, "i32")
+        identity = folds.identity(lanes)
+        return fold_loop(team.member, self.parts, at_once * team.size, identity, step, "i32")
 
 
-def _spin_until(condition: Callable[[], Value]) -> None:
-    def attempt() -> Value:
-        with when(waiting := ~condition()):
-            hardware.pause()
-        return waiting
+def _read_past_l1(arrays: Arrays, entry: Value) -> State:
+    def read(address: Value, dtype: str, alignment: int) -> Value:
+        stored = "i8" if dtype == "i1" else dtype
+        value = hardware.load_coherent(address, stored, arrays.lanes, alignment)
+        return value.ne(0) if dtype == "i1" else value
 
-    repeat_while(attempt)
+    return [read(*place) for place in arrays.addresses(entry)]

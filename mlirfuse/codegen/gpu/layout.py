@@ -3,13 +3,15 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from mlirfuse.codegen.gpu import hardware
 from mlirfuse.codegen.gpu.evaluator import GpuEvaluator
 from mlirfuse.codegen.points import Point, Tile, both
 from mlirfuse.codegen.vectors import iota
-from mlirfuse.ir.values import Value, larger, smaller
+from mlirfuse.ir.values import Value, larger, select, smaller
+from mlirfuse.schedule.gpu_grid import phases_of, tile_box
 from mlirfuse.schedule.plan import Keep, ceil_div
 from mlirfuse.schedule.size_class import Edges
 
@@ -25,13 +27,29 @@ def divided(number: Value, reciprocal: Value) -> Value:
     return (high.to("i32") + number).shift_in_zeros((reciprocal >> 32).to("i32"))
 
 
+@dataclass(eq=False, kw_only=True)
+class Row(Point):
+    """A thread's row among those that its block has in hand."""
+
+    row_tile: Value
+
+
+@dataclass(frozen=True)
+class BlockTile(Tile):
+    """A thread's share of the block's tile `number` along the rows of `row_tile`."""
+
+    row_tile: Value
+    number: Value
+
+
 class Layout:
     """A step is one vector along the vector's axis, and one element along any other.
 
-    `reciprocals` has `reciprocal_of` each axis's number of steps.
+    `reciprocals` has `reciprocal_of` each axis's number of steps. `group` is the block's first
+    tile of rows.
     """
 
-    def __init__(self, evaluator: GpuEvaluator, reciprocals: Sequence[Value]) -> None:
+    def __init__(self, evaluator: GpuEvaluator, reciprocals: Sequence[Value], group: Value) -> None:
         self.evaluator, self.plan, self.reciprocals = evaluator, evaluator.plan, reciprocals
         plan, self.thread = self.plan, hardware.thread_id()
         if plan.across:
@@ -45,6 +63,13 @@ class Layout:
         self.step_count, self.static_steps = self._total(plan.swept)
         self.row_tiles = (self.row_count + (plan.slots - 1)) // plan.slots
         self.tiles = (self.step_count + (self.steps_per_tile - 1)) // self.steps_per_tile
+        # In phases, all of a thread's rows start at the same place in a vector as its first.
+        self.first_row = None
+        if phases_of(plan, evaluator.size_class) > 1:
+            self.first_row = smaller(self._row_position(group), self.row_count - 1)
+
+    def _row_position(self, row_tile: Value) -> Value:
+        return row_tile * self.plan.slots + self.slot.to(row_tile.dtype)
 
     def _step_size(self, axis: int) -> tuple[int, int]:
         """The elements in a step, and how many more than the extent the steps must cover."""
@@ -81,27 +106,32 @@ class Layout:
         steps.update(dict.fromkeys(axes[:1], position))
         return {axis: step * self._step_size(axis)[0] for axis, step in steps.items()}
 
-    def _as_vector(self, point: Point, *, at_edge: bool = True) -> Point:
+    def _make_vector(self, point: Point, *, at_edge: bool = True) -> None:
         axis, lanes = self.plan.vector_axis, self.plan.vector
         if axis is None:
-            return point
+            return
         point.axis, point.lanes = axis, lanes
         if self.edges is Edges.SHIFTED:
             anchor = self.evaluator.kernel.accesses[self.evaluator.size_class.anchor]
             start = Point(point.indices | {axis: self.evaluator.index(0)})
+            if self.first_row is not None:
+                start.indices |= self._indices(self.first_row, self.plan.rows)
             point.indices[axis] -= self.evaluator.position(anchor.offset, start) & (lanes - 1)
         if at_edge and self.edges is not Edges.WHOLE:
             first, extent = point.indices[axis], self.evaluator.size(self.extents[axis])
             point.mask = (first + iota(lanes, first.dtype)).compare("ult", extent)
             point.whole = (first >= 0) & (first + lanes <= extent)
-        return point
 
-    def row(self, row_tile: Value) -> Point:
-        position, active = row_tile * self.plan.slots + self.slot.to(row_tile.dtype), None
+    def row(self, row_tile: Value) -> Row:
+        position, active = self._row_position(row_tile), None
         if self.plan.slots > 1 and (self.static_rows is None or self.static_rows % self.plan.slots):
-            position, active = smaller(position, self.row_count - 1), position < self.row_count
-        row = Point(self._indices(position, self.plan.rows), active=active)
-        return self._as_vector(row) if self.plan.across else row
+            active = position < self.row_count
+            spare = self.row_count - 1 if self.first_row is None else self.first_row
+            position = select(active, position, spare)
+        row = Row(self._indices(position, self.plan.rows), active=active, row_tile=row_tile)
+        if self.plan.across:
+            self._make_vector(row)
+        return row
 
     @property
     def has_ragged_line(self) -> bool:
@@ -113,7 +143,7 @@ class Layout:
         ends_inside = (number + 1) * (self.steps_per_tile * self.plan.vector) <= extent
         return ends_inside & (number > 0) if self.edges is Edges.SHIFTED else ends_inside
 
-    def tile(self, row: Point, number: Value, *, interior: bool = False) -> Tile:
+    def tile(self, row: Row, number: Value, *, interior: bool = False) -> BlockTile:
         plan, scope, points = self.plan, row.inside(), []
         for unrolled in range(plan.unroll):
             offset = 0 if plan.transposed else unrolled * plan.lanes
@@ -128,9 +158,58 @@ class Layout:
             point.active = both(row.active, active)
             if plan.transposed:
                 point.indices[plan.swept[-1]] += unrolled
-            at_edge = not interior and self._may_meet_edge(offset)
-            points.append(point if plan.across else self._as_vector(point, at_edge=at_edge))
-        return Tile(scope, points)
+            if not plan.across:
+                self._make_vector(point, at_edge=not interior and self._may_meet_edge(offset))
+            points.append(point)
+        return BlockTile(scope, points, row.row_tile, number)
+
+    def samples(self, row: Row, number: Value, every: int) -> Iterator[Point]:
+        """The threads of a row share out one step in `every` of a tile."""
+        plan, first = self.plan, number * self.steps_per_tile
+        last = smaller(first + self.steps_per_tile, self.step_count) - 1
+        for turn in range(0, plan.unroll, every):
+            position = first + self.lane.to(number.dtype) * every + turn * plan.lanes
+            yield row.inside(self._indices(smaller(position, last), plan.swept))
+
+    # A block's tile is a box of lines that run along the vectors. A cell is a line and a place.
+
+    def own_cells(self) -> Iterator[tuple[Value, Value]]:
+        """Where each of a thread's vectors starts."""
+        plan = self.plan
+        for unrolled in range(plan.unroll):
+            step = self.lane + unrolled * plan.lanes
+            yield (
+                (step, self.slot * plan.vector) if plan.across else (self.slot, step * plan.vector)
+            )
+
+    def turned_cells(self) -> Iterator[tuple[Value, Value]]:
+        """A thread's share of the box, if neighbouring threads take neighbouring lines."""
+        plan, (lines, _) = self.plan, tile_box(self.plan)
+        line, place = self.thread % lines, self.thread // lines
+        for turn in range(plan.unroll * plan.vector):
+            places, more_lines = divmod(turn * plan.threads, lines)
+            if more_lines:
+                ahead = line + more_lines
+                wraps = ahead >= lines
+                yield select(wraps, ahead - lines, ahead), place + places + wraps.to("i32")
+            else:
+                yield line, place + places
+
+    def element(self, tile: BlockTile, line: Value, place: Value) -> Point:
+        """The element in a cell. Unless it is `active`, its indices name nothing."""
+        plan, dtype = self.plan, tile.number.dtype
+        rows = plan.rows, tile.row_tile * plan.slots, self.row_count
+        steps = plan.swept, tile.number * self.steps_per_tile, self.step_count
+        (axes, first, count), (line_axes, first_line, lines) = (
+            (rows, steps) if plan.across else (steps, rows)
+        )
+        line, place = first_line + line.to(dtype), first * plan.vector + place.to(dtype)
+        indices = self._indices(line, line_axes) | self._indices(place // plan.vector, axes)
+        indices[axes[-1]] += place % plan.vector
+        active = (line < lines) & (place < count * plan.vector)
+        if self.edges is not Edges.WHOLE:
+            active &= indices[axes[-1]] < self.evaluator.size(self.extents[axes[-1]])
+        return Point(indices, active=active)
 
     @property
     def _is_one_tile(self) -> bool:

@@ -3,12 +3,13 @@
 from mlirfuse.codegen.folding import Accumulators, State
 from mlirfuse.codegen.gpu import hardware
 from mlirfuse.codegen.gpu.evaluator import GpuEvaluator
-from mlirfuse.codegen.gpu.layout import Layout
+from mlirfuse.codegen.gpu.layout import BlockTile, Layout
 from mlirfuse.codegen.gpu.teams import Block, Team
-from mlirfuse.codegen.points import Point, Tile, both
+from mlirfuse.codegen.points import Point
 from mlirfuse.ir.control import branch
 from mlirfuse.ir.nodes import Partial
 from mlirfuse.ir.values import Value
+from mlirfuse.schedule.gpu_grid import totals_per_group
 from mlirfuse.schedule.plan import Keep
 
 
@@ -48,22 +49,21 @@ class RowTotals:
         rest = iter(state)
         self.values = {partial: [next(rest) for _ in old] for partial, old in self.values.items()}
 
-    def add_tile(self, partial: Partial, tile: Tile, is_first_row: Value) -> None:
+    def add_tile(self, partial: Partial, tile: BlockTile) -> None:
         folds = self._folds(partial)
         if not partial.keeps_columns:
             self.values[partial] = folds.combine(
                 self.values[partial], folds.of_tile(tile, to_scalar=True)
             )
             return
-        terms = [
-            folds.only_if(tile.scope.active, folds.operands_at(point)) for point in tile.points
-        ]
+        # What lies past a row's edge goes into totals that are never stored.
+        terms = [folds.only_if(tile.scope.active, folds.values_at(point)) for point in tile.points]
         if self.in_registers:
             pairs = zip(self.values[partial], terms, strict=True)
             self.values[partial] = [folds.combine([total], term)[0] for total, term in pairs]
             return
         for point, term in zip(tile.points, terms, strict=True):
-            self._add_in_memory(partial, point, term, is_first_row)
+            self._add_in_memory(partial, point, term, tile.row_tile.eq(self.group))
 
     def _add_in_memory(self, partial: Partial, point: Point, term: State, is_first: Value) -> None:
         folds = self._folds(partial)
@@ -92,9 +92,14 @@ class RowTotals:
                     Point({}, active=block.thread.eq(0)), partial, total, [hardware.block_id()]
                 )
                 continue
-            same_columns = Team(plan.lanes, plan.slots, layout.slot, layout.lane, plan.lanes)
-            points = layout.tile(Point({}), part).points
-            for point, value in zip(points, values, strict=True):
+            phases = totals_per_group(plan, self.evaluator.size_class)
+            stride, phase = plan.lanes * phases, layout.slot % phases
+            same_columns = Team(
+                stride, plan.slots // phases, layout.slot // phases, block.thread % stride, stride
+            )
+            row = layout.row(self.group)
+            row.active = same_columns.member.eq(0)  # a phase with no rows leaves the identity
+            entry = self.group * phases + phase.to(self.group.dtype)
+            for point, value in zip(layout.tile(row, part).points, values, strict=True):
                 (total,) = block.reduce(same_columns, folds, [value])
-                point.active = both(point.active, layout.slot.eq(0))
-                self.evaluator.store(point, partial, total, [self.group])
+                self.evaluator.store(point, partial, total, [entry])
