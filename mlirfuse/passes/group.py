@@ -21,17 +21,20 @@ from mlirfuse.ir.kernel import AXES, OPS
 from mlirfuse.ir.kernel_writer import write_kernel
 from mlirfuse.ir.locations import operators_at
 from mlirfuse.ir.nodes import Buffer
+from mlirfuse.ir.planned import target_of
 from mlirfuse.ir.program import Input, Program
 from mlirfuse.ir.tensors import TensorBuilder, buffer_type
 from mlirfuse.ir.values import mlir_type, number_attribute
 from mlirfuse.passes.base import Pass
 from mlirfuse.passes.fusion.grouping import Grouping
+from mlirfuse.passes.fusion.merging import CPU_LIMITS, GPU_LIMITS, Limits
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.passes.fusion.outlining import Outlined, forwarded, outline
 from mlirfuse.passes.fusion.reuse import choose_reuses, with_reuses
 from mlirfuse.passes.fusion.tracing import Layout, Tracer
 from mlirfuse.passes.normalize import normalize_foreign
 from mlirfuse.sizes import ONE
+from mlirfuse.targets import GpuTarget
 
 _OPERATORS_IN_NAME = 4
 
@@ -43,29 +46,32 @@ class Group(Pass):
     Views fold into the addresses of loads. Ops merge over a common set of axes while that saves
     bytes or launches. What is left of the function allocates buffers and calls the kernels, and its
     `fuse.refusals` say why neighbouring kernels stayed apart. A result may take the place of an
-    argument that is marked `fuse.donated`.
+    argument that is marked `fuse.donated`. `target` is as for `fuse-plan`: a GPU gains by some
+    merges that a CPU does not.
     """
 
     name = "fuse-group"
+    target: str = ""
 
     def run(self, module: ir.Module) -> None:
         normalize_foreign(module)
+        limits = GPU_LIMITS if isinstance(target_of(module, self.target), GpuTarget) else CPU_LIMITS
         taken = {function.name for function in functions_in(module)}
         for function in functions_in(module):
             if AXES not in function.op.attributes and HOST not in function.op.attributes:
                 with ir.InsertionPoint(function.op), function.op.location:
-                    _Fusion(function, taken).write()
+                    _Fusion(function, taken, limits).write()
                 function.op.erase()
 
 
 class _Fusion:
-    def __init__(self, function: Function, taken_names: set[str]) -> None:
+    def __init__(self, function: Function, taken_names: set[str], limits: Limits) -> None:
         self.function, self.taken_names = function, taken_names
         self.program = Program(function)
         self.traced = Tracer(self.program)
         tensors = (tensor for tensor in self.program.arguments if isinstance(tensor, Input))
         self.inputs = {self.traced.homes[tensor].buffer for tensor in tensors}
-        self.grouping = Grouping(self.program.symbols, self.inputs)
+        self.grouping = Grouping(self.program.symbols, self.inputs, limits)
         self.nests = self.grouping.run(self.traced.nests, self.traced.updates)
 
     def write(self) -> None:

@@ -1,6 +1,6 @@
 """The one entry to planning: a kernel's sizes in, the variant that serves them out."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from mlirfuse.errors import OptionError
 from mlirfuse.schedule import cpu, gpu
@@ -28,14 +28,12 @@ def choose_variant(sizes: Sizes, target: Target, pinned: Plan | None = None) -> 
         if reason := objection(pinned, sizes, target):
             raise OptionError(f"the plan '{format_plan(pinned)}' is illegal: {reason}")
         return _variant(Choice(pinned, "pinned"), sizes, target)
-    on_gpu = isinstance(target, GpuTarget)
-    choice = (
-        gpu.choose(sizes, target) if isinstance(target, GpuTarget) else cpu.choose(sizes, target)
+    choices = (
+        gpu.choices(sizes, target) if isinstance(target, GpuTarget) else [cpu.choose(sizes, target)]
     )
-    # Many accumulators can need more shared memory than the preferred occupancy leaves.
-    for plan in (choice.plan, replace(choice.plan, blocks=1))[: 1 + on_gpu]:
-        if (reason := objection(plan, sizes, target)) is None:
-            return _variant(Choice(plan, choice.reason), sizes, target)
+    for choice in choices:
+        if (reason := objection(choice.plan, sizes, target)) is None:
+            return _variant(choice, sizes, target)
     return general_variant(sizes, target, f"the preferred plan is illegal: {reason}")
 
 

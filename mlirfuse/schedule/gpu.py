@@ -1,9 +1,9 @@
-"""Chooses a GPU plan. Pointwise kernels and scans are planned here, reductions next door."""
+"""Chooses a GPU plan. Pointwise kernels and scans are planned here, the rest next door."""
 
-import math
+from collections.abc import Iterator
 from dataclasses import replace
 
-from mlirfuse.schedule import gpu_columns, gpu_rows
+from mlirfuse.schedule import gpu_columns, gpu_rows, gpu_tiles
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.gpu_threads import (
     BLOCK,
@@ -36,15 +36,28 @@ POINTWISE_ELEMENTS = 16
 LOOK_BACK_UNROLL = 2
 
 
-def choose(sizes: Sizes, target: GpuTarget) -> Choice:
+def choices(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
+    """The best first. A plan may need more shared memory than there is, or be illegal otherwise."""
+    for choice in _preferred(sizes, target):
+        yield choice
+        yield replace(choice, plan=replace(choice.plan, blocks=1))
+
+
+def _preferred(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     if not sizes.reduced:
-        return _pointwise(sizes, target)
-    if 0 in sizes.extents:
-        return Choice(general_plan(sizes), "the kernel is empty")
-    plan = vectorized(Plan(sizes.kept, sizes.reduced, not sizes.rows_are_contiguous), sizes)
-    if sizes.facts.scans:
-        return _scan(plan, sizes, target)
-    return (gpu_columns if plan.across else gpu_rows).choose(plan, sizes, target)
+        if sizes.crossing_axis is not None:
+            yield from gpu_tiles.pointwise(sizes, sizes.crossing_axis)
+        yield _pointwise(sizes, target)
+    elif 0 in sizes.extents:
+        yield Choice(general_plan(sizes), "the kernel is empty")
+    else:
+        plan = Plan(sizes.kept, sizes.reduced, across=not sizes.rows_are_contiguous)
+        if sizes.facts.scans:
+            yield _scan(vectorized(plan, sizes), sizes, target)
+        else:
+            yield from gpu_tiles.reduction(sizes, target)
+            planner = gpu_columns if plan.across else gpu_rows
+            yield planner.choose(vectorized(plan, sizes), sizes, target)
 
 
 def general_plan(sizes: Sizes) -> Plan:
@@ -56,15 +69,8 @@ def general_plan(sizes: Sizes) -> Plan:
 
 
 def _pointwise(sizes: Sizes, target: GpuTarget) -> Choice:
-    axes, crossing = sizes.kept, sizes.crossing_axis
-    if crossing is not None:
-        plan = vectorized(Plan(tuple(n for n in axes if n != crossing), (crossing,), True), sizes)
-        depth = math.gcd(sizes.extents[crossing], max(plan.vector, 4))
-        lanes = min(16, power_of_two_above(sizes.extents[crossing] // depth))
-        plan = replace(plan, unroll=depth, transposed=True, lanes=lanes, slots=BLOCK // lanes)
-        reason = "operands lie in opposite layouts, so each thread transposes a tile in registers"
-        return Choice(replace(plan, split=True, keep=Keep.REGISTERS), reason)
-    plan = vectorized(Plan((), axes, lanes=SMALL_BLOCK, split=True, keep=Keep.REGISTERS), sizes)
+    plan = Plan((), sizes.kept, lanes=SMALL_BLOCK, split=True, keep=Keep.REGISTERS)
+    plan = vectorized(plan, sizes)
     waves = steps_of(plan, sizes)[1] // (target.sms * target.threads)
     most = POINTWISE_ELEMENTS // max(2, plan.vector)
     unroll = min(streaming_unroll(plan, sizes), power_of_two_below(waves), most)

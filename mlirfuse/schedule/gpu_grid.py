@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mlirfuse.schedule.facts import AccessFacts, KernelFacts, Sizes
-from mlirfuse.schedule.plan import WARP, Keep, Plan, ceil_div
+from mlirfuse.schedule.plan import WARP, WORD, Keep, Plan, ceil_div
 from mlirfuse.schedule.size_class import Edges, SizeClass
 from mlirfuse.sizes import Kind
 from mlirfuse.targets import GpuTarget
@@ -12,7 +12,6 @@ from mlirfuse.targets import GpuTarget
 SHARED_RESERVED_PER_BLOCK = 1024  # the driver's
 SMALLEST_ASYNC_COPY = 4
 PRIVATE_SCRATCH = 512
-BANK = 4  # bytes. Shared memory serves a warp one word from each of 32 banks at a time
 # A part sweeps at least this many tiles, so that combining stays a small share of its time.
 FEWEST_TILES_PER_PART = 2
 # When rows alone fill much of a wave, this many waves of smaller blocks even out the last one.
@@ -83,7 +82,7 @@ def tile_box(plan: Plan) -> tuple[int, int]:
 
 def staging_pitch(plan: Plan, itemsize: int) -> int:
     """The bytes from line to line, skewed so that a warp which crosses them uses many banks."""
-    (lines, length), word = tile_box(plan), max(BANK, itemsize)
+    (lines, length), word = tile_box(plan), max(WORD, itemsize)
     skew = ceil_div(ceil_div(WARP, lines) * itemsize, word) | 1
     return (2 * ceil_div(length * itemsize, 2 * word) + skew) * word
 

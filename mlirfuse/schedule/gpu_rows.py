@@ -10,19 +10,25 @@ from mlirfuse.schedule.gpu_threads import (
     BUSY_THREADS_PER_SM,
     FIXED_REGISTERS,
     LARGE_BLOCK,
+    ROW_REGISTERS,
     SMALL_BLOCK,
+    STREAMING_REGISTERS,
+    TOTALS_REGISTERS,
     most_unroll,
     registers_per_vector,
     steps_of,
     streamed,
     streaming_unroll,
     vector_bytes,
+    vectorized,
     with_registers,
 )
 from mlirfuse.schedule.plan import (
     LINE,
     SECTOR,
     WARP,
+    WIDEST_ACCESS,
+    WORD,
     Choice,
     Keep,
     Plan,
@@ -33,9 +39,6 @@ from mlirfuse.schedule.plan import (
 from mlirfuse.schedule.size_class import gpu_size_class
 from mlirfuse.targets import GpuTarget
 
-# A thread's registers. With 80, three quarters of the busy threads are resident, and nothing is
-# lost. A block with totals asks for its next row ahead of time, and gets by with half of them.
-STREAMING_REGISTERS, ROW_REGISTERS, TOTALS_REGISTERS = 64, 80, 128
 # Small blocks wait less at their barriers, but leave more totals. That pays from this many rows
 # for each multiprocessor.
 ROWS_FOR_SMALL_BLOCKS = 96
@@ -45,6 +48,7 @@ FEWEST_STASHING_BLOCKS = 2
 STASHING_BLOCKS_IN_TEAMS = (4, 2, 1)
 # A block's share of a row is a whole number of tiles, so large ones would be partly empty.
 STASHED_UNROLL = 2
+SHORTEST_PHASED_ROW = 16
 
 
 def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
@@ -65,7 +69,8 @@ def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
 def _lanes(plan: Plan, sizes: Sizes, unroll: int) -> int:
     """The fewest that hold a row, as long as neighbours cover a line together."""
     steps, width = steps_of(plan, sizes)[1], vector_bytes(plan, sizes)
-    neighbours = 1 if steps * width <= SECTOR else min(LINE // width, WARP, ceil_div(steps, 2))
+    most = ceil_div(steps, max(2, WIDEST_ACCESS // max(WORD, width)))
+    neighbours = 1 if steps * width <= SECTOR else min(LINE // width, WARP, most)
     return max(power_of_two_below(neighbours), power_of_two_above(ceil_div(steps, unroll)))
 
 
@@ -91,6 +96,12 @@ def _in_registers(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
 
 def _with_totals(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
     """Blocks stay resident and take row after row, with their columns' totals in registers."""
+    if plan.vector == 1 and len(plan.rows) == 1 and sizes.count(plan.swept) >= SHORTEST_PHASED_ROW:
+        # Wider vectors would need more phases, and spill.
+        in_words = vectorized(
+            replace(plan, phased=True), sizes, ceil_div(WORD, vector_bytes(plan, sizes))
+        )
+        plan = in_words if in_words.vector > 1 else plan
     (rows, steps), most = steps_of(plan, sizes), most_unroll(plan, sizes, TOTALS_REGISTERS)
     lanes = _lanes(plan, sizes, most)
     if lanes > LARGE_BLOCK:

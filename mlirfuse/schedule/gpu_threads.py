@@ -8,7 +8,15 @@ from dataclasses import replace
 
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.gpu_grid import grid_of, step_counts
-from mlirfuse.schedule.plan import WIDEST_ACCESS, Choice, Plan, ceil_div, power_of_two_below
+from mlirfuse.schedule.plan import (
+    WARP,
+    WIDEST_ACCESS,
+    WORD,
+    Choice,
+    Plan,
+    ceil_div,
+    power_of_two_below,
+)
 from mlirfuse.schedule.size_class import alignment, anchor_of, gpu_size_class, may_shift
 from mlirfuse.targets import GpuTarget
 
@@ -19,10 +27,13 @@ SMALL_BLOCK, BLOCK, LARGE_BLOCK = 128, 256, 512
 BYTES_IN_FLIGHT_PER_THREAD = 64
 BUSY_THREADS_PER_SM = 1024
 REGISTERS_PER_SM = 1 << 16
+# A thread's registers. With 80, three quarters of the busy threads are resident, and nothing is
+# lost. A block with totals asks for its next row ahead of time, and gets by with half of them.
+STREAMING_REGISTERS, ROW_REGISTERS, TOTALS_REGISTERS = 64, 80, 128
 # Addresses, indices and a row's own values.
 FIXED_REGISTERS = 16
 # An odd row with fewer vectors than this is mostly edges, whose elements are stored one by one.
-SHORTEST_SHIFTED_ROW = {"read": 4, "written": 12}
+SHORTEST_SHIFTED_ROW = {"read": 4, "written": 64}
 # Below this many bytes a row is done before a second block could have reported back.
 SHORTEST_SPLIT_ROW = 64 << 10
 
@@ -42,7 +53,8 @@ def vectorized(plan: Plan, sizes: Sizes, most: int = MOST_LANES_IN_VECTOR) -> Pl
     if plan.across or not (shifts or aligned == lanes):
         return replace(plan, vector=fitting)
     shortest = SHORTEST_SHIFTED_ROW["written" if any(w.facts.writes for w in walks) else "read"]
-    ragged = min(lanes, power_of_two_below(extent // shortest))
+    in_word = WORD // walks[0].facts.itemsize if extent >= WARP // 2 else 1
+    ragged = min(lanes, max(in_word, power_of_two_below(extent // shortest)))
     return replace(plan, vector=ragged if ragged > 2 * fitting or fitting == 1 else fitting)
 
 

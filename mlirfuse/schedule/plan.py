@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 
 WARP = 32
-WIDEST_ACCESS = 16  # the bytes that a GPU thread moves with one instruction
+WORD, WIDEST_ACCESS = 4, 16  # the bytes of a GPU register, and the most that one instruction moves
 SECTOR, LINE = 32, 128  # the bytes that a GPU's memory moves at least, and at best
 
 

@@ -4,7 +4,6 @@ The parameters are: the symbols, the scalars, the buffers, the workspace, the co
 of parts and its reciprocal, and the reciprocal of each axis's number of steps.
 """
 
-import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -15,11 +14,12 @@ from mlirfuse.codegen.folding import Accumulators, State
 from mlirfuse.codegen.footprint import Footprint
 from mlirfuse.codegen.gpu import hardware
 from mlirfuse.codegen.gpu.evaluator import GpuEvaluator
-from mlirfuse.codegen.gpu.exchange import Cluster, Parts, Reader
+from mlirfuse.codegen.gpu.exchange import Parts
 from mlirfuse.codegen.gpu.layout import BlockTile, Layout, Row, divided
-from mlirfuse.codegen.gpu.look_back import look_back
 from mlirfuse.codegen.gpu.mail import Mailboxes
 from mlirfuse.codegen.gpu.math import GpuMath
+from mlirfuse.codegen.gpu.reductions import RowReducer
+from mlirfuse.codegen.gpu.scans import scan_tile
 from mlirfuse.codegen.gpu.staging import Staging
 from mlirfuse.codegen.gpu.stash import Stash
 from mlirfuse.codegen.gpu.teams import Block, Team
@@ -29,7 +29,7 @@ from mlirfuse.dtypes import size_of
 from mlirfuse.ir.control import branch, fold_loop, when
 from mlirfuse.ir.kernel import Kernel, Sweep
 from mlirfuse.ir.nodes import Access, Fold, Folding, Load, Node, Partial, Result, Store, in_order
-from mlirfuse.ir.values import Value, constant, from_lanes, smaller
+from mlirfuse.ir.values import Value, constant, smaller
 from mlirfuse.schedule import gpu_grid
 from mlirfuse.schedule.choices import Variant
 from mlirfuse.schedule.facts import KernelFacts
@@ -82,7 +82,6 @@ class _Emitter:
         self.evaluator, self.kernel, self.plan = evaluator, evaluator.kernel, evaluator.plan
         plan, self.in_registers = self.plan, self.plan.keep is Keep.REGISTERS
         self.loops_over_rows = gpu_grid.loops_over_rows(plan, facts)
-        self.waits_for_grid = gpu_grid.waits_for_grid(plan, facts)
         scratch = gpu_grid.scratch_of(plan, facts)
         self.block = Block(
             scratch, repeats=self.loops_over_rows or (bool(facts.scans) and not self.in_registers)
@@ -98,8 +97,8 @@ class _Emitter:
         self.layout = Layout(evaluator, reciprocals, self.group)
         stride = plan.slots if plan.across else 1
         self.team = Team(stride, plan.lanes, self.layout.lane, self.layout.slot, plan.slots)
-        self.cluster = Cluster(plan.cluster, part) if plan.cluster > 1 else None
         self.parts = Parts(self.block, workspace, counters, self.layout.row_tiles, parts, part)
+        self.reducer = RowReducer(plan, facts, self.team, self.parts)
         self.totals = RowTotals(evaluator, self.layout, self.group)
         stashed = (
             self.kernel.accesses[n] for n in gpu_grid.stashed(plan, facts, evaluator.size_class)
@@ -117,23 +116,49 @@ class _Emitter:
         )
 
     def emit(self) -> Footprint:
-        if self.loops_over_rows:
-
-            def step(row_tile: Value, state: State) -> State:
-                self.totals.state = state
-                self._rows(row_tile)
-                return self.totals.state
-
-            bounds = self.group, self.layout.row_tiles, self.groups
-            self.totals.state = fold_loop(
-                *bounds, self.totals.state, step, self.evaluator.index_type
-            )
+        if self.reducer.waits_for_grid and self.in_registers and not self.plan.across:
+            self._visit_a_row_ahead()
+        elif self.loops_over_rows:
+            self._visit(self.layout.row_tiles, self._rows)
         else:
             self._rows(self.group)
         self.totals.write(self.block, self.part)
-        if self.cluster is not None and self.loops_over_rows:
-            self.cluster.leave()
+        self.reducer.leave()
         return self.parts.footprint
+
+    def _visit(self, end: Value, body: Callable[[Value], None]) -> None:
+        """Each of the block's tiles of rows."""
+
+        def step(row_tile: Value, state: State) -> State:
+            return self.totals.after(state, lambda: body(row_tile))
+
+        bounds, index_type = (self.group, end, self.groups), self.evaluator.index_type
+        self.totals.state = fold_loop(*bounds, self.totals.state, step, index_type)
+
+    def _visit_a_row_ahead(self) -> None:
+        """The first sweep runs a turn early, so the other blocks' states have come when needed."""
+        sweep, row_tiles = self.kernel.sweeps[0], self.layout.row_tiles
+        folds = Accumulators(self.evaluator, sweep.folds)
+        mail = Mailboxes(self.parts, self.team, folds.identity())
+
+        def lead(row_tile: Value) -> None:
+            row = self.layout.row(row_tile)
+            held = self._hold(row)
+            self._prefetch_after(row_tile)
+            state = self._sweep(row, sweep, folds, held, backwards=False)
+            self.reducer.send(mail, folds, state, row_tile)
+
+        def follow(row_tile: Value) -> None:
+            row = self.layout.row(row_tile)
+            held = self._hold(row)  # again, but from a cache
+            folds.bind(row, self.reducer.receive(mail, folds, row_tile))
+            self._sweeps(row, held, first=1)
+
+        def turn(row_tile: Value) -> None:
+            self.totals.only_if(row_tile < row_tiles, lambda: lead(row_tile))
+            self.totals.only_if(row_tile > self.group, lambda: follow(row_tile - self.groups))
+
+        self._visit(row_tiles + self.groups, turn)
 
     def _streams(self, nodes: list[Node]) -> list[Load]:
         """The loads that carry the traffic. They are all issued before anything waits for one."""
@@ -161,23 +186,29 @@ class _Emitter:
     def _rows(self, row_tile: Value) -> None:
         row, held = self.layout.row(row_tile), None
         if self.in_registers:
-            held = self.layout.tile(row, self.part)
-            self.evaluator.hoist(row, self._streams(self.kernel.nodes))
-            self._issue_loads(held, self.kernel.nodes)
+            held = self._hold(row)
             if self.loops_over_rows:
-                self._prefetch(smaller(row_tile + self.groups, self.layout.row_tiles - 1))
+                self._prefetch_after(row_tile)
         elif self.stash.loads:
             self._fill_stash(row)
+        self._sweeps(row, held, first=0)
+
+    def _hold(self, row: Row) -> BlockTile:
+        held = self.layout.tile(row, self.part)
+        self.evaluator.hoist(row, self._streams(self.kernel.nodes))
+        self._issue_loads(held, self.kernel.nodes)
+        return held
+
+    def _sweeps(self, row: Row, held: BlockTile | None, first: int) -> None:
         with ExitStack() as only_last_block:
-            is_owner = self.part.eq(0) if self.plan.split or self.cluster else None
-            for number, sweep in enumerate(self.kernel.sweeps):
+            is_owner = self.part.eq(0) if self.plan.split or self.plan.cluster > 1 else None
+            for number, sweep in enumerate(self.kernel.sweeps[first:], first):
                 folds = Accumulators(self.evaluator, sweep.folds)
                 state = self._sweep(row, sweep, folds, held, backwards=number % 2 == 1)
                 if sweep.folds:
-                    folds.bind(
-                        row, self._combine(folds, state, row_tile.to("i32"), only_last_block)
-                    )
-                    is_owner = is_owner if self.waits_for_grid or self.cluster else None
+                    state = self.reducer.reduce(folds, state, row.row_tile, only_last_block)
+                    folds.bind(row, state)
+                    is_owner = is_owner if self.reducer.informs_all_blocks else None
             self._finish(row, is_owner)
 
     def _fill_stash(self, row: Row) -> None:
@@ -188,9 +219,9 @@ class _Emitter:
         self._over_tiles(row, [], fill)
         hardware.wait_for_copies()
 
-    def _prefetch(self, row_tile: Value) -> None:
+    def _prefetch_after(self, row_tile: Value) -> None:
         """A block that keeps totals is too large for others to hide its wait for the next row."""
-        row = self.layout.row(row_tile)
+        row = self.layout.row(smaller(row_tile + self.groups, self.layout.row_tiles - 1))
         for node in self._streams(self.kernel.nodes):
             if node.operands or node.guards:
                 continue
@@ -241,7 +272,11 @@ class _Emitter:
         def work(tile: BlockTile, carries: State) -> tuple[State, State]:
             rest = iter(carries)
             carries = [
-                v for s in scans for v in self._scan(s, tile, [next(rest) for _ in s.dtypes])
+                value
+                for s in scans
+                for value in scan_tile(
+                    self.parts, self.team, s, tile, [next(rest) for _ in s.dtypes]
+                )
             ]
             state = folds.of_tile(tile, to_scalar=not self.plan.across)
             for partial in (store for store in sweep.stores if isinstance(store, Partial)):
@@ -263,55 +298,6 @@ class _Emitter:
         state = self._over_tiles(row, start, step, backwards=backwards and not scans)
         self.totals.state = state[count + len(carries) :]
         return state[:count]
-
-    def _scan(self, scan: Accumulators, tile: BlockTile, carry: State) -> State:
-        """Bind the scan's values in the tile, and give the carry for the next one."""
-        running: list[list[State]] = []
-        for point in tile.points:
-            operands = scan.only_if(point.active, scan.operands_at(point))
-            lanes = (
-                [operands]
-                if self.plan.across
-                else [[v[i] for v in operands] for i in range(point.lanes)]
-            )
-            running.append(list(itertools.accumulate(lanes, scan.combine)))
-        shares = self.block.scan(self.team, scan, [own[-1] for own in running])
-        # Starts within the tile come first, so that fewer values wait for the carry.
-        starts, total = [shares[0][0]], shares[0][1]
-        for before, own_total in shares[1:]:
-            starts.append(scan.combine(total, before))
-            total = scan.combine(total, own_total)
-        if self.plan.split:
-            carry = look_back(self.parts, self.team, tile.row_tile.to("i32"), scan, total)
-        for point, own, in_tile in zip(tile.points, running, starts, strict=True):
-            start = scan.combine(carry, in_tile)
-            values = zip(*(scan.combine(start, state) for state in own), strict=True)
-            scan.bind(point, [from_lanes(lanes) for lanes in values])
-        return scan.combine(carry, total)
-
-    def _combine(
-        self, folds: Accumulators, state: State, row_tile: Value, only_last_block: ExitStack
-    ) -> State:
-        team = self.team
-        by_column = 1 < state[0].lanes <= team.size
-        if by_column:
-            team, state = self.block.to_columns(team, folds, state)
-        state = self.block.reduce(team, folds, state, for_all=not by_column or bool(self.cluster))
-        if self.cluster is not None:
-            last = [sweep.folds for sweep in self.kernel.sweeps if sweep.folds][-1]
-            is_last = folds.folds == last and not self.loops_over_rows
-            state = self.cluster.reduce(team, folds, state, is_last=is_last)
-        if self.plan.split:
-            if self.waits_for_grid:
-                mail = Mailboxes(self.parts, team, row_tile, state)
-                mail.send(state)
-                read: Reader = mail.receive
-            else:
-                read, came_last = self.parts.hand_in(team, row_tile, state)
-                only_last_block.enter_context(when(came_last))
-            state = self.parts.gather(read, team, folds, state[0].lanes)
-            state = self.block.reduce(team, folds, state, for_all=not by_column)
-        return self.block.to_vectors(team, self.team, state) if by_column else state
 
     def _finish(self, row: Row, is_owner: Value | None) -> None:
         owner = row.inside()

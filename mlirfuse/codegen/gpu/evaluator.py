@@ -10,9 +10,7 @@ from mlirfuse.ir.control import branch, when
 from mlirfuse.ir.memory import advance, load, store
 from mlirfuse.ir.nodes import Load, Store
 from mlirfuse.ir.values import Value
-from mlirfuse.schedule.plan import WIDEST_ACCESS
-
-WORD = 4
+from mlirfuse.schedule.plan import WIDEST_ACCESS, WORD
 
 
 def load_in_pieces(address: Value, dtype: str, lanes: int, alignment: int, *flags: str) -> Value:

@@ -13,7 +13,7 @@ from mlirfuse.codegen.gpu.teams import Arrays, Block, Team, butterfly
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.control import branch, fold_loop, loop, when
 from mlirfuse.ir.memory import advance, store
-from mlirfuse.ir.values import Operand, Value, constant, smaller
+from mlirfuse.ir.values import Value, constant, smaller
 from mlirfuse.schedule.plan import ceil_div
 
 # While a team folds the parts, it has loads from L2 in flight for about this many of them.
@@ -78,20 +78,23 @@ class Parts:
         self.footprint = replace(self.footprint, workspace_bytes=used + ceil_div(size, 16) * 16)
         return advance(self.workspace, (self.row_tiles * self.parts).to("i64") * used, "i8")
 
-    def entry(self, team: Team, row_tile: Value, part: Operand) -> Value:
-        return (row_tile * self.parts + part) * team.count + team.number
+    def number(self, row_tile: Value, part: Value) -> Value:
+        return row_tile.to("i32") * self.parts + part
+
+    def _entry(self, team: Team, row_tile: Value, part: Value) -> Value:
+        return self.number(row_tile, part) * team.count + team.number
 
     def _counter(self, row_tile: Value) -> Value:
         used = self.footprint.counters
         self.footprint = replace(self.footprint, counters=used + 1)
-        return advance(self.counters, self.row_tiles * used + row_tile, "i32")
+        return advance(self.counters, self.row_tiles * used + row_tile.to("i32"), "i32")
 
     def hand_in(self, team: Team, row_tile: Value, state: State) -> tuple[Reader, Value]:
         """Leave this part's state for the row's last block, and say whether this is that block."""
         starts = [self.reserve(team.count * v.lanes * size_of(v.dtype)) for v in state]
         arrays = Arrays(starts, [value.dtype for value in state], state[0].lanes)
         with when(team.member.eq(0)):
-            arrays.write(self.entry(team, row_tile, self.part), state)
+            arrays.write(self._entry(team, row_tile, self.part), state)
         hardware.barrier()  # so that thread 0's release covers the whole block's writes
         counter = self._counter(row_tile)
 
@@ -101,7 +104,7 @@ class Parts:
             return [last]
 
         def read(parts: Sequence[Value]) -> list[State]:
-            return [_read_past_l1(arrays, self.entry(team, row_tile, part)) for part in parts]
+            return [_read_past_l1(arrays, self._entry(team, row_tile, part)) for part in parts]
 
         (last,) = branch(self.block.thread.eq(0), arrive, lambda: [constant(0, "i1")])
         return read, self.block.broadcast(last)

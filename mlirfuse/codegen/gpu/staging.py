@@ -16,7 +16,8 @@ from mlirfuse.ir.control import when
 from mlirfuse.ir.memory import advance, load, store
 from mlirfuse.ir.nodes import Access, Load, Node, Store
 from mlirfuse.ir.values import Value, select
-from mlirfuse.schedule.gpu_grid import BANK, staging_bytes, staging_pitch
+from mlirfuse.schedule.gpu_grid import staging_bytes, staging_pitch
+from mlirfuse.schedule.plan import WORD
 
 
 class Staging:
@@ -103,4 +104,4 @@ class Staging:
 
 def _in_bank(node: Access) -> int:
     """The tile's lines are skewed, so its vectors are only aligned to this many elements."""
-    return max(1, BANK // size_of(node.dtype))
+    return max(1, WORD // size_of(node.dtype))

@@ -1,5 +1,7 @@
 """The first level of reductions across rows: a block's totals over the rows that it visits."""
 
+from collections.abc import Callable
+
 from mlirfuse.codegen.folding import Accumulators, State
 from mlirfuse.codegen.gpu import hardware
 from mlirfuse.codegen.gpu.evaluator import GpuEvaluator
@@ -48,6 +50,16 @@ class RowTotals:
     def state(self, state: State) -> None:
         rest = iter(state)
         self.values = {partial: [next(rest) for _ in old] for partial, old in self.values.items()}
+
+    def after(self, state: State, work: Callable[[], None]) -> State:
+        """The state that `work` makes of this one."""
+        self.state = state
+        work()
+        return self.state
+
+    def only_if(self, condition: Value, work: Callable[[], None]) -> None:
+        state = self.state
+        self.state = branch(condition, lambda: self.after(state, work), lambda: state)
 
     def add_tile(self, partial: Partial, tile: BlockTile) -> None:
         folds = self._folds(partial)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from mlirfuse.ir.affine import Symbol
 from mlirfuse.ir.nodes import Buffer, Folding, Partial
-from mlirfuse.passes.fusion.merging import Refusal, merge, merge_across_rows
+from mlirfuse.passes.fusion.merging import Limits, Refusal, merge, merge_across_rows
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.passes.fusion.packing import pack
 from mlirfuse.sizes import Expr, Kind, symbol
@@ -33,9 +33,9 @@ class RefusedFusion:
 class Grouping:
     """Greedy fusion. `symbols` grows by one for each number of parts that a plan will choose."""
 
-    def __init__(self, symbols: Iterable[Symbol], inputs: set[Buffer]) -> None:
+    def __init__(self, symbols: Iterable[Symbol], inputs: set[Buffer], limits: Limits) -> None:
         self.symbols = list(symbols)
-        self.inputs = inputs
+        self.inputs, self.limits = inputs, limits
         self._nests: dict[Nest, None] = {}
         self._writer: dict[Buffer, Nest] = {}
         self._readers: dict[Buffer, dict[Nest, None]] = defaultdict(dict)
@@ -68,7 +68,9 @@ class Grouping:
             if not (host.reduced and host.kept) or self._separated(host, nest):
                 continue
             with suppress(Refusal):
-                grown, last_level = merge_across_rows(host, nest, self.inputs, self._parts)
+                grown, last_level = merge_across_rows(
+                    host, nest, self.inputs, self.limits, self._parts
+                )
                 self._replace([host, nest], grown)
                 self._replace([], last_level)
                 return True
@@ -90,7 +92,7 @@ class Grouping:
         try:
             if self._separated(first, second):
                 raise Refusal("another kernel has to run between them")
-            merged = merge(first, second, self.inputs)
+            merged = merge(first, second, self.inputs, self.limits)
         except Refusal as refusal:
             self._refused[pair] = RefusedFusion(first, second, str(refusal))
             return None
@@ -155,7 +157,7 @@ class Grouping:
             if other is None or self._separated(other, nest):
                 continue
             try:
-                merged = merge(other, nest, self.inputs)
+                merged = merge(other, nest, self.inputs, self.limits)
             except Refusal:
                 independent = other not in self._predecessors(
                     nest

@@ -1,7 +1,7 @@
 """Merges two nests, if that is legal and no slower than running them apart."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from mlirfuse.ir.nodes import Buffer, Fold, Folding, Load, Partial, Result, Scalar, Store, in_order
 from mlirfuse.passes.fusion.alignment import align
@@ -15,16 +15,25 @@ MOST_BUFFERS = 64
 # A scan that shares its kernel with other sweeps cannot be split, so each row must be short
 # enough for one block or one thread.
 LONGEST_UNSPLIT_SCAN = 1 << 16
-# A thread can hold 16 or 32 columns' totals in registers, and a cluster has 4096 such threads.
-# Beyond that the totals would cost more traffic than a second pass over the data.
-WIDEST_COLUMN_TOTALS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The longest rows, in elements, for which a merge pays on the target."""
+
+    with_totals: int  # beyond it, the columns' totals cost more traffic than a second pass
+    turned: int  # whose operands may lie in opposite layouts
+
+
+# A GPU keeps the totals in the registers of many blocks, and turns 16 rows in shared memory.
+CPU_LIMITS, GPU_LIMITS = Limits(1 << 16, 0), Limits(1 << 20, 1 << 10)
 
 
 class Refusal(Exception):  # noqa: N818 - an answer, not an error
     """Why two nests stay apart."""
 
 
-def merge(first: Nest, second: Nest, inputs: set[Buffer]) -> Nest:
+def merge(first: Nest, second: Nest, inputs: set[Buffer], limits: Limits) -> Nest:
     """One nest that does the work of both. `inputs` are buffers whose loads mean the old value."""
 
     def rank(nest: Nest) -> tuple[int, bool]:
@@ -37,13 +46,17 @@ def merge(first: Nest, second: Nest, inputs: set[Buffer]) -> Nest:
         raise Refusal("one would be repeated along axes that only the other has")
     if guest.reduced and guest.reduced != host.reduced:
         raise Refusal("they reduce along different axes")
-    if covers_all and host.reduced and _crosses(host, guest):
+    if covers_all and host.reduced and _crosses(host, guest, limits):
         raise Refusal("they run along different axes in memory, and strided access would be slower")
     return _checked(_joined(host, guest), inputs)
 
 
 def merge_across_rows(
-    host: Nest, guest: Nest, inputs: set[Buffer], parts_of: Callable[[Nest, bool], Expr]
+    host: Nest,
+    guest: Nest,
+    inputs: set[Buffer],
+    limits: Limits,
+    parts_of: Callable[[Nest, bool], Expr],
 ) -> tuple[Nest, Nest]:
     """Run the first level of the guest's reduction in the host, whose rows are its split.
 
@@ -61,7 +74,7 @@ def merge_across_rows(
         raise Refusal("they reduce along different axes")
     if host.foldings != {Folding.REDUCE} or (columns and host.fastest_axis not in host.reduced):
         raise Refusal("only contiguous rows without a scan can be reduced in both directions")
-    if space.count(columns) > WIDEST_COLUMN_TOTALS:
+    if space.count(columns) > limits.with_totals:
         raise Refusal("the totals of rows this long would not stay on the chip")
 
     parts, extents = parts_of(host, bool(columns)), [atom.bound for atom in columns]
@@ -89,18 +102,24 @@ def _aligned(host: Nest, guest: Nest) -> tuple[Nest, Nest]:
     return aligned
 
 
-def _crosses(host: Nest, guest: Nest) -> bool:
-    """Whether the guest's own traffic lies across the axis that the host runs along."""
+def _crosses(host: Nest, guest: Nest, limits: Limits) -> bool:
+    """Whether the guest's own traffic lies across the host's, in a way that no tile can turn."""
     fastest, space = host.fastest_axis, host.space
     own = [
         a for buffer, found in guest.accesses.items() if buffer not in host.accesses for a in found
     ]
     large = [a for a in own if space.count(a.offset.of_kind(Kind.AXIS)) == guest.points]
-    return fastest is not None and any(
-        access.offset.stride(fastest) != 1
-        and any(access.offset.stride(atom) == 1 for atom in guest.axes)
-        for access in large
+    if fastest is None:
+        return False
+    crossing = [access for access in large if access.offset.stride(fastest) != 1]
+    axes = {atom for atom in guest.axes for a in crossing if a.offset.stride(atom) == 1}
+    turns = (
+        len(axes) == len(host.reduced) == len(host.reduced & {fastest, *axes}) == 1
+        and space.count(host.reduced) <= limits.turned
+        and Folding.SCAN not in host.foldings | guest.foldings
+        and not any(access.guards for access in crossing)
     )
+    return bool(axes) and not turns
 
 
 def _joined(host: Nest, guest: Nest) -> Nest:
