@@ -27,7 +27,6 @@ from mlirfuse.schedule.plan import (
     LINE,
     SECTOR,
     WARP,
-    WIDEST_ACCESS,
     WORD,
     Choice,
     Keep,
@@ -49,6 +48,8 @@ STASHING_BLOCKS_IN_TEAMS = (4, 2, 1)
 # A block's share of a row is a whole number of tiles, so large ones would be partly empty.
 STASHED_UNROLL = 2
 SHORTEST_PHASED_ROW = 16
+# A thread of a row that several blocks share. With more it spills, as it runs a row ahead.
+SHARED_ROW_ELEMENTS = 16
 
 
 def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
@@ -69,8 +70,8 @@ def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
 def _lanes(plan: Plan, sizes: Sizes, unroll: int) -> int:
     """The fewest that hold a row, as long as neighbours cover a line together."""
     steps, width = steps_of(plan, sizes)[1], vector_bytes(plan, sizes)
-    most = ceil_div(steps, max(2, WIDEST_ACCESS // max(WORD, width)))
-    neighbours = 1 if steps * width <= SECTOR else min(LINE // width, WARP, most)
+    most = min(WARP // 2, ceil_div(steps, 2 if width > WORD else 3))
+    neighbours = 1 if steps * width <= SECTOR else min(LINE // width, most)
     return max(power_of_two_below(neighbours), power_of_two_above(ceil_div(steps, unroll)))
 
 
@@ -105,7 +106,7 @@ def _with_totals(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
     (rows, steps), most = steps_of(plan, sizes), most_unroll(plan, sizes, TOTALS_REGISTERS)
     lanes = _lanes(plan, sizes, most)
     if lanes > LARGE_BLOCK:
-        parts = power_of_two_above(ceil_div(steps, BLOCK * most))
+        parts = ceil_div(steps, BLOCK * min(most, max(1, SHARED_ROW_ELEMENTS // plan.vector)))
         plan = replace(_held(plan, ceil_div(steps, parts), BLOCK, BLOCK), split=True)
         plan = with_registers(plan, TOTALS_REGISTERS)
         reason = "a row and its columns' totals fit the registers of several blocks"
@@ -115,7 +116,7 @@ def _with_totals(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
     is_small = lanes > WARP and rows >= target.sms * ROWS_FOR_SMALL_BLOCKS
     plan = _held(plan, steps, lanes, SMALL_BLOCK if is_small else BLOCK)
     needed = 1.5 * FIXED_REGISTERS + plan.unroll * registers_per_vector(plan, sizes)
-    is_light = needed <= STREAMING_REGISTERS
+    is_light = needed <= STREAMING_REGISTERS and not plan.phased
     plan = with_registers(plan, STREAMING_REGISTERS if is_light else TOTALS_REGISTERS)
     return Choice(plan, f"a row and its columns' totals fit the registers of {lanes} threads")
 

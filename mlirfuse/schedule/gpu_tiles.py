@@ -7,11 +7,10 @@ from dataclasses import replace
 from mlirfuse.schedule.facts import Sizes, Walk
 from mlirfuse.schedule.gpu_threads import (
     BLOCK,
-    LARGE_BLOCK,
     ROW_REGISTERS,
     SMALL_BLOCK,
+    STREAMING_REGISTERS,
     TOTALS_REGISTERS,
-    most_unroll,
     steps_of,
     streamed,
     vector_bytes,
@@ -19,44 +18,41 @@ from mlirfuse.schedule.gpu_threads import (
     with_registers,
 )
 from mlirfuse.schedule.plan import (
+    LINE,
     SECTOR,
     WARP,
-    WIDEST_ACCESS,
     Choice,
     Keep,
     Plan,
     ceil_div,
     power_of_two_above,
-    power_of_two_below,
 )
 from mlirfuse.targets import GpuTarget
 
-# A staged operand is loaded an element at a time, so a thread needs this many in flight.
-STAGED_ELEMENTS = 16
-# Rows in a block's tile. A warp then loads whole sectors of two columns.
-STAGED_ROWS = 16
+# A staged operand is loaded an element at a time. A thread has this many bytes of it in flight.
+STAGED_BYTES = 64
+# A thread's vectors of a row that it holds: the usual number, and the most before it spills.
+HELD_VECTORS, MOST_HELD_VECTORS = 3, 8
+# Rows in a block's tile, if they are held. A warp then loads whole sectors of two columns.
+HELD_ROWS = 16
 # Unaligned rows of fewer bytes are mostly edges.
 NARROW_ROW = {"read": SECTOR // 2, "written": 2 * SECTOR}
 
 
 def pointwise(sizes: Sizes, crossing: int) -> Iterator[Choice]:
-    """The vectors follow the side that has the wider ones, and the other side is staged."""
+    """The vectors follow the stores if they can: staged ones may write parts of sectors."""
 
     def side(along: int, across: int) -> Plan:
         others = tuple(number for number in sizes.kept if number not in (along, across))
         plan = Plan((*others, along), (across,), across=True, split=True, keep=Keep.REGISTERS)
         return vectorized(plan, sizes)
 
-    def merit(plan: Plan) -> tuple[int, int, int]:
-        axis = plan.rows[-1]
-        return min(sizes.extents[axis], WARP), plan.vector, sizes.contiguous_traffic(axis)
-
     last = sizes.kept[-1]
-    plan = max(side(last, crossing), side(crossing, last), key=merit)
-    extent = sizes.count(plan.swept)
-    lines = ceil_div(extent, max(1, ceil_div(extent, WARP)))
-    lanes = power_of_two_above(ceil_div(lines * plan.vector, STAGED_ELEMENTS))
-    lanes = 1 if lines * plan.vector <= 2 * STAGED_ELEMENTS and lines < WARP // 2 else lanes
+    turns_stores = sizes.extents[last] < min(WARP, sizes.extents[crossing])
+    plan = side(crossing, last) if turns_stores else side(last, crossing)
+    extent, size = sizes.count(plan.swept), vector_bytes(plan, sizes) // plan.vector
+    lines = ceil_div(extent, max(1, ceil_div(extent, min(2 * WARP, LINE // size))))
+    lanes = power_of_two_above(ceil_div(lines * plan.vector * max(2, size), STAGED_BYTES))
     plan = replace(plan, unroll=max(1, ceil_div(lines, lanes)), lanes=lanes, slots=BLOCK // lanes)
     reason = "operands lie in opposite layouts, so "
     yield Choice(replace(plan, staged=True), reason + "a tile turns in shared memory")
@@ -83,29 +79,32 @@ def _crossing_rows(sizes: Sizes, crossing: Walk, target: GpuTarget) -> Iterator[
     facts, axis = sizes.facts, crossing.strides.index(1)
     rows = (*(number for number in sizes.kept if number != axis), axis)
     plan = vectorized(Plan(rows, sizes.reduced, staged=True), sizes)
-    steps, wanted = steps_of(plan, sizes)[1], ceil_div(STAGED_ELEMENTS, plan.vector)
-    registers = TOTALS_REGISTERS if facts.column_totals else ROW_REGISTERS * facts.widest // 4
-    lanes = min(power_of_two_above(ceil_div(steps, wanted)), BLOCK // STAGED_ROWS)
-    lanes = max(lanes, power_of_two_above(ceil_div(steps, most_unroll(plan, sizes, registers))))
-    slots = min(max(STAGED_ROWS, BLOCK // lanes), LARGE_BLOCK // lanes)
+    steps = steps_of(plan, sizes)[1]
+    lanes = power_of_two_above(ceil_div(steps, HELD_VECTORS))
+    if lanes * HELD_ROWS >= BLOCK:
+        most = HELD_VECTORS - 1 if facts.column_totals else MOST_HELD_VECTORS
+        lanes = max(BLOCK // HELD_ROWS, power_of_two_above(ceil_div(steps, most)))
+    held = replace(plan, unroll=ceil_div(steps, lanes), lanes=lanes, slots=BLOCK // lanes)
     reason = "operands lie in opposite layouts, so tiles turn in shared memory"
-    if slots * crossing.facts.itemsize >= WIDEST_ACCESS:
-        held = replace(plan, unroll=ceil_div(steps, lanes), lanes=lanes, slots=slots)
+    if held.slots * crossing.facts.itemsize >= (SECTOR // 4 if facts.column_totals else SECTOR):
+        is_light = held.unroll <= HELD_VECTORS and not facts.column_totals
+        registers = ROW_REGISTERS if is_light and facts.widest <= 4 else TOTALS_REGISTERS
         yield Choice(with_registers(replace(held, keep=Keep.REGISTERS), registers), reason)
-    plan = replace(plan, unroll=wanted, lanes=BLOCK // STAGED_ROWS, slots=STAGED_ROWS)
+    unroll = min(MOST_HELD_VECTORS, STAGED_BYTES // (plan.vector * crossing.facts.itemsize))
+    plan = replace(plan, unroll=unroll, lanes=BLOCK // WARP, slots=WARP)
     plan = replace(plan, online=facts.online_sweeps < facts.sweeps)
-    yield Choice(streamed(with_registers(plan, 16 * facts.widest), sizes, target).plan, reason)
+    plan = with_registers(plan, STREAMING_REGISTERS * facts.widest // 4)
+    yield Choice(streamed(plan, sizes, target).plan, reason)
 
 
 def _narrow_rows(sizes: Sizes, streams: list[Walk]) -> Iterator[Choice]:
-    """A thread takes whole rows, and the block moves their elements in the order of memory."""
-    plain = vectorized(Plan(sizes.kept, sizes.reduced), sizes)
+    """Vectors lie across the rows, and the block moves their elements in the order of memory."""
     width, size = sizes.count(sizes.reduced), min(walk.facts.itemsize for walk in streams)
     narrow = NARROW_ROW["written" if any(walk.facts.writes for walk in streams) else "read"]
-    is_aligned = width % plain.vector == 0 and vector_bytes(plain, sizes) >= WIDEST_ACCESS // 2
-    if width * size < narrow and not is_aligned:
-        vector = min(4, power_of_two_below(2 * STAGED_ELEMENTS // width))
-        plan = Plan(sizes.kept, sizes.reduced, True, vector, unroll=width, slots=SMALL_BLOCK)
+    if width % 2 and width * size < narrow:
+        lanes = power_of_two_above(ceil_div(width, MOST_HELD_VECTORS))
+        plan = Plan(sizes.kept, sizes.reduced, across=True, vector=4 if width * size < 16 else 2)
+        plan = replace(plan, unroll=ceil_div(width, lanes), lanes=lanes, slots=SMALL_BLOCK // lanes)
         plan = replace(plan, staged=True, keep=Keep.REGISTERS)
         reason = "the rows are narrow and unaligned, so a tile of them turns in shared memory"
         yield Choice(with_registers(plan, ROW_REGISTERS * sizes.facts.widest // 4), reason)

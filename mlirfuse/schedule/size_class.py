@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from mlirfuse.schedule.facts import Sizes, Walk
 from mlirfuse.schedule.plan import Plan
 
+# In a shifted row, the first vector and this many last ones may be cut.
+WRAPPED_STEPS = 2
+
 
 class Edges(enum.Enum):
     """How vectors meet the ends of the axis that they lie along."""
@@ -59,6 +62,8 @@ def may_shift(plan: Plan, sizes: Sizes) -> bool:
     """Shifted vectors meet other columns in each row, which totals only allow for in phases."""
     if plan.across or plan.staged or sizes.facts.scans:
         return False
+    if sizes.extents[plan.swept[-1]] <= WRAPPED_STEPS * plan.vector + 1:
+        return False  # idle threads need a whole vector to load
     return plan.phased or not sizes.facts.column_totals
 
 

@@ -4,7 +4,7 @@ The parameters are: the symbols, the scalars, the buffers, the workspace, the co
 of parts and its reciprocal, and the reciprocal of each axis's number of steps.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from torch_mlir import ir
@@ -139,18 +139,18 @@ class _Emitter:
         """The first sweep runs a turn early, so the other blocks' states have come when needed."""
         sweep, row_tiles = self.kernel.sweeps[0], self.layout.row_tiles
         folds = Accumulators(self.evaluator, sweep.folds)
-        mail = Mailboxes(self.parts, self.team, folds.identity())
+        mail, columns = Mailboxes(self.parts, self.team, folds.identity()), self._load_columns()
 
         def lead(row_tile: Value) -> None:
             row = self.layout.row(row_tile)
-            held = self._hold(row)
+            held = self._hold(row, columns)
             self._prefetch_after(row_tile)
             state = self._sweep(row, sweep, folds, held, backwards=False)
             self.reducer.send(mail, folds, state, row_tile)
 
         def follow(row_tile: Value) -> None:
             row = self.layout.row(row_tile)
-            held = self._hold(row)  # again, but from a cache
+            held = self._hold(row, columns)  # again, but from a cache
             folds.bind(row, self.reducer.receive(mail, folds, row_tile))
             self._sweeps(row, held, first=1)
 
@@ -159,6 +159,18 @@ class _Emitter:
             self.totals.only_if(row_tile > self.group, lambda: follow(row_tile - self.groups))
 
         self._visit(row_tiles + self.groups, turn)
+
+    def _load_columns(self) -> list[dict[Node, Value]]:
+        """For each vector of a held tile, the operands that are the same in every row."""
+        kernel, layout = self.kernel, self.layout
+        loads = [
+            node
+            for node in kernel.nodes
+            if layout.keeps_columns and isinstance(node, Load) and not node.operands
+            if kernel.axes_of[node].issubset(kernel.reduced)
+        ]
+        points = layout.tile(layout.row(self.group), self.part).points
+        return [{node: self.evaluator.value(point, node) for node in loads} for point in points]
 
     def _streams(self, nodes: list[Node]) -> list[Load]:
         """The loads that carry the traffic. They are all issued before anything waits for one."""
@@ -193,8 +205,10 @@ class _Emitter:
             self._fill_stash(row)
         self._sweeps(row, held, first=0)
 
-    def _hold(self, row: Row) -> BlockTile:
+    def _hold(self, row: Row, known: Sequence[dict[Node, Value]] = ()) -> BlockTile:
         held = self.layout.tile(row, self.part)
+        for point, values in zip(held.points, known, strict=False):
+            point.values |= values
         self.evaluator.hoist(row, self._streams(self.kernel.nodes))
         self._issue_loads(held, self.kernel.nodes)
         return held

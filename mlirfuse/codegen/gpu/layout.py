@@ -13,7 +13,7 @@ from mlirfuse.codegen.vectors import iota
 from mlirfuse.ir.values import Value, larger, select, smaller
 from mlirfuse.schedule.gpu_grid import phases_of, tile_box
 from mlirfuse.schedule.plan import Keep, ceil_div
-from mlirfuse.schedule.size_class import Edges
+from mlirfuse.schedule.size_class import WRAPPED_STEPS, Edges
 
 
 def reciprocal_of(divisor: int) -> int:
@@ -134,14 +134,25 @@ class Layout:
         return row
 
     @property
+    def keeps_columns(self) -> bool:
+        """Whether a thread's vectors meet the same columns in each of its rows."""
+        return self.edges is not Edges.SHIFTED or self.first_row is not None
+
+    @property
     def has_ragged_line(self) -> bool:
         """Whether masks are needed in a row's first and last tiles, and nowhere else."""
         return self.edges is not Edges.WHOLE and not self.plan.across and len(self.plan.swept) == 1
 
+    @property
+    def _is_ring(self) -> bool:
+        """Whether a row's last steps are dealt first. Its cut vectors then lie side by side."""
+        return self.has_ragged_line and self.edges is Edges.SHIFTED
+
     def is_interior(self, number: Value) -> Value:
-        extent = self.evaluator.size(self.extents[self.plan.swept[0]])
-        ends_inside = (number + 1) * (self.steps_per_tile * self.plan.vector) <= extent
-        return ends_inside & (number > 0) if self.edges is Edges.SHIFTED else ends_inside
+        first, end = number * self.steps_per_tile, (number + 1) * self.steps_per_tile
+        if self._is_ring:
+            return (first > WRAPPED_STEPS) & (end <= self.step_count)
+        return end * self.plan.vector <= self.evaluator.size(self.extents[self.plan.swept[0]])
 
     def tile(self, row: Row, number: Value, *, interior: bool = False) -> BlockTile:
         plan, scope, points = self.plan, row.inside(), []
@@ -154,6 +165,10 @@ class Layout:
                     smaller(position, self.step_count - 1),
                     position < self.step_count,
                 )
+            if self._is_ring:
+                position -= WRAPPED_STEPS
+                if not interior and offset < WRAPPED_STEPS:
+                    position = select(position < 0, position + self.step_count, position)
             point = scope.inside(self._indices(position, plan.swept))
             point.active = both(row.active, active)
             if plan.transposed:
@@ -225,8 +240,9 @@ class Layout:
         return offset + self.plan.lanes > in_last_tile
 
     def _may_meet_edge(self, offset: int) -> bool:
+        if self._is_ring:
+            return offset <= WRAPPED_STEPS
         extent = self.extents[self.plan.swept[0]].constant if self.has_ragged_line else None
         if extent is None or not self._is_one_tile:
             return True
-        starts_inside = offset > 0 or self.edges is Edges.TAIL
-        return not starts_inside or (offset + self.plan.lanes) * self.plan.vector > extent
+        return (offset + self.plan.lanes) * self.plan.vector > extent
