@@ -46,11 +46,11 @@ class CpuTarget:
 
     @property
     def cpu(self) -> str:
-        return _host()[0] if self.isa == "host" else CPU_LEVELS[self.isa][0]
+        return host_processor()[0] if self.isa == "host" else CPU_LEVELS[self.isa][0]
 
     @property
     def llvm_features(self) -> str:
-        return _host()[1] if self.isa == "host" else CPU_LEVELS[self.isa][1]
+        return host_processor()[1] if self.isa == "host" else CPU_LEVELS[self.isa][1]
 
     @functools.cached_property
     def features(self) -> frozenset[str]:
@@ -84,7 +84,8 @@ _TYPICAL_CACHE = 512 << 10
 
 
 @functools.cache
-def _host() -> tuple[str, str]:
+def host_processor() -> tuple[str, str]:
+    """This processor's name and features, as LLVM spells them."""
     from llvmlite import binding  # slow to import, and only CPU kernels need it
 
     binding.initialize_native_target()

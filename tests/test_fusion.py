@@ -56,6 +56,16 @@ def test_sibling_reductions_read_once(device):
     assert reads_once(siblings, x)
 
 
+def test_a_gpu_turns_a_norms_input_without_a_second_kernel(device):
+    def fn(x, weight):
+        return F.layer_norm(x.transpose(1, 2), weight.shape, weight)
+
+    x, weight = numbers(3, 96, 49), numbers(96)
+    compiled = check(fn, x, weight, device=device, kernels=2 if device == "cpu" else 1)
+    assert ("staged" in compiled.plans[0]) == (device != "cpu")
+    check_backward(fn, x, weight, device=device)
+
+
 def test_a_refusal_says_why(device):
     def fn(x):
         return (x - x.amax(0)).softmax(1)

@@ -139,6 +139,7 @@ TOTALS = {
     "registers": f"{ALONG} split(rows=4) unroll(3) bind(lanes=32) {REGISTERS}",
     "cluster": f"{ALONG} unroll(2) bind(lanes=32, cluster=2) {REGISTERS}",
     "memory": f"{ALONG} bind(lanes=32)",
+    "row_ahead": f"{ALONG} bind(lanes=32, blocks=4) rfactor(parts) {REGISTERS}",
     "phases": f"{ALONG} split(rows=8) unroll(5) bind(lanes=16) rfactor(phases) {REGISTERS}",
     "phases_of_blocks": f"{ALONG} bind(lanes=128, blocks=3) rfactor(phases) {REGISTERS}",
     "phases_in_parts": f"{ALONG} bind(lanes=32, blocks=4) rfactor(parts, phases) {REGISTERS}",
@@ -195,6 +196,17 @@ def test_totals_across_rows(width, kind, device):
     assert_exact(compiled, totalled, on(device, numbers(301, width)))
     assert parse_plan(compiled.plans[0]) == parse_plan(TOTALS[kind])
     assert all(math.prod(last.extents) < 301 * width for last in compiled.kernels[1:])
+
+
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize("lanes", [1, 2, 8])
+def test_shifted_rows_of_every_short_width(lanes, device):
+    plan = f"{ALONG} split(rows={32 // lanes}) unroll(3) bind(lanes={lanes})"
+    compiled = Compiled(centred, device, dynamic=True, plans={"*": plan})
+    for width in range(2, 40):
+        x = on(device, numbers(41, width))
+        torch.testing.assert_close(compiled(x), centred(x), rtol=0, atol=0)
+    assert {parse_plan(text) for text in compiled.plans} == {parse_plan(plan)}
 
 
 @pytest.mark.parametrize("device", DEVICES)

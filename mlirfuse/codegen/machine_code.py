@@ -42,13 +42,6 @@ def llvm_binding() -> ModuleType:
     return module
 
 
-@functools.cache
-def host_cpu() -> tuple[str, str]:
-    """This processor's name and features, as LLVM spells them."""
-    llvm = llvm_binding()
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-
-
 def llvm_ir(module: ir.Module) -> str:
     """A lowered module, or the gpu.module inside it, as text that llvmlite reads."""
     gpu_modules = [op for op in module.body if op.operation.name == "gpu.module"]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
-from torch._prims_common import is_contiguous_or_false
+from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from mlirfuse.frontend.layouts import with_eager_layouts
@@ -114,13 +114,33 @@ def _as_strided(
     return x.view(size) if reshapes and is_contiguous_or_false(x) else NotImplemented
 
 
-def _of_floats_only(decomposition: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's decomposition truncates to integers at other steps than eager does."""
+def _makes_floats(*_: Any, dtype: torch.dtype | None = None, **__: Any) -> bool:
+    return dtype is None or dtype.is_floating_point
 
-    def decomposed(*arguments: Any, dtype: torch.dtype | None = None, **keywords: Any) -> Any:
-        if dtype is not None and not dtype.is_floating_point:
+
+def _share_a_dtype(gradient: torch.Tensor, result: torch.Tensor, *_: Any, **__: Any) -> bool:
+    return gradient.dtype == result.dtype
+
+
+def _is_in_a_format(x: torch.Tensor, *_: Any, **__: Any) -> bool:
+    return is_contiguous_or_false(x) or x.is_contiguous(memory_format=suggest_memory_format(x))
+
+
+# Where these fail, torch's decomposition truncates at other steps than eager, or eager refuses.
+_CONDITIONS: dict[Any, Callable[..., bool]] = {
+    aten.linspace: _makes_floats,
+    aten.logspace: _makes_floats,
+    aten._softmax_backward_data: _share_a_dtype,
+    aten._log_softmax_backward_data: _share_a_dtype,
+    aten.native_group_norm: _is_in_a_format,
+}
+
+
+def _only_if(holds: Callable[..., bool], decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    def decomposed(*arguments: Any, **keywords: Any) -> Any:
+        if not holds(*arguments, **keywords):
             return NotImplemented
-        return decomposition(*arguments, dtype=dtype, **keywords)
+        return decomposition(*arguments, **keywords)
 
     return decomposed
 
@@ -140,7 +160,7 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
         aten.take.default: _take,
         aten.as_strided.default: _as_strided,
     }
-    spacings = (op for op in table if op.overloadpacket in (aten.linspace, aten.logspace))
-    table |= {op: _of_floats_only(table[op]) for op in spacings}
+    conditional = [op for op in table if op.overloadpacket in _CONDITIONS]
+    table |= {op: _only_if(_CONDITIONS[op.overloadpacket], table[op]) for op in conditional}
     table |= with_eager_layouts(table) | pooling_decompositions() | library_decompositions()
     return table if eager_random else table | random_decompositions()

@@ -29,12 +29,12 @@ def unpermuted(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return x.permute([order.index(dim) for dim in range(x.dim())])
 
 
-def _leave_no_choice(a: Any, b: Any) -> bool:
-    if not all(isinstance(x, torch.Tensor) and x.dim() for x in (a, b)):
-        return True
-    if is_contiguous_or_false(a) and is_contiguous_or_false(b):
-        return True
-    return a.dim() == b.dim() and statically_known_true(sym_eq(a.stride(), b.stride()))
+def _leave_no_choice(tensors: Sequence[torch.Tensor]) -> bool:
+    def is_like_first(x: torch.Tensor) -> bool:
+        same_rank = x.dim() == tensors[0].dim()
+        return same_rank and statically_known_true(sym_eq(x.stride(), tensors[0].stride()))
+
+    return all(map(is_contiguous_or_false, tensors)) or all(map(is_like_first, tensors))
 
 
 def _as_pointwise(
@@ -42,13 +42,15 @@ def _as_pointwise(
 ) -> Decomposition:
     """Tracing follows some inner step of these, where eager follows the operands."""
 
-    def decomposed(a: Any, b: Any, **keywords: Any) -> Any:
-        if _leave_no_choice(a, b):
-            return decomposition(a, b, **keywords) if decomposition else NotImplemented
-        operands = torch.broadcast_tensors(a, b)
-        order = memory_order(*operands)
-        a, b = (x.permute(order).clone(memory_format=torch.contiguous_format) for x in operands)
-        return unpermuted(operator(a, b, **keywords), order).clone()
+    def decomposed(*arguments: Any, **keywords: Any) -> Any:
+        tensors = {n: x for n, x in enumerate(arguments) if isinstance(x, torch.Tensor) and x.dim()}
+        if _leave_no_choice([*tensors.values()]):
+            return decomposition(*arguments, **keywords) if decomposition else NotImplemented
+        operands = torch.broadcast_tensors(*tensors.values())
+        order, in_order = memory_order(*operands), list(arguments)
+        for number, x in zip(tensors, operands, strict=True):
+            in_order[number] = x.permute(order).clone(memory_format=torch.contiguous_format)
+        return unpermuted(operator(*in_order, **keywords), order).clone()
 
     return decomposed
 
@@ -90,6 +92,7 @@ def _power_of_number(base: Any, x: torch.Tensor) -> Any:
 def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decomposition]:
     """The entries to add to `table`, or to replace in it."""
     pointwise = (
+        aten.clamp.Tensor,
         aten.copysign.Tensor,
         aten.div.Tensor_mode,
         aten.floor_divide.default,

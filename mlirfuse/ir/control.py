@@ -84,17 +84,8 @@ def branch(
     return _rewrapped(values, list(op.results))
 
 
-def repeat_while(body: Callable[[], Value]) -> None:
-    """Run `body` at least once, and again for as long as it gives true."""
-    op = ir.Operation.create("scf.while", [], [], regions=2)
-    with ir.InsertionPoint(op.regions[0].blocks.append()):
-        ir.Operation.create("scf.condition", [], [body().raw])
-    with ir.InsertionPoint(op.regions[1].blocks.append()):
-        _yield()
-
-
 def retried(attempt: Callable[[], tuple[Value, Value]], dtype: str, lanes: int = 1) -> Value:
-    """Like `repeat_while`, for an attempt that also gives a value. Gives the last one."""
+    """Attempt until it no longer asks for another turn. Gives the value of the last."""
     kind = mlir_type(dtype, lanes)
     op = ir.Operation.create("scf.while", [kind], [], regions=2)
     with ir.InsertionPoint(op.regions[0].blocks.append()):

@@ -11,6 +11,7 @@ from mlirfuse.codegen import machine_code
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.values import Value, apply, constant, mlir_type, select, smaller
 from mlirfuse.passes.pipeline import Pipeline
+from mlirfuse.targets import host_processor
 
 # Each function's argument and result.
 SIGNATURES = {
@@ -33,7 +34,7 @@ def object_code(name: str) -> bytes:
         module = _module(name, source, target, convert)
         Pipeline.named("lower-cpu").run(module)
         llvm_ir = machine_code.llvm_ir(module)
-    return machine_code.cpu_object(llvm_ir, *machine_code.host_cpu())
+    return machine_code.cpu_object(llvm_ir, *host_processor())
 
 
 def _module(

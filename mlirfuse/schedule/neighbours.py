@@ -50,6 +50,8 @@ def _on_gpu(plan: Plan) -> Iterator[Plan]:
     yield replace(plan, slots=plan.slots * 2, blocks=half)
     yield replace(plan, blocks=double)
     yield replace(plan, blocks=half)
+    if plan.staged or plan.phased:
+        yield replace(plan, staged=False, phased=False)
     if plan.keep is Keep.SHARED:
         yield replace(plan, keep=Keep.NOWHERE)
     elif plan.keep is Keep.NOWHERE:

@@ -21,12 +21,13 @@ from emulator.state import (
 )
 from mlirfuse.codegen import machine_code
 from mlirfuse.ir.context import mlir_context
-from mlirfuse.ir.control import fold_loop, loop, repeat_while, when
+from mlirfuse.ir.control import fold_loop, loop, retried, when
 from mlirfuse.ir.memory import load, store
 from mlirfuse.ir.values import Value, as_value, build, constant, mlir_type, select
 from mlirfuse.passes.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
 from mlirfuse.schedule.plan import WARP
+from mlirfuse.targets import host_processor
 
 # swapcontext would make a system call at every switch. This leaves rdi alone, so a new fibre
 # "returns" into its entry function with its record as the argument.
@@ -203,9 +204,10 @@ def run_warps(first_thread, order, count, lane_mask):
         def run_to_next_shuffle():
             with loop(0, WARP) as lane:
                 _resume(warp + (lane ^ lane_mask) * _RECORD_BYTES)
-            return _exchange_if_converged(warp)
+            exchanged = _exchange_if_converged(warp)
+            return exchanged, exchanged
 
-        repeat_while(run_to_next_shuffle)
+        retried(run_to_next_shuffle, "i1")
 
 
 def _resume(thread):
@@ -272,4 +274,4 @@ def _switch_function():
 
 
 def _loaded(llvm_ir, symbol):
-    return load_object(machine_code.cpu_object(llvm_ir, *machine_code.host_cpu()), symbol)
+    return load_object(machine_code.cpu_object(llvm_ir, *host_processor()), symbol)

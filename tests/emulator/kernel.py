@@ -15,6 +15,7 @@ from mlirfuse.ir.context import mlir_context
 from mlirfuse.passes.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
 from mlirfuse.schedule.plan import WARP
+from mlirfuse.targets import host_processor
 
 # An H100's limits.
 _MAX_THREADS = 1024
@@ -37,7 +38,7 @@ class EmulatedKernel:
         bound = re.search(r'"nvvm.maxntid"="(\d+)', llvm_ir)
         self._max_threads = min(int(bound[1]), _MAX_THREADS) if bound else _MAX_THREADS
         self._translation = Translation(llvm_ir, name)
-        cpu, features = machine_code.host_cpu()
+        cpu, features = host_processor()
         code = machine_code.cpu_object(self._translation.text, cpu, features + _UNWANTED_FEATURES)
         self._entry = load_object(code, ENTRY)
         self._random = np.random.default_rng(0)  # launches differ, and runs repeat

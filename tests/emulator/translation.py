@@ -153,8 +153,8 @@ class Translation:
                 self._call(fibres.stop, Status.ASSERTION_FAILED, self._integer(operands[0]))
             case [function, "approx", "ftz", _]:
                 self._flushed(self._approximate(function, operands[0].split()[-1]), result)
-            case ["fence" | "prefetch", *_]:
-                pass  # one host thread runs every fibre, so memory is always in order
+            case ["prefetch", *_]:
+                pass
             case _:
                 raise EmulatorError(f"the emulator does not know {name}")
 

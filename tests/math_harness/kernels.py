@@ -19,6 +19,7 @@ from mlirfuse.ir.values import Value, mlir_type
 from mlirfuse.passes.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
 from mlirfuse.schedule.plan import WARP
+from mlirfuse.targets import host_processor
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 # For each: LLVM's name for a processor with no more than these features, and its f32 lanes.
@@ -32,7 +33,7 @@ _GPU_LANES = 4
 
 
 def runs_here(target):
-    features = set(machine_code.host_cpu()[1].split(","))
+    features = set(host_processor()[1].split(","))
     return target not in CPUS or all(f"+{name}" in features for name in CPUS[target][1])
 
 

@@ -124,6 +124,22 @@ def test_decomposed_results_are_laid_out_as_eagers(device, order):
     check(fn, normal(2, 4, 6, 8).permute(order), device=device)
 
 
+def test_a_clamp_between_tensors_is_laid_out_as_eagers(device):
+    low, high = normal(1, 4, 4).permute(2, 1, 0), normal(4, 4).t()[:, None]
+    check_exactly(torch.clamp, normal(4, 8)[:, ::2], low, high, device=device)
+
+
+def test_a_group_norm_that_eager_refuses_is_refused(device):
+    def fn(x):
+        return torch.native_group_norm(x, None, None, 2, 4, 3, 2, 1e-5)
+
+    x = on(device, normal(2, 4, 6))[..., ::2]
+    with pytest.raises(RuntimeError, match="contiguous"):
+        fn(x)
+    with pytest.raises(RuntimeError, match="contiguous"):
+        Compiled(fn, device)(x)
+
+
 def test_integer_spacings_are_eagers(device):
     def fn(x):
         return x + torch.linspace(4.3, 50, 50, dtype=torch.int64, device=x.device)

@@ -11,7 +11,7 @@ from torch_mlir import ir
 
 from mlirfuse.codegen.gpu import hardware as gpu
 from mlirfuse.ir.context import mlir_context
-from mlirfuse.ir.control import fold_loop, repeat_while, when
+from mlirfuse.ir.control import fold_loop, retried, when
 from mlirfuse.ir.memory import advance, load, stack_array, store
 from mlirfuse.ir.values import apply, constant
 
@@ -46,9 +46,10 @@ def zeros(count):
 def poll_until(pointer, value):
     def not_yet():
         gpu.pause()
-        return gpu.load_acquire(pointer) < value
+        seen = gpu.load_relaxed(pointer, "i32")
+        return seen < value, seen
 
-    repeat_while(not_yet)
+    retried(not_yet, "i32")
 
 
 def test_indices_and_scalar_arguments():
@@ -193,7 +194,6 @@ def test_cluster_wait_needs_an_arrival():
 def grid_barrier(count, out):
     with when(gpu.thread_id().eq(0)):
         gpu.store_relaxed(gpu.block_id().to("i64"), advance(out, gpu.block_id(), "i64"))
-        gpu.fence()
         gpu.atomic_add(count, 1)
         poll_until(count, gpu.grid_size())
     gpu.barrier()
@@ -216,7 +216,7 @@ def test_a_block_can_wait_for_an_earlier_one(cooperative):
     def body(turn):
         with when(gpu.thread_id().eq(0)):
             poll_until(turn, gpu.block_id())
-            gpu.store_release(gpu.block_id() + 1, turn)
+            gpu.store_relaxed(gpu.block_id() + 1, turn)
 
     assert run(body, zeros(1), grid=9, cooperative=cooperative)[0] == 9
 

@@ -12,6 +12,7 @@ from mlirfuse.codegen import machine_code
 from mlirfuse.codegen.float_literals import for_older_llvm
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.runtime.cpu_loader import load_object
+from mlirfuse.targets import host_processor
 
 
 def assert_survives(dtype, bits):
@@ -22,7 +23,7 @@ def assert_survives(dtype, bits):
             f" : tensor<{len(bits)}x{dtype}>) : !llvm.array<{len(bits)} x {dtype}>"
         )
         llvm_ir = machine_code.llvm_ir(module)
-    table = load_object(machine_code.cpu_object(llvm_ir, *machine_code.host_cpu()), "table")
+    table = load_object(machine_code.cpu_object(llvm_ir, *host_processor()), "table")
     loaded = np.frombuffer(ctypes.string_at(table.address, bits.nbytes), bits.dtype)
     np.testing.assert_array_equal(loaded, bits)
 

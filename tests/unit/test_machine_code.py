@@ -19,6 +19,7 @@ from mlirfuse.ir.memory import advance, load, masked_load, masked_store, store
 from mlirfuse.ir.values import Value, apply, constants, fma
 from mlirfuse.passes.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
+from mlirfuse.targets import host_processor
 
 SHELL = "func.func @kernel(%source: !llvm.ptr, %out: !llvm.ptr) { return }"
 OLDEST_CPU = ("x86-64", "")  # has no instructions for half types, fma or rounding
@@ -35,7 +36,7 @@ def lowered(body):
 
 
 def loaded(llvm_ir, cpu=None):
-    code = machine_code.cpu_object(llvm_ir, *(cpu or machine_code.host_cpu()))
+    code = machine_code.cpu_object(llvm_ir, *(cpu or host_processor()))
     return load_object(code, "kernel")
 
 

@@ -25,7 +25,7 @@ from mlirfuse.schedule.plan import WARP, WIDEST_ACCESS
 _SHARED_MEMORY = "dynamic_shared_memory"
 _WHOLE_WARP = -1
 _PAUSE_NANOSECONDS = 32  # well under a round trip to L2, which each poll costs anyway
-_ATOMIC_ORDERINGS = {"relaxed": 2, "acquire": 4, "release": 5}  # as the llvm dialect numbers them
+_MONOTONIC = 2  # the number of this ordering in the LLVM dialect
 _APPROXIMATIONS = {
     "ex2": "llvm.nvvm.ex2.approx.ftz",
     "lg2": "llvm.nvvm.lg2.approx.ftz.f",
@@ -161,27 +161,18 @@ def atomic_add(pointer: Value, value: Operand) -> Value:
     return Value(_assembly(text, "=r,l,r,~{memory}", operands, "i32").result, "i32")
 
 
-def load_acquire(pointer: Value) -> Value:
-    """An i32. Whatever its writer did before `store_release` is visible afterwards."""
-    return build("llvm.load", "i32", 1, [pointer], **_atomic("acquire", "i32"))
-
-
-def store_release(value: Value, pointer: Value) -> None:
-    ir.Operation.create("llvm.store", [], [value.raw, pointer.raw], _atomic("release", value.dtype))
-
-
 def load_relaxed(pointer: Value, dtype: str) -> Value:
     """A scalar that another block may be writing. It is never torn, and orders nothing else."""
-    return build("llvm.load", dtype, 1, [pointer], **_atomic("relaxed", dtype))
+    return build("llvm.load", dtype, 1, [pointer], **_relaxed(dtype))
 
 
 def store_relaxed(value: Value, pointer: Value) -> None:
-    ir.Operation.create("llvm.store", [], [value.raw, pointer.raw], _atomic("relaxed", value.dtype))
+    ir.Operation.create("llvm.store", [], [value.raw, pointer.raw], _relaxed(value.dtype))
 
 
-def _atomic(ordering: str, dtype: str) -> dict[str, ir.Attribute]:
+def _relaxed(dtype: str) -> dict[str, ir.Attribute]:
     return {
-        "ordering": number_attribute(_ATOMIC_ORDERINGS[ordering], "i64"),
+        "ordering": number_attribute(_MONOTONIC, "i64"),
         "syncscope": ir.StringAttr.get("device"),
         "alignment": number_attribute(size_of(dtype), "i64"),
     }
@@ -195,11 +186,6 @@ def load_coherent(pointer: Value, dtype: str, lanes: int = 1, alignment: int = 0
     size = size_of(dtype) * lanes
     alignment = alignment or min(size & -size, WIDEST_ACCESS)
     return load(pointer, dtype, lanes, alignment, "volatile_")
-
-
-def fence() -> None:
-    """Order this thread's earlier accesses before its later ones, as the whole GPU sees them."""
-    _assembly("fence.acq_rel.gpu;", "~{memory}")
 
 
 def pause() -> None:
