@@ -193,9 +193,9 @@ def test_cpu_plan(kind):
 def test_totals_across_rows(width, kind, device):
     skip_without_clusters(device, TOTALS[kind])
     compiled = Compiled(totalled, device, plans={"fused_amax_*": TOTALS[kind]})
-    assert_exact(compiled, totalled, on(device, numbers(301, width)))
+    assert_exact(compiled, totalled, on(device, numbers(601, width)))
     assert parse_plan(compiled.plans[0]) == parse_plan(TOTALS[kind])
-    assert all(math.prod(last.extents) < 301 * width for last in compiled.kernels[1:])
+    assert all(math.prod(last.extents) < 601 * width for last in compiled.kernels[1:])
 
 
 @pytest.mark.parametrize("device", GPUS)

@@ -126,13 +126,27 @@ def _is_in_a_format(x: torch.Tensor, *_: Any, **__: Any) -> bool:
     return is_contiguous_or_false(x) or x.is_contiguous(memory_format=suggest_memory_format(x))
 
 
-# Where these fail, torch's decomposition truncates at other steps than eager, or eager refuses.
+def _has_dense_parameters(_: torch.Tensor, *rest: Any, **__: Any) -> bool:
+    return all(is_contiguous_or_false(x) for x in rest if isinstance(x, torch.Tensor))
+
+
+def _has_exact_sixths(x: torch.Tensor, *_: Any, **__: Any) -> bool:
+    """Eager's CUDA kernels multiply by 1/6 as an f32, even in f64."""
+    return not (x.is_cuda and x.dtype == torch.float64)
+
+
+# Where these fail, torch's decomposition rounds otherwise than eager does, or eager refuses.
 _CONDITIONS: dict[Any, Callable[..., bool]] = {
     aten.linspace: _makes_floats,
     aten.logspace: _makes_floats,
     aten._softmax_backward_data: _share_a_dtype,
     aten._log_softmax_backward_data: _share_a_dtype,
     aten.native_group_norm: _is_in_a_format,
+    aten._batch_norm_with_update: _has_dense_parameters,
+    aten._batch_norm_with_update_functional: _has_dense_parameters,
+    aten.hardswish: _has_exact_sixths,
+    aten.hardsigmoid: _has_exact_sixths,
+    aten.hardsigmoid_backward: _has_exact_sixths,
 }
 
 

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mlirfuse.errors import CompileError
 from mlirfuse.frontend.aliases import may_leave_graph, view_updated_inputs
+from mlirfuse.frontend.divisors import keep_divisors_wide
 from mlirfuse.frontend.donation import donations
 from mlirfuse.frontend.gemm import GemmCompiler, Template
 from mlirfuse.frontend.partition import Partitioner, Region, is_size_query, tensor_inputs
@@ -39,6 +40,7 @@ BoxedCall = Callable[[list[Any]], Any]
 
 def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> BoxedCall:
     record = open_record(session, kind)
+    keep_divisors_wide(module.graph)
     if kind == "inference":  # a forward graph also returns what it saves, which is no alias
         view_updated_inputs(module.graph)
     if record is not None:

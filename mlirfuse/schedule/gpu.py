@@ -52,12 +52,15 @@ def _preferred(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
         yield Choice(general_plan(sizes), "the kernel is empty")
     else:
         plan = Plan(sizes.kept, sizes.reduced, across=not sizes.rows_are_contiguous)
+        plan = vectorized(plan, sizes)
         if sizes.facts.scans:
-            yield _scan(vectorized(plan, sizes), sizes, target)
+            yield _scan(plan, sizes, target)
+            return
+        yield from gpu_tiles.reduction(sizes, target)
+        if plan.across:
+            yield gpu_columns.choose(plan, sizes, target)
         else:
-            yield from gpu_tiles.reduction(sizes, target)
-            planner = gpu_columns if plan.across else gpu_rows
-            yield planner.choose(vectorized(plan, sizes), sizes, target)
+            yield from gpu_rows.choices(plan, sizes, target)
 
 
 def general_plan(sizes: Sizes) -> Plan:

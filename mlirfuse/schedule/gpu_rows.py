@@ -47,24 +47,21 @@ FEWEST_STASHING_BLOCKS = 2
 STASHING_BLOCKS_IN_TEAMS = (4, 2, 1)
 # A block's share of a row is a whole number of tiles, so large ones would be partly empty.
 STASHED_UNROLL = 2
-SHORTEST_PHASED_ROW = 16
 # A thread of a row that several blocks share. With more it spills, as it runs a row ahead.
 SHARED_ROW_ELEMENTS = 16
 
 
-def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
+def choices(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     facts = sizes.facts
-    choice = (_with_totals if facts.column_totals else _in_registers)(plan, sizes, target)
-    if choice is not None:
-        return choice
+    yield from (_with_totals if facts.column_totals else _in_registers)(plan, sizes, target)
     online = facts.online_sweeps < facts.sweeps
     plan = replace(plan, unroll=streaming_unroll(plan, sizes), online=online)
     if facts.online_sweeps > 1 and (choice := _in_shared_memory(plan, sizes, target)):
-        return choice
+        yield choice
     fills_device = steps_of(plan, sizes)[0] * BLOCK >= target.sms * BUSY_THREADS_PER_SM
     plan = replace(plan, lanes=BLOCK if fills_device else LARGE_BLOCK)
     registers = STREAMING_REGISTERS * facts.widest // 4
-    return streamed(with_registers(plan, registers), sizes, target)
+    yield streamed(with_registers(plan, registers), sizes, target)
 
 
 def _lanes(plan: Plan, sizes: Sizes, unroll: int) -> int:
@@ -80,7 +77,7 @@ def _held(plan: Plan, steps: int, lanes: int, block: int) -> Plan:
     return replace(plan, lanes=lanes, slots=slots, unroll=unroll, keep=Keep.REGISTERS)
 
 
-def _in_registers(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
+def _in_registers(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     (rows, steps), busy = steps_of(plan, sizes), target.sms * BUSY_THREADS_PER_SM
     registers = ROW_REGISTERS * sizes.facts.widest // 4
     most, wanted = most_unroll(plan, sizes, registers), streaming_unroll(plan, sizes)
@@ -88,37 +85,49 @@ def _in_registers(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
     if sizes.facts.online_sweeps > 1 and steps <= BLOCK * most:
         lanes = min(lanes, BLOCK)
     if lanes > (BLOCK if rows >= target.sms else LARGE_BLOCK):
-        return None
+        return
     while rows * lanes < busy and lanes < min(steps, LARGE_BLOCK):
         lanes *= 2
     plan = with_registers(_held(plan, steps, lanes, SMALL_BLOCK), registers)
-    return Choice(plan, f"a row fits the registers of {lanes} threads")
+    yield Choice(plan, f"a row fits the registers of {lanes} threads")
 
 
-def _with_totals(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
+def _in_phases(plan: Plan, sizes: Sizes, access: int) -> Plan:
+    """For an odd row with totals: vectors of up to `access` bytes all the same."""
+    if plan.vector > 1 or len(plan.rows) > 1:
+        return plan
+    wider = vectorized(
+        replace(plan, phased=True), sizes, ceil_div(access, vector_bytes(plan, sizes))
+    )
+    return wider if wider.vector > 1 else plan
+
+
+def _with_shared_totals(plan: Plan, sizes: Sizes) -> Iterator[Choice]:
+    """Each phase needs resident blocks of its own, so the longest rows get narrower vectors."""
+    for wide in dict.fromkeys([*(_in_phases(plan, sizes, n * WORD) for n in (2, 1)), plan]):
+        steps, block = steps_of(wide, sizes)[1], SMALL_BLOCK if wide.phased else BLOCK
+        most = min(most_unroll(wide, sizes, TOTALS_REGISTERS), SHARED_ROW_ELEMENTS // wide.vector)
+        held = _held(wide, ceil_div(steps, ceil_div(steps, block * most)), block, block)
+        held = with_registers(replace(held, split=True), TOTALS_REGISTERS)
+        yield Choice(held, "a row and its columns' totals fit the registers of several blocks")
+
+
+def _with_totals(plain: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     """Blocks stay resident and take row after row, with their columns' totals in registers."""
-    if plan.vector == 1 and len(plan.rows) == 1 and sizes.count(plan.swept) >= SHORTEST_PHASED_ROW:
-        # Wider vectors would need more phases, and spill.
-        in_words = vectorized(
-            replace(plan, phased=True), sizes, ceil_div(WORD, vector_bytes(plan, sizes))
-        )
-        plan = in_words if in_words.vector > 1 else plan
+    plan = _in_phases(plain, sizes, WORD)  # wider vectors would spill
     (rows, steps), most = steps_of(plan, sizes), most_unroll(plan, sizes, TOTALS_REGISTERS)
     lanes = _lanes(plan, sizes, most)
     if lanes > LARGE_BLOCK:
-        parts = ceil_div(steps, BLOCK * min(most, max(1, SHARED_ROW_ELEMENTS // plan.vector)))
-        plan = replace(_held(plan, ceil_div(steps, parts), BLOCK, BLOCK), split=True)
-        plan = with_registers(plan, TOTALS_REGISTERS)
-        reason = "a row and its columns' totals fit the registers of several blocks"
-        return Choice(plan, reason) if parts <= target.sms * plan.blocks else None
+        yield from _with_shared_totals(plain, sizes)
+        return
     if lanes < BLOCK:  # the block may take several rows, and must mask those past the last
         lanes = _lanes(plan, sizes, most_unroll(plan, sizes, TOTALS_REGISTERS - FIXED_REGISTERS))
     is_small = lanes > WARP and rows >= target.sms * ROWS_FOR_SMALL_BLOCKS
     plan = _held(plan, steps, lanes, SMALL_BLOCK if is_small else BLOCK)
     needed = 1.5 * FIXED_REGISTERS + plan.unroll * registers_per_vector(plan, sizes)
-    is_light = needed <= STREAMING_REGISTERS and not plan.phased
+    is_light = needed <= STREAMING_REGISTERS and plan.unroll <= 2
     plan = with_registers(plan, STREAMING_REGISTERS if is_light else TOTALS_REGISTERS)
-    return Choice(plan, f"a row and its columns' totals fit the registers of {lanes} threads")
+    yield Choice(plan, f"a row and its columns' totals fit the registers of {lanes} threads")
 
 
 def _teams(plan: Plan, rows: int, target: GpuTarget) -> Iterator[Plan]:

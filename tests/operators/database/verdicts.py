@@ -26,7 +26,7 @@ VERDICTS = {
     "raised": "eager refuses the input, and so does the compiled function",
     "empty": "a tensor has no elements, so ATen ran; the result is eager's",
     "fallback": "ATen ran some of it, or there was nothing to compute",
-    "torch": "it fails in the same way with PyTorch's own tracing and no compiler",
+    "torch": "PyTorch's own tracing fails in the same way, or eager's result is unspecified",
     "wrong": "a value, dtype, shape, stride or input differs from eager's",
     "failed": "compiling or running raised an exception",
     "crashed": "the process died or hung",
@@ -188,6 +188,15 @@ def _fault(task, fn, compiled, tensors, expected):
     return None
 
 
+def _divides_by_zero(call):
+    """Integers. Only the CPU raises, and what CUDA gives is unspecified."""
+    try:
+        call(*(tensor.cpu() for tensor in call.tensors))
+    except Exception as error:
+        return "ZeroDivisionError" in str(error)
+    return False
+
+
 def _judge(task, call):
     tensors, fn, watcher = call.tensors, call, _Watcher()
     if any(t.layout != torch.strided or t.is_complex() or t.is_meta for t in tensors):
@@ -211,6 +220,8 @@ def _judge(task, call):
 
     graphs = []
     if fault := _fault(task, fn, _ours(task, fn, graphs), tensors, expected):
+        if task.device == "cuda" and fault[0] == "wrong" and _divides_by_zero(call):
+            return "torch", "an integer is divided by zero"
         theirs = _fault(task, fn, _torch_alone(task, fn), tensors, expected)
         is_theirs = theirs is not None and (
             theirs == fault or (not graphs and theirs[0] == "failed")
