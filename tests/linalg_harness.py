@@ -13,7 +13,7 @@ from mlirfuse.ir.program import Input, Program
 from mlirfuse.options import Options
 from mlirfuse.passes.pipeline import Pipeline
 from mlirfuse.runtime.kernel import FusedKernel
-from mlirfuse.runtime.region import CompiledRegion, Signature
+from mlirfuse.runtime.region import CompiledRegion, Expected, Signature
 from mlirfuse.sizes import symbol
 
 TORCH_TYPES = {name: dtype for dtype, name in ELEMENT_TYPES.items() if dtype != torch.uint8}
@@ -40,7 +40,10 @@ class Fused:
         signature = Signature(
             len(self.program.symbols),
             lambda *sizes: sizes,
-            {n: tensor.strides for n, tensor in self.tensors.items()},
+            {
+                n: Expected(TORCH_TYPES[t.dtype], t.shape, t.strides)
+                for n, t in self.tensors.items()
+            },
             {n: "{}" for n in arguments if n not in self.tensors},
             [TORCH_TYPES[output.value.dtype] for output in self.program.outputs],
         )

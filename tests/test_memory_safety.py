@@ -53,3 +53,25 @@ def test_the_guard_page_faults():
         [sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, check=False
     )
     assert (done.stdout, done.returncode) == (b"inside\n", -signal.SIGSEGV)
+
+
+BROKEN_PROMISES = {
+    "strides": lambda x: x.t().contiguous().t(),
+    "dtype": lambda x: x.bfloat16(),
+    "shape": lambda x: x[:1].clone(),
+}
+
+
+@pytest.mark.parametrize("kind", BROKEN_PROMISES)
+def test_a_result_that_is_not_what_its_meta_function_promised(kind):
+    @torch.library.custom_op(f"mlirfuse_tests::other_{kind}", mutates_args=())
+    def other(x: torch.Tensor) -> torch.Tensor:
+        return guarded(BROKEN_PROMISES[kind](x))
+
+    def fn(x):
+        return other(x * 2) + x
+
+    other.register_fake(torch.empty_like)
+    x, compiled = numbers(40, 64), Compiled(fn)
+    assert torch.equal(compiled(x), fn(x))
+    assert len(compiled.kernels) == 2

@@ -100,7 +100,7 @@ class GemmCompiler:
         if (compiled := self.regions.compile(region)) is None:
             return None
         position = region.inputs.index(node)
-        fused = FusedRegion.of(compiled.region, position, compiled.shapes[position])
+        fused = FusedRegion.of(compiled.region, position)
         return None if fused is None else (region, fused)
 
     def _listener(self, node: fx.Node, nodes: Sequence[fx.Node]) -> Listener:

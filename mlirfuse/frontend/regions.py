@@ -31,8 +31,7 @@ from mlirfuse.progress import compiling
 from mlirfuse.records import GraphRecord, KernelRecord, RegionRecord, Stage
 from mlirfuse.runtime.binaries import stage_observer
 from mlirfuse.runtime.kernel import FusedKernel
-from mlirfuse.runtime.region import CompiledRegion, Signature
-from mlirfuse.sizes import Expr
+from mlirfuse.runtime.region import CompiledRegion, Expected, Signature
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,6 @@ class Compiled:
     by_value: tuple[int, ...]
     record: RegionRecord | None
     region: CompiledRegion
-    shapes: Mapping[int, tuple[Expr, ...]]  # of the tensor inputs, in the region's symbols
 
 
 def numbers_of(region: Region) -> list[fx.Node]:
@@ -152,6 +150,11 @@ class RegionCompiler:
         for refusal in program.refusals:
             log.debug("%s: not fused: %s", name, refusal)
 
+        fakes = [node.meta["val"] for node in region.inputs]
+        tensors = {
+            n: Expected(fakes[n].dtype, symbols.shape(fakes[n]), strides)
+            for n, strides in imported.strides.items()
+        }
         numbers = numbers_of(region)
         passed = {sympy_of(node.meta["val"]) for node in imported.numbers}
         needed = [*symbols.values, *({sympy_of(node.meta["val"]) for node in numbers} - passed)]
@@ -160,7 +163,7 @@ class RegionCompiler:
         scalars |= dict.fromkeys(range(len(region.inputs), program.argument_count), "{}")
         dtypes = [node.meta["val"].dtype for node in region.outputs]
         signature = Signature(
-            len(sizes), evaluator(list(symbols.values), sizes), imported.strides, scalars, dtypes
+            len(sizes), evaluator(list(symbols.values), sizes), tensors, scalars, dtypes
         )
         eager = eager_runner(region, sizes, imported.numbers)
         failed = _once(functools.partial(self.report, region), sizes)
@@ -175,9 +178,8 @@ class RegionCompiler:
         if options.check:
             exact = eager_runner(region, sizes, imported.numbers, wide=True)
             run = checked(f"{name} ({', '.join(kernels)})", region, len(sizes), run, eager, exact)
-        shapes = {n: symbols.shape(region.inputs[n].meta["val"]) for n in imported.strides}
         by_value = tuple(map(numbers.index, imported.numbers))
-        return Compiled(run, sizes, by_value, record, compiled, shapes)
+        return Compiled(run, sizes, by_value, record, compiled)
 
     def _compile_ahead(
         self, region: CompiledRegion, hints: Mapping[sympy.Symbol, int | None]

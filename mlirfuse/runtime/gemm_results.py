@@ -75,7 +75,7 @@ class FusedRegion(Results):
         self.kernel: FusedKernel = region.kernels[call.kernel]
         first, results = self.signature.size_count, region.program.results
         self.position = first + position
-        self.strides = {first + n: s for n, s in self.signature.strides.items() if n != position}
+        self.tensors = {first + n: t for n, t in self.signature.tensors.items() if n != position}
         made = {s.value: s for s in region.program.steps if isinstance(s, Allocation)}
         self.allocations = [made[value] for value in results]
         # Numbered through the arguments and on through the results.
@@ -91,7 +91,7 @@ class FusedRegion(Results):
         )
 
     @staticmethod
-    def of(region: CompiledRegion, position: int, shape: Sequence[Expr]) -> "FusedRegion | None":
+    def of(region: CompiledRegion, position: int) -> "FusedRegion | None":
         """None unless the region is one kernel that updates nothing and can be the epilogue."""
         program = region.program
         calls = [step for step in program.steps if isinstance(step, Call)]
@@ -102,7 +102,8 @@ class FusedRegion(Results):
             module = ir.Module.parse(region.kernels[calls[0].kernel].source)
             kernel = read_kernel(*kernels_in(module))
         buffers = dict(zip(calls[0].values[len(kernel.parameters) :], kernel.buffers, strict=True))
-        layout = zip(shape, region.signature.strides[position], dense_strides(shape), strict=True)
+        shape, strides = (product := region.signature.tensors[position]).shape, product.strides
+        layout = zip(shape, strides, dense_strides(shape), strict=True)
         is_dense = all(extent == 1 or stride == dense for extent, stride, dense in layout)
         fresh = {buffer for value, buffer in buffers.items() if value in made}
         if not is_dense or any(store.buffer not in fresh for store in kernel.stores):
@@ -115,7 +116,7 @@ class FusedRegion(Results):
 
     def key(self, arguments: Sequence[Any]) -> Hashable:
         sizes = arguments[: self.signature.size_count]
-        return *sizes, *[arguments[number].stride() for number in self.strides]
+        return *sizes, *[(arguments[n].stride(), arguments[n].dtype) for n in self.tensors]
 
     def layouts(self, shape: Sequence[int], arguments: Sequence[Any]) -> Layouts | None:
         symbols = list(self.signature.symbols(*arguments[: self.signature.size_count]))
@@ -124,9 +125,11 @@ class FusedRegion(Results):
         def evaluated(values: Sequence[Expr]) -> tuple[int, ...]:
             return tuple(value.evaluate(symbols) for value in values)
 
-        for number, expected in self.strides.items():
+        for number, expected in self.tensors.items():
             tensor = arguments[number]
-            found = zip(tensor.shape, tensor.stride(), evaluated(expected), strict=True)
+            if (tensor.dtype, tensor.shape) != (expected.dtype, evaluated(expected.shape)):
+                return None
+            found = zip(tensor.shape, tensor.stride(), evaluated(expected.strides), strict=True)
             if any(extent > 1 and stride != wanted for extent, stride, wanted in found):
                 return None
         typed = zip(self.allocations, self.signature.result_dtypes, strict=True)

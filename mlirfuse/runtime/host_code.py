@@ -16,14 +16,15 @@ def host_source(
 ) -> str:
     """The function takes the sizes and then the arguments. `scalars` reads each by-value one.
 
-    `bindings` maps the sizes to all that depends on them: strides to accept, shapes and strides to
-    allocate, and launches. `bind` adds an entry, which is empty if the kernels cannot run.
+    `bindings` maps the sizes to all that depends on them: the looks to accept in each tensor,
+    shapes and strides to allocate, and launches. `bind` adds an entry, which is empty if the
+    kernels cannot run.
     """
     sizes = [f"s{number}" for number in range(size_count)]
     arguments = [f"v{number}" for number in range(program.argument_count)]
     tensors = [number for number in range(program.argument_count) if number not in scalars]
     signature = ", ".join(sizes + arguments)
-    bound = [f"strides{number}" for number in tensors]
+    bound = [f"looks{number}" for number in tensors]
     body = [f"p{number} = v{number}.data_ptr()" for number in tensors]
     body.append(f"key = {_tuple(sizes)}")
     if check_alignment and tensors:
@@ -31,8 +32,8 @@ def host_source(
         body.append(f"    key += {_tuple([f'p{number} & 15 != 0' for number in tensors])}")
     unpack = len(body)
     if tensors:
-        body.append(f"if {' or '.join(f'v{n}.stride() not in strides{n}' for n in tensors)}:")
-        body.append(f"    return restrided(bound, {signature})")
+        odd = (f"(v{n}.stride(), v{n}.dtype, v{n}.numel()) not in looks{n}" for n in tensors)
+        body += [f"if {' or '.join(odd)}:", f"    return mended(bound, {signature})"]
     last_use = {
         v: n for n, step in enumerate(program.steps) if isinstance(step, Call) for v in step.values
     }

@@ -1,6 +1,7 @@
 """A compiled region: remembers, for each shape, what to allocate and what to launch."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,12 +29,26 @@ Chosen = tuple[FusedKernel, Variant, Sizes, list[int]]  # with the values of the
 
 
 @dataclass(frozen=True)
+class Expected:
+    """A tensor argument as it was traced."""
+
+    dtype: torch.dtype
+    shape: Sequence[Expr]
+    strides: Sequence[Expr]
+
+    def look(self, symbols: Sequence[int]) -> tuple[object, ...]:
+        """What the host function compares."""
+        count = math.prod(_evaluated(self.shape, symbols))
+        return _evaluated(self.strides, symbols), self.dtype, count
+
+
+@dataclass(frozen=True)
 class Signature:
     """How a region meets its caller, who passes `size_count` sizes and then the arguments."""
 
     size_count: int
     symbols: Callable[..., Sequence[int]]  # the module's symbols, from those sizes
-    strides: Mapping[int, Sequence[Expr]]  # of each tensor argument
+    tensors: Mapping[int, Expected]
     scalars: Mapping[int, str]  # how to read each by-value argument, such as "{}.item()"
     result_dtypes: Sequence[torch.dtype]
 
@@ -85,7 +100,7 @@ class CompiledRegion:
         }
         namespace |= {
             "run_eagerly": eager,
-            "restrided": self._restrided,
+            "mended": self._mended,
             "bad_index": self._bad_index,
             "profiler": torch.autograd.profiler,
             "named": _named,
@@ -129,7 +144,7 @@ class CompiledRegion:
 
     def _chosen(self, key: tuple[int, ...]) -> tuple[list[int], list[Chosen]]:
         """All symbols, and the variant for each call."""
-        count, tensors = self.signature.size_count, sorted(self.signature.strides)
+        count, tensors = self.signature.size_count, sorted(self.signature.tensors)
         symbols = list(self.signature.symbols(*key[:count]))
         symbols += [1] * (self.program.symbol_count - len(symbols))
         misaligned = {number for number, flag in zip(tensors, key[count:], strict=False) if flag}
@@ -137,9 +152,9 @@ class CompiledRegion:
         return symbols, [self._choose(call, symbols, misaligned) for call in calls]
 
     def _bound(self, key: tuple[int, ...]) -> tuple[object, ...]:
-        (symbols, chosen), tensors = self._chosen(key), sorted(self.signature.strides)
+        (symbols, chosen), tensors = self._chosen(key), sorted(self.signature.tensors)
         launches = (kernel.launcher(variant, sizes, own) for kernel, variant, sizes, own in chosen)
-        bound: list[object] = [{_evaluated(self.signature.strides[n], symbols)} for n in tensors]
+        bound: list[object] = [{self.signature.tensors[n].look(symbols)} for n in tensors]
         for step in self.program.steps:
             if isinstance(step, Allocation):
                 bound += [_evaluated(step.shape, symbols), _evaluated(step.strides, symbols)]
@@ -161,20 +176,22 @@ class CompiledRegion:
             symbols[number] = value
         return kernel, variant, sizes, own
 
-    def _restrided(self, bound: Sequence[Any], *arguments: Any) -> Outputs:
-        """An ATen operator may give other strides than its meta function promised."""
-        sizes, values = (
-            arguments[: self.signature.size_count],
-            list(arguments[self.signature.size_count :]),
-        )
-        symbols = self.signature.symbols(*sizes)
-        for accepted, (number, expected) in zip(
-            bound, sorted(self.signature.strides.items()), strict=False
-        ):
-            tensor, strides = values[number], _evaluated(expected, symbols)
+    def _mended(self, bound: Sequence[Any], *arguments: Any) -> Outputs:
+        """An ATen operator may give another tensor than its meta function promised."""
+        count = self.signature.size_count
+        sizes, values = arguments[:count], list(arguments[count:])
+        symbols, tensors = self.signature.symbols(*sizes), sorted(self.signature.tensors.items())
+        for accepted, (number, expected) in zip(bound, tensors, strict=False):
+            tensor, strides = values[number], _evaluated(expected.strides, symbols)
+            if (tensor.dtype, tensor.shape) != (
+                expected.dtype,
+                _evaluated(expected.shape, symbols),
+            ):
+                return self.eager(*arguments)
             pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
             if tensor.numel() == 0 or all(extent == 1 or a == b for extent, a, b in pairs):
-                accepted.add(tensor.stride())  # they differ only where no step is taken
+                # They differ only where no step is taken.
+                accepted.add((tensor.stride(), tensor.dtype, tensor.numel()))
                 values[number] = tensor.as_strided(tensor.shape, strides)
             elif 0 in strides:
                 return self.eager(*arguments)

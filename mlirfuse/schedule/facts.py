@@ -130,6 +130,10 @@ class Sizes:
     def contiguous_traffic(self, number: int) -> int:
         return sum(self.traffic(walk) for walk in self.walks if walk.strides[number] == 1)
 
+    def _is_strided(self, number: int) -> bool:
+        swept = (walk for walk in self.walks if walk.strides[self.reduced[-1]] != 0)
+        return any(walk.strides[number] not in (0, 1) for walk in swept)
+
     @property
     def rows_are_contiguous(self) -> bool:
         """Whether memory runs along the reduced axes rather than across them."""
@@ -137,6 +141,8 @@ class Sizes:
             return True
         if all(walk.strides[self.reduced[-1]] == 0 for walk in self.walks):
             return True
+        if self._is_strided(self.kept[-1]) and not self._is_strided(self.reduced[-1]):
+            return True  # as in a[:, None] * b: small operands, but loaded at every point
         return self.contiguous_traffic(self.reduced[-1]) >= self.contiguous_traffic(self.kept[-1])
 
     @property

@@ -7,6 +7,7 @@ from dataclasses import replace
 from mlirfuse.schedule.facts import Sizes, Walk
 from mlirfuse.schedule.gpu_threads import (
     BLOCK,
+    LARGE_BLOCK,
     ROW_REGISTERS,
     SMALL_BLOCK,
     STREAMING_REGISTERS,
@@ -21,6 +22,7 @@ from mlirfuse.schedule.plan import (
     LINE,
     SECTOR,
     WARP,
+    WIDEST_ACCESS,
     Choice,
     Keep,
     Plan,
@@ -50,11 +52,18 @@ def pointwise(sizes: Sizes, crossing: int) -> Iterator[Choice]:
     last = sizes.kept[-1]
     turns_stores = sizes.extents[last] < min(WARP, sizes.extents[crossing])
     plan = side(crossing, last) if turns_stores else side(last, crossing)
+    reason = "operands lie in opposite layouts, so "
+    length, lanes = sizes.count(plan.rows[-1:]), LINE // WIDEST_ACCESS
+    if vector_bytes(plan, sizes) == WIDEST_ACCESS and sizes.count(plan.swept) >= WARP:
+        # Neighbouring blocks follow the vectors, which memory serves a little faster.
+        along = replace(plan, rows=plan.rows[:-1] + plan.swept, swept=plan.rows[-1:], across=False)
+        if -length % (lanes * plan.vector) <= length // 8:
+            along = replace(along, lanes=lanes, slots=LARGE_BLOCK // lanes, staged=True)
+            yield Choice(along, reason + "a tile turns in shared memory")
     extent, size = sizes.count(plan.swept), vector_bytes(plan, sizes) // plan.vector
     lines = ceil_div(extent, max(1, ceil_div(extent, min(2 * WARP, LINE // size))))
     lanes = power_of_two_above(ceil_div(lines * plan.vector * max(2, size), STAGED_BYTES))
     plan = replace(plan, unroll=max(1, ceil_div(lines, lanes)), lanes=lanes, slots=BLOCK // lanes)
-    reason = "operands lie in opposite layouts, so "
     yield Choice(replace(plan, staged=True), reason + "a tile turns in shared memory")
 
     plan = side(last, crossing)

@@ -9,6 +9,7 @@ import re
 
 from emulator import fibres
 from emulator.errors import EmulatorError
+from emulator.float8 import STAND_INS
 from emulator.state import Launch, Status, Thread
 
 ENTRY = "emulator.entry"
@@ -52,6 +53,7 @@ class Translation:
             raise EmulatorError(f"the module has no kernel named {name!r}")
         self._lines[self._body_start : self._body_start] = self._prologue
         self._add_entry()
+        self._lines += [text for name, text in STAND_INS.items() if name in llvm_ir]
         self.text = _without_address_spaces("\n".join(self._lines))
 
     def _translate(self, line):
@@ -60,7 +62,9 @@ class Translation:
         line = self._with_own_shared_memory(line).replace("@__nv_", "@")
         if kernel := _KERNEL.match(line):
             return self._begin_kernel(kernel)
-        if call := _GPU_CALL.match(line):
+        if (call := _GPU_CALL.match(line)) and call["intrinsic"] in STAND_INS:
+            return self._lines.append(line.replace("@llvm.nvvm.", "@emulator."))
+        if call:
             return self._replace_call(call)
         if re.match(r"(%\w+ = load|store) ", line):
             self._check_access(line)

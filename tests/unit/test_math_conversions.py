@@ -103,7 +103,7 @@ def test_conversions_call_nothing_on_the_cpu(target):
     ],
 )
 def test_the_gpu_converts_in_pairs(dtype, instruction, tmp_path):
-    ptx = functools.partial(kernels.ptx, lanes=8, float8_instructions=True)
+    ptx = functools.partial(kernels.ptx, lanes=8)
     stored = kernels.dtype_of(np.empty(0, TYPES[dtype][1]))
     assert ptx(lambda math, x: math.narrow(x, dtype), ["f32", stored]).count(instruction) == 4
     if shutil.which("ptxas") is None:

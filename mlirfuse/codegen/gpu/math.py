@@ -79,25 +79,14 @@ def _by_pairs(convert: Callable[[Value, Value], Value], x: Value) -> Value:
 
 
 class GpuMath(MathLibrary):
-    """`arch` is the compute capability, such as 90.
-
-    `float8_instructions` converts float8 with the instructions of sm_89 and later, where the
-    architecture has them, instead of with integer arithmetic.
-    """
+    """`arch` is the compute capability, such as 90."""
 
     external_prefix = "__nv_"
 
-    def __init__(
-        self,
-        module_body: ir.Block,
-        arch: int,
-        *,
-        saturate_e4m3: bool = True,
-        float8_instructions: bool = False,
-    ) -> None:
+    def __init__(self, module_body: ir.Block, arch: int, *, saturate_e4m3: bool = True) -> None:
         super().__init__(module_body, saturate_e4m3=saturate_e4m3)
         self.arch = arch
-        self.has_float8 = float8_instructions and arch >= _FIRST_ARCH_WITH_FLOAT8
+        self.has_float8 = arch >= _FIRST_ARCH_WITH_FLOAT8
         self.rules["f32"] |= {"math.exp": _exp, "math.exp2": _exp2, "math.rsqrt": _rsqrt}
         self.coarse_rules["f32"] |= {
             "math.sqrt": lambda _, x: approximate("sqrt", x),

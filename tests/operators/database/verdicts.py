@@ -64,11 +64,19 @@ def _twin(tensor):
     return copy.requires_grad_(tensor.requires_grad)
 
 
+def _widened(tensor):
+    """Nothing is wider than f64. There an ulp's nudge shows how far eager's own rounding reaches."""
+    if tensor.dtype != torch.float64:
+        return tensor.double() if tensor.is_floating_point() else tensor
+    places = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)
+    return tensor * (1 + torch.finfo(torch.float64).eps * (places % 2 * 2 - 1).double())
+
+
 def _observe(fn, tensors, widen=False):
     """The results, the gradients if there are any, and the inputs afterwards."""
     inputs = [_twin(t) for t in tensors]
     if widen:
-        inputs = [t.double() if t.is_floating_point() else t for t in inputs]
+        inputs = list(map(_widened, inputs))
     results = tree_leaves(fn(*inputs))
     live = [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]
     if live:
@@ -104,6 +112,8 @@ def _compare(got, eager, exact, elementwise):
         return
     c = exact()
     c = c.detach().double() if c is not None and c.shape == b.shape else b
+    if got.dtype == torch.float64:  # only a sum may gain by the nudge, and no step function
+        c = b if elementwise else torch.where(torch.isclose(c, b, rtol=2**-44, atol=0), c, b)
     error = (b - c).abs().nan_to_num(0, 0, 0)
     scale = c.abs().nan_to_num(0, 0, 0)
     # An element of a sum, or of a gradient, is only as exact as the terms that cancelled in it.
