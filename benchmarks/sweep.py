@@ -5,10 +5,11 @@
 """
 
 import argparse
+import bisect
 import itertools
 import json
 import types
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -116,7 +117,8 @@ def measure_width(device, bandwidth, name, width):
 def sweep_widths(stopwatch, bandwidth, jobs):
     context, measure = get_context("spawn"), partial(measure_width, stopwatch.device, bandwidth)
     with ProcessPoolExecutor(jobs, context, share_device, (context.RLock(),)) as pool:
-        yield from pool.map(measure, *zip(*itertools.product(BY_WIDTH, WIDTHS), strict=True))
+        points = [pool.submit(measure, *point) for point in itertools.product(BY_WIDTH, WIDTHS)]
+        yield from (point.result() for point in as_completed(points))
 
 
 def plot(results, path):
@@ -162,7 +164,7 @@ def main():
     results = {"machine": f"{machine}, torch {torch.__version__}", "axis": axis, "curves": curves}
     sweep = sweep_sizes if options.kind == "sizes" else sweep_widths
     for name, size, times in sweep(stopwatch, stopwatch.copy_bytes_per_microsecond(), options.jobs):
-        curves.setdefault(name, []).append((size, times))
+        bisect.insort(curves.setdefault(name, []), (size, times))
         print(f"{name:20}{size:>10}", *(f"{b} {us:8.1f}" for b, us in times.items()), flush=True)
         if options.plot:  # after each point, so that a run cut short keeps what it has
             options.plot.with_suffix(".json").write_text(json.dumps(results))

@@ -1,6 +1,7 @@
 """What fuses with what, counted in kernels."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -64,6 +65,24 @@ def test_a_gpu_turns_a_norms_input_without_a_second_kernel(device):
     compiled = check(fn, x, weight, device=device, kernels=2 if device == "cpu" else 1)
     assert ("staged" in compiled.plans[0]) == (device != "cpu")
     check_backward(fn, x, weight, device=device)
+
+
+def test_distances_between_points_are_never_stored(device):
+    def nearest(x, y):
+        differences = x[:, None] - y
+        return *differences.square().sum(-1).min(1), differences.abs().argmax(-1).sum(1)
+
+    x, y = numbers(70, 3), numbers(90, 3)
+    compiled = check(nearest, x, y, device=device, kernels=1)
+    assert compiled.kernels[0].bytes_moved < 70 * 90
+
+
+def test_a_short_column_stays_with_the_work_that_uses_it(device):
+    def fn(x):
+        return x.sum(1), x - x.sum(0)
+
+    compiled = check(fn, numbers(24, 700), device=device, kernels=2)
+    assert [math.prod(kernel.extents) for kernel in compiled.kernels] == [24 * 700] * 2
 
 
 def test_a_refusal_says_why(device):

@@ -9,6 +9,7 @@ from mlirfuse.schedule.gpu_threads import (
     BUSY_THREADS_PER_SM,
     LARGE_BLOCK,
     SMALL_BLOCK,
+    SMALL_KERNEL,
     most_unroll,
     steps_of,
     streamed,
@@ -37,8 +38,6 @@ MOST_COLUMNS_WITH_STATE = 4
 FEWEST_TILES, WIDEST_TILE = 8, 4 * LINE
 # Several waves of blocks keep memory busier than one, if each thread still loads this often.
 FEWEST_TURNS = 8
-# Up to this many bytes, latency is all that counts, and each thread should load just once.
-SMALL_KERNEL = 16 << 20
 
 
 def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:

@@ -10,8 +10,10 @@ from mlirfuse.schedule.gpu_threads import (
     BUSY_THREADS_PER_SM,
     FIXED_REGISTERS,
     LARGE_BLOCK,
+    MOST_UNROLL,
     ROW_REGISTERS,
     SMALL_BLOCK,
+    SMALL_KERNEL,
     STREAMING_REGISTERS,
     TOTALS_REGISTERS,
     most_unroll,
@@ -27,6 +29,7 @@ from mlirfuse.schedule.plan import (
     LINE,
     SECTOR,
     WARP,
+    WIDEST_ACCESS,
     WORD,
     Choice,
     Keep,
@@ -35,7 +38,7 @@ from mlirfuse.schedule.plan import (
     power_of_two_above,
     power_of_two_below,
 )
-from mlirfuse.schedule.size_class import gpu_size_class
+from mlirfuse.schedule.size_class import anchor_of, gpu_size_class
 from mlirfuse.targets import GpuTarget
 
 # Small blocks wait less at their barriers, but leave more totals. That pays from this many rows
@@ -49,6 +52,7 @@ STASHING_BLOCKS_IN_TEAMS = (4, 2, 1)
 STASHED_UNROLL = 2
 # A thread of a row that several blocks share. With more it spills, as it runs a row ahead.
 SHARED_ROW_ELEMENTS = 16
+INTERLEAVED_ELEMENTS = 32
 
 
 def choices(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
@@ -56,12 +60,27 @@ def choices(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     yield from (_with_totals if facts.column_totals else _in_registers)(plan, sizes, target)
     online = facts.online_sweeps < facts.sweeps
     plan = replace(plan, unroll=streaming_unroll(plan, sizes), online=online)
+    if _is_interleaved(sizes):
+        unroll = min(MOST_UNROLL // 2, INTERLEAVED_ELEMENTS // plan.vector)
+        together = replace(plan, unroll=unroll, lanes=BLOCK // WARP, slots=WARP)
+        together = with_registers(together, STREAMING_REGISTERS * facts.widest // 4)
+        reason = "neighbouring rows share sectors, so a block takes many at once"
+        yield Choice(streamed(together, sizes, target).plan, reason)
     if facts.online_sweeps > 1 and (choice := _in_shared_memory(plan, sizes, target)):
         yield choice
     fills_device = steps_of(plan, sizes)[0] * BLOCK >= target.sms * BUSY_THREADS_PER_SM
     plan = replace(plan, lanes=BLOCK if fills_device else LARGE_BLOCK)
     registers = STREAMING_REGISTERS * facts.widest // 4
     yield streamed(with_registers(plan, registers), sizes, target)
+
+
+def _is_interleaved(sizes: Sizes) -> bool:
+    """As the groups of a channels-last image are: a row lies in pieces, between its neighbours'."""
+    anchor, piece = anchor_of(sizes, sizes.reduced[-1]), sizes.extents[-1]
+    if anchor is None or not sizes.kept or sizes.traffic(anchor) <= SMALL_KERNEL:
+        return False
+    has_neighbours = anchor.strides[sizes.kept[-1]] == piece and sizes.count(sizes.kept) > WARP // 2
+    return has_neighbours and len(sizes.reduced) > 1 and piece * anchor.facts.itemsize < SECTOR
 
 
 def _lanes(plan: Plan, sizes: Sizes, unroll: int) -> int:
@@ -151,6 +170,9 @@ def _in_shared_memory(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | N
         grid = grid_of(team, gpu_size_class(team, sizes), sizes, target)
         if not 0 < grid.tile_bytes <= stash_room(team, sizes.facts, target):
             continue
+        if team.cluster == 1 and not team.split and vector_bytes(team, sizes) < WIDEST_ACCESS:
+            # Merging such small tiles costs more than another sweep of shared memory.
+            return Choice(replace(team, online=False), "a row fits the shared memory of a block")
         if not team.split:
             owner = "a block" if team.cluster == 1 else f"a cluster of {team.cluster} blocks"
             return Choice(team, f"a row fits the shared memory of {owner}")

@@ -4,9 +4,10 @@ The thresholds here and in the planners of rows and columns come from timings on
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
-from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.facts import Sizes, Walk
 from mlirfuse.schedule.gpu_grid import grid_of, step_counts
 from mlirfuse.schedule.plan import (
     WARP,
@@ -36,13 +37,19 @@ FIXED_REGISTERS = 16
 SHORTEST_SHIFTED_ROW = {"read": 4, "written": 64}
 # Below this many bytes a row is done before a second block could have reported back.
 SHORTEST_SPLIT_ROW = 64 << 10
+# Up to this many bytes, latency is all that counts, and each thread should load just once.
+SMALL_KERNEL = 16 << 20
 
 
 def vectorized(plan: Plan, sizes: Sizes, most: int = MOST_LANES_IN_VECTOR) -> Plan:
     """The widest operand takes one access. Two that each fill half a sector cost a third more."""
     axis = plan.vector_axis
-    stored = [walk for walk in sizes.streams if walk.facts.buffer is not None]
-    walks = [] if axis is None else [walk for walk in stored if walk.strides[axis] == 1]
+
+    def along(walks: Iterable[Walk]) -> list[Walk]:
+        stored = (walk for walk in walks if walk.facts.buffer is not None)
+        return [walk for walk in stored if axis is not None and walk.strides[axis] == 1]
+
+    walks = along(sizes.streams) or (along(sizes.walks) if sizes.reduced else [])
     if axis is None or not walks:
         return plan
     lanes = min(most, WIDEST_ACCESS // max(walk.facts.itemsize for walk in walks))

@@ -21,6 +21,8 @@ LATEST_READERS = 8
 SMALL_NEST = 1 << 17
 # A typical number of parts for a reduction across rows. The plan gives the real one.
 TYPICAL_PARTS = 128
+# A column of up to this many rows stays on the chip until its reduction's result is used.
+SHORT_COLUMN = 1024
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,12 @@ class Grouping:
 
     def run(self, nests: list[Nest], updates: list[Nest]) -> list[Nest]:
         """The merged nests, in an order in which they can run."""
+        reach = _reach(nests)
         for nest in [*_rows_first(nests), *updates]:
-            self._add(nest)
+            # Such a reduction gains more by a kernel with its readers than across others' rows.
+            is_used_in_place = reach.get(nest, 0) >= nest.points and bool(nest.kept)
+            is_short = nest.space.count(nest.reduced) <= SHORT_COLUMN
+            self._add(nest, across_rows=not (is_used_in_place and is_short))
         self._share_launches()
         return self._in_order()
 
@@ -54,9 +60,9 @@ class Grouping:
         """Those between nests that are final."""
         return [r for pair, r in self._refused.items() if all(n in self._nests for n in pair)]
 
-    def _add(self, nest: Nest) -> None:
+    def _add(self, nest: Nest, *, across_rows: bool) -> None:
         self._replace([], nest)
-        if nest.foldings == {Folding.REDUCE} and self._try_across_rows(nest):
+        if across_rows and nest.foldings == {Folding.REDUCE} and self._try_across_rows(nest):
             return
         while merged := next(
             filter(None, (self._try(o, nest) for o in self._partners(nest))), None
@@ -172,6 +178,17 @@ class Grouping:
     def _in_order(self) -> list[Nest]:
         nests = list(self._nests)
         return list(_topological(nests, {n: self._predecessors(n) for n in nests}, lambda _: False))
+
+
+def _reach(nests: list[Nest]) -> dict[Nest, int]:
+    """For each nest, the most points of any that depends on it."""
+    of_buffer: dict[Buffer, int] = defaultdict(int)
+    reach = {}
+    for nest in reversed(nests):
+        reach[nest] = max((of_buffer[store.buffer] for store in nest.stores), default=0)
+        for load in nest.loads:
+            of_buffer[load.buffer] = max(of_buffer[load.buffer], reach[nest], nest.points)
+    return reach
 
 
 def _rows_first(nests: list[Nest]) -> Iterator[Nest]:

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from mlirfuse.dtypes import BITS, size_of
-from mlirfuse.ir.nodes import COSTLY_OPS, Argument, Scalar, in_order
+from mlirfuse.ir.nodes import COSTLY_OPS, Argument, Folding, Scalar, in_order
 from mlirfuse.ir.program import (
     Chunks,
     Definition,
@@ -20,6 +20,7 @@ from mlirfuse.ir.program import (
     Program,
     View,
 )
+from mlirfuse.sizes import product
 
 # Storing a tensor costs a write and a read, so computing it again may read twice its size.
 # The rest leaves room for small operands such as a bias.
@@ -32,6 +33,8 @@ LONGEST_CHAIN = 64
 MOST_READS = 32
 # Repeating a sine or a square root over this many elements takes longer than one more launch.
 LONG_BROADCAST = 1 << 22
+# A reduction is written out term by term if that takes no more ops than this.
+MOST_UNROLLED_OPS = 64
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,10 @@ class _Cone:
     depth: int = 0
     positional: bool = False  # uses its position for more than addressing
     costly: bool = False
+
+    @property
+    def holds_fold(self) -> bool:
+        return any(isinstance(op, FoldResult) for op in self.ops)
 
 
 def definitions_in_order(program: Program) -> list[Definition]:
@@ -72,13 +79,16 @@ def _op_names(tensor: Definition) -> set[str]:
 
 
 def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition]:
+    """A reduction that is left out is to be unrolled."""
     elements = {t: math.prod(n.evaluate(program.hints) for n in t.shape) for t in tensors}
     readers: Counter[Definition] = Counter()
     broadcast: dict[Definition, int] = {}  # to the most elements that it is spread over
     gathered = set()
+    reach: Counter[Definition] = Counter()  # the most elements of anything that depends on it
     for tensor in reversed(tensors):
         free = _is_free(tensor)
         for operand in set(tensor.operands):
+            reach[operand] = max(reach[operand], reach[tensor], elements[tensor])
             readers[operand] += max(1, readers[tensor]) if free else 1
             if elements[operand] < elements[tensor] or (free and tensor in broadcast):
                 spread = max(elements[tensor], broadcast.get(tensor, 0))
@@ -104,15 +114,27 @@ def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition
         allowed = RECOMPUTE_TRAFFIC * elements[tensor] * size_of(tensor.dtype)
         return len(cone.ops) > RECOMPUTE_OPS or (readers[tensor] > 1 and traffic > allowed)
 
+    def unrolls(fold: Folded, cone: _Cone) -> bool:
+        """As distances between points do: its result would outweigh all that it reads."""
+        terms = product(fold.shape[d] for d in fold.dimensions).constant
+        if fold.folding is not Folding.REDUCE or not terms or cone.holds_fold:
+            return False
+        is_outer = sum(elements[read] for read in cone.reads) < elements[fold] // terms
+        is_short = terms * (1 + len(cone.ops)) <= MOST_UNROLLED_OPS
+        return is_outer and is_short and reach[fold] * terms <= elements[fold]
+
     stored = {output.value for output in program.outputs}
     cones: dict[Definition, _Cone] = {}
     for tensor in tensors:
-        if isinstance(tensor, (Input, Folded, FoldResult)):
-            stored.add(tensor)
+        cone = cones[tensor] = _extended(tensor, [cones[o] for o in tensor.operands])
+        if isinstance(tensor, Folded):
+            is_stored = not unrolls(tensor, cone)
+        elif isinstance(tensor, FoldResult) and tensor.operands[0] in stored:
+            is_stored = True
         else:
-            cone = cones[tensor] = _extended(tensor, [cones[o] for o in tensor.operands])
-            if must_store(tensor, cone):
-                stored.add(tensor)
+            is_stored = isinstance(tensor, Input) or must_store(tensor, cone)
+        if is_stored:
+            stored.add(tensor)
         if tensor in stored:
             cones[tensor] = _Cone(frozenset([tensor]))
     return stored

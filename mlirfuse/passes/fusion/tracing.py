@@ -45,6 +45,7 @@ from mlirfuse.sizes import (
     axes_of,
     datum,
     dense_strides,
+    expr,
     offset_of,
     product,
     unflatten,
@@ -101,7 +102,7 @@ class Tracer:
         tensors = definitions_in_order(program)
         stored = choose_stored(program, tensors)
         for tensor in tensors:
-            if isinstance(tensor, Folded):
+            if isinstance(tensor, Folded) and tensor in stored:
                 results = [t for t in tensors if isinstance(t, FoldResult) and tensor in t.operands]
                 self.nests.append(self._trace_fold(tensor, results))
             elif tensor in stored and tensor not in self.homes:
@@ -217,9 +218,23 @@ class Tracer:
             case Positions(operands=(seed,)):
                 key = self._value(seed, (ZERO,) * len(seed.shape), ())
                 return table.add(Random("f32", (key,), tensor.offset.substitute(here), ()))
+            case FoldResult(operands=(Folded() as fold,)):
+                return self._unrolled(fold, place, guards)[tensor.position]
             case Chunks():
                 return self._chunk(tensor, place, guards)
         raise AssertionError(f"{type(tensor).__name__} has no buffer")
+
+    def _unrolled(self, fold: Folded, kept: Shape, guards: Shape) -> list[Node]:
+        table, rest = self.space.table, iter(kept)
+        choices = [
+            [expr(i) for i in range(n.constant or 0)] if d in fold.dimensions else [next(rest)]
+            for d, n in enumerate(fold.shape)
+        ]
+        state: list[Node] = [table.add(start) for start in fold.combiner.identity]
+        for place in itertools.product(*choices):
+            terms = [self._value(operand, place, guards) for operand in fold.operands]
+            state = table.inline(fold.combiner.results, [*state, *terms])
+        return state
 
     def _with_guarded_checks(self, body: Node, guards: Shape) -> Node:
         """An index is unspecified where a guard fails, and must not be reported there."""

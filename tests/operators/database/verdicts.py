@@ -65,7 +65,7 @@ def _twin(tensor):
 
 
 def _widened(tensor):
-    """Nothing is wider than f64. There an ulp's nudge shows how far eager's own rounding reaches."""
+    """Nothing is wider than f64. There a nudge by an ulp shows the reach of eager's rounding."""
     if tensor.dtype != torch.float64:
         return tensor.double() if tensor.is_floating_point() else tensor
     places = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)
