@@ -85,6 +85,12 @@ def test_a_short_column_stays_with_the_work_that_uses_it(device):
     assert [math.prod(kernel.extents) for kernel in compiled.kernels] == [24 * 700] * 2
 
 
+@pytest.mark.parametrize("fn", [lambda x: x.sum(0).max(), lambda x: (x - x.amin(0)).amax()])
+def test_a_reduction_of_columns_results_leaves_their_vectors_alone(fn, device):
+    compiled = check(fn, numbers(1100, 256), device=device)
+    assert "vectorize(rows" in compiled.plans[0]
+
+
 def test_a_refusal_says_why(device):
     def fn(x):
         return (x - x.amax(0)).softmax(1)

@@ -137,7 +137,7 @@ class Sizes:
     @property
     def rows_are_contiguous(self) -> bool:
         """Whether memory runs along the reduced axes rather than across them."""
-        if not self.kept or self.facts.column_totals:
+        if not self.kept or self.facts.partials:
             return True
         if all(walk.strides[self.reduced[-1]] == 0 for walk in self.walks):
             return True

@@ -50,6 +50,8 @@ def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
     narrowest = LINE if facts.sweeps == 1 or _is_small(sizes) else 2 * LINE
     slots = max(narrowest // width, min(WIDEST_TILE // width, columns // FEWEST_TILES))
     slots = min(power_of_two_below(slots), power_of_two_above(columns), 2 * WARP)
+    if (neighbours := sizes.count(plan.rows[-1:]) // plan.vector) * width < 2 * SECTOR:
+        slots = min(slots, power_of_two_above(neighbours))  # further columns lie far away
     unroll = min(streaming_unroll(plan, sizes), most_unroll(plan, sizes, REGISTERS + 8))
     plan = replace(plan, unroll=power_of_two_below(unroll))
     plan = replace(plan, online=facts.online_sweeps < facts.sweeps)

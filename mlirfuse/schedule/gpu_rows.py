@@ -62,7 +62,8 @@ def choices(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     plan = replace(plan, unroll=streaming_unroll(plan, sizes), online=online)
     if _is_interleaved(sizes):
         unroll = min(MOST_UNROLL // 2, INTERLEAVED_ELEMENTS // plan.vector)
-        together = replace(plan, unroll=unroll, lanes=BLOCK // WARP, slots=WARP)
+        slots = min(WARP, power_of_two_above(sizes.count(sizes.kept[-1:])))
+        together = replace(plan, unroll=unroll, lanes=BLOCK // slots, slots=slots)
         together = with_registers(together, STREAMING_REGISTERS * facts.widest // 4)
         reason = "neighbouring rows share sectors, so a block takes many at once"
         yield Choice(streamed(together, sizes, target).plan, reason)
@@ -79,7 +80,7 @@ def _is_interleaved(sizes: Sizes) -> bool:
     anchor, piece = anchor_of(sizes, sizes.reduced[-1]), sizes.extents[-1]
     if anchor is None or not sizes.kept or sizes.traffic(anchor) <= SMALL_KERNEL:
         return False
-    has_neighbours = anchor.strides[sizes.kept[-1]] == piece and sizes.count(sizes.kept) > WARP // 2
+    has_neighbours = anchor.strides[sizes.kept[-1]] == piece
     return has_neighbours and len(sizes.reduced) > 1 and piece * anchor.facts.itemsize < SECTOR
 
 

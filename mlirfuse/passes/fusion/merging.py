@@ -72,7 +72,7 @@ def merge_across_rows(
     whole_rows = not columns or (elementwise and set(columns) == host.reduced)
     if not (whole_rows and (elementwise or set(guest.axes) == set(host.kept))):
         raise Refusal("they reduce along different axes")
-    if host.foldings != {Folding.REDUCE} or (columns and host.fastest_axis not in host.reduced):
+    if host.foldings != {Folding.REDUCE} or host.fastest_axis not in host.reduced:
         raise Refusal("only contiguous rows without a scan can be reduced in both directions")
     if space.count(columns) > limits.with_totals:
         raise Refusal("the totals of rows this long would not stay on the chip")
