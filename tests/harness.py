@@ -67,9 +67,11 @@ class EmulatedGpu(GpuDevice):
         self.kernels = {}
 
     def binary(self, name, source, variant):
-        binary = super().binary(name, source, variant)
+        real = super().binary(name, source, variant)
+        # Two variants can give the same PTX, and still differ in the IR that runs here.
+        binary = dataclasses.replace(real, code=f"{variant}{source}".encode())
         if binary not in self.kernels:
-            assemble(binary.code, self.target.arch_name)
+            assemble(real.code, self.target.arch_name)
             with mlir_context():
                 self.kernels[binary] = EmulatedKernel(
                     str(emitted(source, variant, self.target)[0]), name
