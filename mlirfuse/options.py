@@ -80,9 +80,17 @@ class Options:
         settings: dict[str, Any] = {**MODES[mode or "default"], **(given or {})}
         options = Options(**settings)
         options._check_hints()
+        options._check_plans()
         return replace(
             options, dump_dir=options.dump_dir or os.environ.get("MLIRFUSE_DUMP_DIR") or None
         )
+
+    def _check_plans(self) -> None:
+        for name, plan in (self.plans or {}).items():
+            if not isinstance(name, str) or not isinstance(plan, str):
+                raise OptionError(
+                    f"plans maps a kernel's name to a plan's text, not {name!r} to {plan!r}"
+                )
 
     def _check_hints(self) -> None:
         for name, sizes in (self.hints or {}).items():

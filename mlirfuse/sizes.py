@@ -260,3 +260,7 @@ def unflatten(position: Expr, shape: Sequence[Expr]) -> list[Expr]:
         indices.append(inner - outer * extent)
         outer = inner
     return indices
+
+
+def evaluated(values: Sequence[Expr], symbols: Sequence[int]) -> tuple[int, ...]:
+    return tuple(value.evaluate(symbols) for value in values)

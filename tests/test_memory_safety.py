@@ -75,3 +75,15 @@ def test_a_result_that_is_not_what_its_meta_function_promised(kind):
     x, compiled = numbers(40, 64), Compiled(fn)
     assert torch.equal(compiled(x), fn(x))
     assert len(compiled.kernels) == 2
+
+
+def test_a_failed_call_leaves_the_input_that_it_would_have_updated():
+    def fn(a, b):
+        b.copy_(a // b)
+        return a + 1
+
+    compiled, a, b = Compiled(fn), torch.tensor([6, 6, 6]), torch.tensor([2, 0, 3])
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(a, b)
+    assert b.tolist() == [2, 0, 3]
+    assert compiled.kernels

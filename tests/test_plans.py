@@ -251,6 +251,30 @@ def test_random_numbers_do_not_depend_on_the_plan(device):
         assert torch.equal(drawn(f"{order} merge(rows=1) vectorize(rows, 4) {tile}"), plain)
 
 
+@pytest.mark.parametrize("device", GPUS)
+def test_a_shifted_row_draws_the_same_random_numbers(device):
+    def drawn(plan):
+        def fn(x):
+            return (x[:, 4:] * torch.rand(2, 253, device=x.device)).float().amax(1)
+
+        x = torch.zeros(2, 257, dtype=torch.bfloat16).index_fill_(1, torch.tensor(4), 1)
+        torch.manual_seed(0)
+        return Compiled(fn, device, plans={"*": plan})(on(device, x))
+
+    shifted = drawn(f"{ROWS} vectorize(swept, 8) bind(lanes=32)")
+    assert torch.equal(shifted, drawn(f"{ROWS} bind(lanes=32)"))
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_an_operand_that_only_the_online_form_reads_twice_is_stashed_too(device):
+    def fn(x, y):
+        weights = (x - x.amax(1, keepdim=True)).exp() * y
+        return weights, x - weights.sum(1, keepdim=True).log()
+
+    plans = {"*": f"{ALONG} unroll(2) bind(lanes=64) rfactor(online) {SHARED}"}
+    check(fn, numbers(2, 5000), numbers(2, 5000).abs(), device=device, kernels=1, plans=plans)
+
+
 def test_sm_80_serves_a_long_row_without_a_cluster():
     x = numbers(4, 60000)
     older = check(lambda x: x.softmax(-1), x, device="sm_80:sms=4,shared=98304", kernels=1)

@@ -8,7 +8,7 @@ from mlirfuse.codegen import philox
 from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.points import Point, Tile, both
 from mlirfuse.codegen.precision import coarse_nodes
-from mlirfuse.codegen.scalars import ScalarOps, stored_type
+from mlirfuse.codegen.scalars import ScalarOps, from_stored, stored_type, to_stored
 from mlirfuse.codegen.vectors import any_lane, concatenated, iota, transposed
 from mlirfuse.dtypes import is_narrow_float
 from mlirfuse.ir.control import branch, when
@@ -32,8 +32,7 @@ from mlirfuse.ir.nodes import (
     in_order,
 )
 from mlirfuse.ir.values import Value, constant, from_lanes, larger, select
-from mlirfuse.schedule.choices import Variant
-from mlirfuse.schedule.size_class import Edges
+from mlirfuse.schedule.size_class import Edges, Variant
 from mlirfuse.sizes import Atom, Expr, Kind
 
 PHILOX_WORDS = 4
@@ -187,7 +186,7 @@ class Evaluator(ABC):
                 return self.narrow_index(point, node).to("i64")
             case Load():
                 stored = self._load(point, node, operands)
-                return stored.ne(0) if node.dtype == "i1" else stored
+                return from_stored(stored, node.dtype)
             case Random():
                 return self._random(point, node, operands[0])
             case Scalar(name=name) if name == CHECKED_INDEX:
@@ -218,7 +217,8 @@ class Evaluator(ABC):
     def _random(self, point: Point, node: Random, seed: Value) -> Value:
         in_fours = self.alignment[node] % PHILOX_WORDS == point.lanes % PHILOX_WORDS == 0
         if in_fours and point.axis is not None and self.runs_along(node, point.axis):
-            first = self.position(node.offset, point).to("i64") // PHILOX_WORDS
+            # A shift keeps the sign, and a shifted row's first vector starts before the row.
+            first = self.position(node.offset, point).to("i64") >> PHILOX_WORDS.bit_length() - 1
             groups = point.lanes // PHILOX_WORDS
             words = concatenated(philox.uniform(seed, first + iota(groups, "i64")))
             return words.shuffle(
@@ -300,7 +300,7 @@ class Evaluator(ABC):
                 starts = self.position(node.offset, first, lanes=True)
                 runs = [self.load_run(node, starts[lane], depth) for lane in range(first.lanes)]
                 for point, vector in zip(tile.points, transposed(runs), strict=True):
-                    point.values[node] = vector.ne(0) if node.dtype == "i1" else vector
+                    point.values[node] = from_stored(vector, node.dtype)
 
     def store_all(self, point: Point, stores: Sequence[Store]) -> None:
         """All values come first, since a store may overwrite what another one's value reads."""
@@ -309,7 +309,7 @@ class Evaluator(ABC):
             self.store(point, node, value)
 
     def store(self, point: Point, node: Store, value: Value, data: Sequence[Value] = ()) -> None:
-        value = value.to("i8") if node.dtype == "i1" else value
+        value = to_stored(value)
         condition, guard = self._guards(point, node, data)
         with when(both(condition, point.active)):
             if point.axis is None or point.lanes == 1:
@@ -327,7 +327,7 @@ class Evaluator(ABC):
         offsets = offsets if point.mask is None else select(point.mask, offsets, 0)
         addresses = (self.address(node, offsets[lane]) for lane in range(point.lanes))
         stored = from_lanes([load(address, stored_type(node.dtype)) for address in addresses])
-        return stored.ne(0) if node.dtype == "i1" else stored
+        return from_stored(stored, node.dtype)
 
     def store_lanes(
         self, point: Point, node: Store, offsets: Value, value: Value, guard: Value | None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mlirfuse.codegen.evaluator import Evaluator
 from mlirfuse.codegen.points import Point, Tile
-from mlirfuse.codegen.scalars import stored_type
+from mlirfuse.codegen.scalars import from_stored, stored_type, to_stored
 from mlirfuse.codegen.vectors import halves
 from mlirfuse.dtypes import BITS, is_narrow_float
 from mlirfuse.ir.memory import load, store
@@ -120,11 +120,8 @@ class Accumulators:
 
 
 def put(value: Value, pointer: Value, alignment: int = 0) -> None:
-    """Store a value of a state. A boolean takes a byte."""
-    store(value.to("i8") if value.dtype == "i1" else value, pointer, alignment)
+    store(to_stored(value), pointer, alignment)
 
 
 def get(pointer: Value, dtype: str, lanes: int = 1, alignment: int = 0) -> Value:
-    if dtype == "i1":
-        return load(pointer, "i8", lanes, alignment).ne(0)
-    return load(pointer, dtype, lanes, alignment)
+    return from_stored(load(pointer, stored_type(dtype), lanes, alignment), dtype)

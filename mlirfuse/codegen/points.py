@@ -12,8 +12,9 @@ from mlirfuse.ir.values import Value
 class Point:
     """Values are remembered here, and looked up through the enclosing points.
 
-    `indices` always name a real element, even where the point is not `active`, so loading is
-    always safe. Along the vector's axis they give the first lane, and `mask` the real lanes.
+    In a tile, `indices` name a real element even where the point is not `active`, so loading is
+    safe. Along the vector's axis they give the first lane, which may lie outside the row, even
+    before it. `mask` then has the real lanes.
     """
 
     indices: dict[int, Value]

@@ -22,6 +22,15 @@ def stored_type(dtype: str) -> str:
     return integer_like(dtype) if is_narrow_float(dtype) and dtype != "f16" else dtype
 
 
+def to_stored(value: Value) -> Value:
+    """A boolean takes a byte in memory."""
+    return value.to("i8") if value.dtype == "i1" else value
+
+
+def from_stored(stored: Value, dtype: str) -> Value:
+    return stored.ne(0) if dtype == "i1" else stored
+
+
 class ScalarOps:
     def __init__(self, math: MathLibrary, coarse: set[Node]) -> None:
         self.math, self.coarse = math, coarse

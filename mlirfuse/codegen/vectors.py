@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from mlirfuse.ir.values import Value, constants, from_lanes
+from torch_mlir import ir
+
+from mlirfuse.ir.values import Value, build, constants, from_lanes
 
 
 def iota(lanes: int, dtype: str) -> Value:
@@ -15,10 +17,9 @@ def halves(vector: Value) -> tuple[Value, Value]:
 
 
 def any_lane(mask: Value) -> Value:
-    while mask.lanes > 1:
-        low, high = halves(mask)
-        mask = low | high
-    return mask
+    if mask.lanes == 1:
+        return mask
+    return build("vector.reduction", "i1", 1, [mask], kind=ir.Attribute.parse("#vector.kind<or>"))
 
 
 def concatenated(pieces: Sequence[Value]) -> Value:

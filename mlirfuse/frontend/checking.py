@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from mlirfuse.errors import MismatchError
-from mlirfuse.frontend.importer import operator_name, user_line
 from mlirfuse.frontend.partition import Region
+from mlirfuse.frontend.sources import operator_name, user_line
 
 Run = Callable[..., tuple[torch.Tensor, ...]]
 

@@ -19,7 +19,7 @@ from torch._inductor.utils import ALIGNMENT, count_tangents, get_first_incompati
 
 from mlirfuse.errors import CompileError
 from mlirfuse.frontend.graph import BoxedCall, boxed
-from mlirfuse.frontend.support import is_update, tensors_in
+from mlirfuse.frontend.support import is_update, mutates, tensors_in
 from mlirfuse.runtime.cuda_device import CudaDevice
 from mlirfuse.runtime.devices import device_for
 
@@ -36,10 +36,7 @@ def capture_objection(module: fx.GraphModule) -> str | None:
     for node in module.graph.nodes:
         if node.op == "get_attr" and not tensors_in(node.meta.get("val")):
             return "it has control flow"
-        is_mutable = (
-            isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-        )
-        if is_mutable and not is_update(node):
+        if mutates(node) and not is_update(node):
             return f"{node.target} changes its arguments"
     places = _places(module)
     if len(places) != 1 or places.pop().type != "cuda":

@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from mlirfuse.errors import CompileError, FallbackWarning
-from mlirfuse.frontend.importer import user_line
 from mlirfuse.frontend.partition import Partitioner, Region, is_size_query, tensor_inputs
 from mlirfuse.frontend.regions import RegionCompiler
+from mlirfuse.frontend.sources import user_line
 from mlirfuse.frontend.support import is_number
 from mlirfuse.frontend.terms import ELEMENT_TYPES
 from mlirfuse.ir.contraction import OPERAND_TYPES

@@ -1,9 +1,7 @@
 """Imports a region as a function on tensors, with its symbols, strides and source lines."""
 
 import operator
-import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import sympy
@@ -14,6 +12,7 @@ from torch_mlir import ir
 from mlirfuse.frontend.partition import Region
 from mlirfuse.frontend.rules.base import Site
 from mlirfuse.frontend.rules.table import positional_arguments, rule_for
+from mlirfuse.frontend.sources import operator_name, user_line
 from mlirfuse.frontend.support import fake, is_number
 from mlirfuse.frontend.symbols import SymbolTable, sympy_of
 from mlirfuse.frontend.terms import ELEMENT_TYPES, Term
@@ -25,27 +24,6 @@ from mlirfuse.ir.tensors import Tensor, TensorBuilder, tensor_type
 from mlirfuse.ir.torch_dialect import load_torch_dialects
 from mlirfuse.ir.values import mlir_type, number_attribute
 from mlirfuse.sizes import Expr
-
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
-_TORCH_SOURCES = torch.__path__[0]
-_OWN_SOURCES = f"{Path(__file__).parents[1]}/"
-
-
-def user_line(node: fx.Node) -> tuple[str | None, int]:
-    """The innermost line of the node's trace that is neither torch's nor ours."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(_OWN_SOURCES)]
-    file, line = next(
-        (f for f in reversed(frames) if not f[0].startswith(_TORCH_SOURCES)),
-        frames[-1] if frames else (None, 0),
-    )
-    return file, int(line)
-
-
-def operator_name(node: fx.Node) -> str:
-    """As the user called it, before any decomposition."""
-    target = node.meta.get("original_aten") or node.target
-    return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))
 
 
 @dataclass(frozen=True)

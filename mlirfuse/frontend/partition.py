@@ -14,7 +14,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from mlirfuse.frontend.rules.table import rule_for
-from mlirfuse.frontend.support import is_number, is_update, objection, tensors_in
+from mlirfuse.frontend.support import is_number, is_update, mutates, objection, tensors_in
 from mlirfuse.frontend.symbols import sympy_of
 from mlirfuse.ir.affine import UNHINTED_SIZE
 from mlirfuse.passes.fusion.materialize import RECOMPUTE_OPS, RECOMPUTE_TRAFFIC
@@ -99,7 +99,7 @@ class Partitioner:
             self.anchors.update(
                 base for base in map(self.base_of, crossing) if base in self.waits_for
             )
-        self.overwritten = {node.args[0] for node in self.nodes if _mutates(node) and node.args}
+        self.overwritten = {node.args[0] for node in self.nodes if mutates(node) and node.args}
         self.ready: set[fx.Node] = set()  # what exists as a tensor
         self.done: set[fx.Node] = set()  # what some region has computed
 
@@ -146,7 +146,7 @@ class Partitioner:
             if node in self.waits_for:
                 pending += [node] * (node in self.anchors)
                 continue
-            if _mutates(node):  # nothing may be left to compute from the old contents
+            if mutates(node):  # nothing may be left to compute from the old contents
                 here = self.position[node]
                 live = (
                     n for n in self.waits_for if self.position[n] < here and n not in self.views
@@ -325,7 +325,3 @@ class Partitioner:
                 cheap.add(node)
                 reads[node], ops[node] = own, count
         return cheap
-
-
-def _mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from mlirfuse.codegen.philox import FRACTION_BITS, KEY_STEPS, MULTIPLIERS, ROUNDS
 from mlirfuse.frontend.layouts import memory_order, unpermuted
 
 aten = torch.ops.aten
 
-_MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
-_WORD, _ROUNDS, _FRACTION_BITS = 0xFFFFFFFF, 10, 24
+_WORD = 0xFFFFFFFF
 
 
 def uniform_through_aten(seed: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
@@ -25,17 +25,17 @@ def uniform_through_aten(seed: torch.Tensor, size: Sequence[int]) -> torch.Tenso
     counter = torch.arange((count + 3) // 4, device=seed.device)
     words = [counter & _WORD, counter >> 32, counter * 0, counter * 0]
     key = [seed & _WORD, (seed >> 32) & _WORD]
-    for _ in range(_ROUNDS):
-        first, second = words[0] * _MULTIPLIERS[0], words[2] * _MULTIPLIERS[1]
+    for _ in range(ROUNDS):
+        first, second = words[0] * MULTIPLIERS[0], words[2] * MULTIPLIERS[1]
         words = [
             ((second >> 32) ^ words[1] ^ key[0]) & _WORD,
             second & _WORD,
             ((first >> 32) ^ words[3] ^ key[1]) & _WORD,
             first & _WORD,
         ]
-        key = [(half + step) & _WORD for half, step in zip(key, _KEY_STEPS, strict=True)]
-    fractions = torch.stack(words, 1).flatten()[:count] >> (32 - _FRACTION_BITS)
-    return (fractions.float() * 2.0**-_FRACTION_BITS).view(size)
+        key = [(half + step) & _WORD for half, step in zip(key, KEY_STEPS, strict=True)]
+    fractions = torch.stack(words, 1).flatten()[:count] >> (32 - FRACTION_BITS)
+    return (fractions.float() * 2.0**-FRACTION_BITS).view(size)
 
 
 @functools.cache

@@ -15,11 +15,12 @@ from torch import fx
 from mlirfuse.errors import CompileError, FallbackWarning, OptionError
 from mlirfuse.frontend.checking import checked
 from mlirfuse.frontend.eager import eager_runner
-from mlirfuse.frontend.importer import import_region, user_line
+from mlirfuse.frontend.importer import import_region
 from mlirfuse.frontend.partition import Region
 from mlirfuse.frontend.reproducer import write_reproducer
 from mlirfuse.frontend.rules.table import rule_for
 from mlirfuse.frontend.session import Session
+from mlirfuse.frontend.sources import user_line
 from mlirfuse.frontend.support import is_number, tensors_in
 from mlirfuse.frontend.symbols import SymbolTable, evaluator, sympy_of
 from mlirfuse.ir.context import mlir_context
@@ -162,9 +163,8 @@ class RegionCompiler:
         scalars = {n: "{}.item()" for n in range(len(region.inputs)) if n not in imported.strides}
         scalars |= dict.fromkeys(range(len(region.inputs), program.argument_count), "{}")
         dtypes = [node.meta["val"].dtype for node in region.outputs]
-        signature = Signature(
-            len(sizes), evaluator(list(symbols.values), sizes), tensors, scalars, dtypes
-        )
+        of_sizes = evaluator(list(symbols.values), sizes)
+        signature = Signature(len(sizes), of_sizes, tensors, scalars, dtypes, bool(region.updates))
         eager = eager_runner(region, sizes, imported.numbers)
         failed = _once(functools.partial(self.report, region), sizes)
         compiled = CompiledRegion(

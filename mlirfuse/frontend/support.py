@@ -35,6 +35,10 @@ def is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), NUMBERS)
 
 
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
 def is_update(node: fx.Node) -> bool:
     """A write to one of the graph's inputs."""
     return node.target is aten.copy_.default

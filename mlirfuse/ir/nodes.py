@@ -10,7 +10,7 @@ import dataclasses
 import enum
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from mlirfuse.dtypes import is_float
 from mlirfuse.ir.values import FLOAT_PREDICATES, INTEGER_PREDICATES
@@ -257,6 +257,14 @@ class NodeTable:
             copy = node if same else dataclasses.replace(node, operands=operands)
             copies[node] = self.add(change(copy))
         return [copies[root] for root in roots]
+
+    def rebuild_stores(
+        self,
+        stores: Sequence[Store],
+        change: Callable[[Node], Node] = lambda node: node,
+        replaced: Mapping[Node, Node] | None = None,
+    ) -> tuple[Store, ...]:
+        return cast(tuple[Store, ...], tuple(self.rebuild(stores, change, replaced)))
 
     def inline(self, body: Sequence[Node], arguments: Sequence[Node]) -> list[Node]:
         """The results of a scalar body at these arguments."""

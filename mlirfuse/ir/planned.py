@@ -4,8 +4,7 @@ from torch_mlir import ir
 
 from mlirfuse.errors import LocatedError, OptionError
 from mlirfuse.ir.functions import TARGET, Function
-from mlirfuse.schedule.choices import Variant
-from mlirfuse.schedule.size_class import SizeClass
+from mlirfuse.schedule.size_class import SizeClass, Variant
 from mlirfuse.schedule.transforms import format_plan, parse_plan
 from mlirfuse.targets import Target, parse_target
 
@@ -17,6 +16,8 @@ REASON = "fuse.reason"
 def target_of(module: ir.Module, override: str = "") -> Target:
     """The module's target, which `override` replaces. With neither, it is this processor."""
     attributes = module.operation.attributes
+    if TARGET in attributes and not isinstance(attributes[TARGET], ir.StringAttr):
+        raise LocatedError(f"{TARGET} must be a string", module.operation.location)
     target = parse_target(override or (attributes[TARGET].value if TARGET in attributes else "cpu"))
     attributes[TARGET] = ir.StringAttr.get(str(target))
     return target

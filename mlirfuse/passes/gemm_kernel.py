@@ -76,15 +76,11 @@ def as_epilogue(
         return replace(node, buffer=buffers[node.buffer]) if isinstance(node, Access) else node
 
     own = Load(load.dtype, (), position, (), buffers[source])
-    stores = _stores(NodeTable().rebuild(kernel.stores, moved, {load: own}))
+    stores = NodeTable().rebuild_stores(kernel.stores, moved, {load: own})
     axes, described = tuple(axes_of(shape)), (Symbol(),) * count
     return Epilogue(
         Kernel(described, kernel.parameters, tuple(buffers.values()), axes, 3, stores), own
     )
-
-
-def _stores(nodes: Sequence[Node]) -> tuple[Store, ...]:
-    return tuple(node for node in nodes if isinstance(node, Store))
 
 
 def _dense_order(offset: Expr, axes: Sequence[Atom]) -> list[Atom] | None:
@@ -135,7 +131,7 @@ def gemm_kernel(
         result = table.op("arith.addf", result, scaled(operand(batch, row, column), matmul.beta))
     if matmul.dtype != "f32":
         result = table.op("arith.truncf", result, dtype=matmul.dtype)
-    stores = _stores(table.rebuild(after.stores, replaced={epilogue.product: result}))
+    stores = table.rebuild_stores(after.stores, replaced={epilogue.product: result})
     buffers += [buffer for buffer in after.buffers if buffer is not epilogue.product.buffer]
     symbols = after.symbols + (Symbol(),) * (1 + len(strides))
     kernel = Kernel(symbols, after.parameters, tuple(buffers), tuple(axes), 3, stores)

@@ -5,35 +5,28 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirfuse.ir.affine import map_attribute
 from mlirfuse.ir.functions import (
     DONATED,
-    SHAPE,
-    SIZE,
-    STRIDES,
-    Attributes,
     Function,
     functions_in,
     strings_attribute,
 )
-from mlirfuse.ir.host import HOST, REFUSALS, SAVED_BYTES
+from mlirfuse.ir.host import HOST, SAVED_BYTES
 from mlirfuse.ir.kernel import AXES, OPS
 from mlirfuse.ir.kernel_writer import write_kernel
 from mlirfuse.ir.locations import operators_at
-from mlirfuse.ir.nodes import Buffer
 from mlirfuse.ir.planned import target_of
 from mlirfuse.ir.program import Input, Program
-from mlirfuse.ir.tensors import TensorBuilder, buffer_type
-from mlirfuse.ir.values import mlir_type, number_attribute
+from mlirfuse.ir.values import number_attribute
 from mlirfuse.passes.base import Pass
 from mlirfuse.passes.fusion.grouping import Grouping
+from mlirfuse.passes.fusion.host import write_host
 from mlirfuse.passes.fusion.merging import CPU_LIMITS, GPU_LIMITS, Limits
 from mlirfuse.passes.fusion.nest import Nest
-from mlirfuse.passes.fusion.outlining import Outlined, forwarded, outline
+from mlirfuse.passes.fusion.outlining import forwarded, outline
 from mlirfuse.passes.fusion.reuse import choose_reuses, with_reuses
-from mlirfuse.passes.fusion.tracing import Layout, Tracer
+from mlirfuse.passes.fusion.tracing import Tracer
 from mlirfuse.passes.normalize import normalize_foreign
-from mlirfuse.sizes import ONE
 from mlirfuse.targets import GpuTarget
 
 _OPERATORS_IN_NAME = 4
@@ -106,7 +99,8 @@ class _Fusion:
             for r in self.grouping.refusals
             if r.first in names and r.second in names
         ]
-        self._write_host(calls, refusals, reuses)
+        name, symbols = self.function.name, self.grouping.symbols
+        write_host(name, symbols, self.program, self.traced, calls, refusals, reuses)
 
     def _name(self, nest: Nest) -> str:
         operators = [name.rpartition(".")[2] for name in operators_at(nest.locations)]
@@ -126,56 +120,3 @@ class _Fusion:
             for store in nest.stores
         )
         return max(0, apart - sum(map(traffic, (*final.loads, *final.stores))))
-
-    def _write_host(
-        self, calls: list[tuple[str, Outlined]], refusals: list[str], reuses: dict[Buffer, Buffer]
-    ) -> None:
-        homes = self.traced.homes
-        signature: list[tuple[ir.Type, Attributes]] = []
-        for argument in self.program.arguments:
-            if isinstance(argument, Input):
-                size = homes[argument].buffer.size
-                signature.append((buffer_type(size, argument.dtype), {SIZE: map_attribute([size])}))
-            else:
-                signature.append((mlir_type(argument.dtype), {}))
-        attributes = {HOST: ir.UnitAttr.get()}
-        if refusals:
-            attributes[REFUSALS] = strings_attribute(refusals)
-        host = Function.create(self.function.name, self.grouping.symbols, signature, attributes)
-        arguments = [value for value, _ in host.arguments]
-        pairs = zip(self.program.arguments, arguments, strict=True)
-        buffers = {homes[a].buffer: value for a, value in pairs if isinstance(a, Input)}
-        results = {layout.buffer: layout for layout in self.traced.results}
-        builder = TensorBuilder(host)
-        with ir.InsertionPoint(host.block):
-            for name, call in calls:
-                for buffer in call.buffers:
-                    if buffer not in buffers:
-                        buffers[buffer] = _allocate(builder, buffer, results.get(buffer))
-                operands = [host.block.arguments[number] for number in call.symbols]
-                operands += [arguments[position] for position in call.parameters]
-                operands += [buffers[buffer] for buffer in call.buffers]
-                ir.Operation.create(
-                    "func.call", [], operands, {"callee": ir.FlatSymbolRefAttr.get(name)}
-                )
-            for new in filter(reuses.__contains__, results):
-                buffers[new] = _reuse(buffers[reuses[new]], results[new])
-        host.finish([(buffers[buffer], {}) for buffer in results])
-
-
-def _reuse(argument: ir.Value, result: Layout) -> ir.Value:
-    attributes = {SHAPE: map_attribute(result.shape), STRIDES: map_attribute(result.strides)}
-    return ir.Operation.create("memref.cast", [argument.type], [argument], attributes).result
-
-
-def _allocate(builder: TensorBuilder, buffer: Buffer, result: Layout | None) -> ir.Value:
-    """Results keep the shape and strides that the caller sees. An intermediate is flat."""
-    layout = result or Layout(buffer, (buffer.size,), (ONE,))
-    sizes = builder.dynamic_sizes([buffer.size])
-    attributes = {
-        SHAPE: map_attribute(layout.shape),
-        STRIDES: map_attribute(layout.strides),
-        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(sizes), 0]),
-    }
-    kind = buffer_type(buffer.size, buffer.dtype)
-    return ir.Operation.create("memref.alloc", [kind], sizes, attributes).result

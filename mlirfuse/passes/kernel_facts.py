@@ -18,11 +18,16 @@ from mlirfuse.schedule.facts import AccessFacts, KernelFacts
 from mlirfuse.sizes import Kind
 
 
+def _uses(kernel: Kernel) -> list[int]:
+    """By how many sweeps each access is used."""
+    computed = [set(kernel.computed_in(sweep)) for sweep in kernel.sweeps]
+    return [sum(node in nodes for nodes in computed) for node in kernel.accesses]
+
+
 def facts_of(kernel: Kernel) -> KernelFacts:
     online = online_form(kernel) or kernel
-    computed = [set(kernel.computed_in(sweep)) for sweep in kernel.sweeps]
 
-    def access_facts(node: Access | Random) -> AccessFacts:
+    def access_facts(node: Access | Random, sweeps: int, online_sweeps: int) -> AccessFacts:
         return AccessFacts(
             buffer=kernel.buffers.index(node.buffer) if isinstance(node, Access) else None,
             itemsize=size_of(node.dtype),
@@ -30,7 +35,8 @@ def facts_of(kernel: Kernel) -> KernelFacts:
             writes=isinstance(node, Store),
             gathered=frozenset(atom.number for atom in kernel.gathered_axes(node)),
             conditional=bool(node.guards or node.offset.of_kind(Kind.DATUM)),
-            sweeps=sum(node in nodes for nodes in computed),
+            sweeps=sweeps,
+            online_sweeps=online_sweeps,
         )
 
     states = [
@@ -45,7 +51,7 @@ def facts_of(kernel: Kernel) -> KernelFacts:
     return KernelFacts(
         axes=kernel.axes,
         kept=kernel.kept,
-        accesses=tuple(map(access_facts, kernel.accesses)),
+        accesses=tuple(map(access_facts, kernel.accesses, _uses(kernel), _uses(online))),
         index_values=(*positions, *(buffer.size for buffer in kernel.buffers)),
         sweeps=len(kernel.sweeps),
         online_sweeps=len(online.sweeps),

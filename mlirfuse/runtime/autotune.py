@@ -8,11 +8,12 @@ from mlirfuse.runtime.binaries import describe
 from mlirfuse.runtime.disk_cache import DiskCache
 from mlirfuse.runtime.kernel import FusedKernel
 from mlirfuse.runtime.trials import made_up, median_seconds, trial
-from mlirfuse.schedule.choices import Variant, choose_variant
+from mlirfuse.schedule.choices import choose_variant
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.legality import objection
 from mlirfuse.schedule.neighbours import neighbours
 from mlirfuse.schedule.plan import Plan
+from mlirfuse.schedule.size_class import Variant
 from mlirfuse.schedule.transforms import format_plan, parse_plan
 
 log = logging.getLogger(__name__)

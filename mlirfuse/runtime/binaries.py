@@ -17,7 +17,7 @@ from mlirfuse.passes.emit import read_footprint
 from mlirfuse.passes.pipeline import Pipeline
 from mlirfuse.records import Stage
 from mlirfuse.runtime.disk_cache import DiskCache
-from mlirfuse.schedule.choices import Variant
+from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import GpuTarget, Target
 
 _HEADER = struct.Struct("<qqq")

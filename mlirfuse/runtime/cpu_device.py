@@ -1,6 +1,5 @@
 """Launches kernels on this processor."""
 
-import ctypes
 import functools
 import struct
 import time
@@ -13,14 +12,12 @@ from mlirfuse.runtime.binaries import Binary
 from mlirfuse.runtime.cpu_loader import load_object
 from mlirfuse.runtime.device import Device, Launch, Request, saturates_e4m3
 from mlirfuse.runtime.huge_pages import with_huge_pages
-from mlirfuse.schedule.choices import Variant
 from mlirfuse.schedule.cpu import CACHE_LINE, division_of
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.plan import ceil_div
+from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import CpuTarget, host_cpu
 
-# A call through CFUNCTYPE releases the GIL.
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
 _load = functools.lru_cache(maxsize=1024)(load_object)
 
 
@@ -38,12 +35,8 @@ class CpuDevice(Device):
         return division_of(variant.plan, sizes, self.target).row_groups
 
     def launcher(self, binary: Binary, request: Request) -> Launch:
-        loaded = _load(binary.code, binary.name)
-        entry, division = (
-            _Entry(loaded.address),
-            division_of(request.variant.plan, request.sizes, self.target),
-        )
-        entry.keep_alive = loaded  # type: ignore[attr-defined]
+        entry = _load(binary.code, binary.name).as_kernel()
+        division = division_of(request.variant.plan, request.sizes, self.target)
         workspace_bytes = binary.footprint.workspace_bytes * division.row_tiles * division.parts
         lines = ceil_div(request.sizes.count(request.sizes.reduced), CACHE_LINE)
         row_bytes = binary.footprint.cached_bytes * lines * CACHE_LINE

@@ -3,16 +3,17 @@
 import ctypes
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from mlirfuse.codegen.cpu.threads import OPENMP_FUNCTIONS
 from mlirfuse.codegen.machine_code import llvm_binding
 from mlirfuse.errors import CompileError
 from mlirfuse.runtime import half_conversions
 
-_OPENMP_FUNCTIONS = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 _serial_numbers = itertools.count()  # the linker takes each library name only once
 
 
@@ -22,6 +23,12 @@ class LoadedFunction:
 
     address: int
     _owners: tuple[object, ...]
+
+    def as_kernel(self) -> Callable[[bytes], int]:
+        """It takes packed arguments. A call releases the GIL."""
+        entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self.address)
+        entry.keep_alive = self  # type: ignore[attr-defined]
+        return entry
 
 
 def load_object(object_code: bytes, symbol: str) -> LoadedFunction:
@@ -60,6 +67,6 @@ def _openmp_addresses() -> dict[str, int]:
     library = ctypes.CDLL(torch._C.__file__)
     return {
         name: ctypes.cast(library[name], ctypes.c_void_p).value or 0
-        for name in _OPENMP_FUNCTIONS
+        for name in OPENMP_FUNCTIONS
         if hasattr(library, name)
     }

@@ -14,7 +14,7 @@ from mlirfuse.errors import CompileError
 from mlirfuse.runtime.binaries import Binary
 from mlirfuse.runtime.device import Launch, saturates_e4m3
 from mlirfuse.runtime.gpu_device import GpuDevice, GpuLaunch
-from mlirfuse.schedule.choices import Variant
+from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import OLDEST_GPU, GpuTarget
 
 _FEWEST_COUNTERS = 1 << 14

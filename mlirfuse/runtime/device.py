@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from mlirfuse.runtime.binaries import Binary, cached_binary
-from mlirfuse.schedule.choices import Variant
 from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import Target
 
 # Like `as_strided` with a relative offset, without the dispatcher's microseconds.
@@ -66,3 +66,8 @@ def saturates_e4m3(device: str) -> int:
     with torch._C.DisableTorchFunction(), torch._subclasses.fake_tensor.unset_fake_temporarily():
         overflow = torch.full((), 1e4, device=device).to(torch.float8_e4m3fn).float()
         return int(not overflow.isnan().item())
+
+
+def scalar_codes(dtypes: Sequence[str]) -> str:
+    """For `struct`: each by-value parameter takes 8 bytes."""
+    return "".join("d" if dtype == "f64" else "q" for dtype in dtypes)

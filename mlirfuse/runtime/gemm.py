@@ -21,7 +21,7 @@ from mlirfuse.runtime.region import MOST_SHAPES, Outputs
 log = logging.getLogger(__name__)
 
 ROUNDS = 7
-# Past this many seconds of timing, two rounds are enough: long calls are little disturbed.
+# Past this many seconds of timing, three rounds are enough: long calls are little disturbed.
 TIME_FOR_ROUNDS = 0.5
 # ATen must beat the template by this factor, as it also needs memory for the product.
 MARGIN = 1.02

@@ -1,6 +1,5 @@
 """The matmul template with one epilogue: compiles a variant for each layout, and launches it."""
 
-import ctypes
 import functools
 import math
 import struct
@@ -24,13 +23,11 @@ from mlirfuse.passes.pipeline import Pipeline
 from mlirfuse.records import KernelRecord, Stage
 from mlirfuse.runtime.binaries import describe, lowered_binary, stage_observer
 from mlirfuse.runtime.cpu_loader import load_object
-from mlirfuse.runtime.device import Launch
+from mlirfuse.runtime.device import Launch, scalar_codes
 from mlirfuse.runtime.disk_cache import DiskCache
 from mlirfuse.schedule.gemm import Blocking, Extents, GemmPlan, blocking_of, choose_plan
 from mlirfuse.targets import CpuTarget
 
-# A call through CFUNCTYPE releases the GIL.
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
 # Equal layers share their code. Beyond this many variants, the disk cache serves.
 _VARIANTS_IN_MEMORY = 256
 _callers = threading.local()
@@ -81,7 +78,7 @@ class GemmKernel:
         kernel = variant.kernel
         entry = _entry(self.origin.name, variant.source, self.target)
         blocking = blocking_of(variant.plan, _extents(kernel, symbols), threads, self.target)
-        scalars = "".join("d" if dtype == "f64" else "q" for dtype in kernel.parameters)
+        scalars = scalar_codes(kernel.parameters)
         layout = f"<{len(Blocking._fields)}qQ{len(symbols)}q{scalars}{len(kernel.buffers)}Q"
         pack, needed = struct.Struct(layout).pack, blocking.threads * blocking.workspace
 
@@ -141,7 +138,4 @@ def _entry(name: str, source: str, target: CpuTarget) -> Callable[[bytes], int]:
     key = cache.key("gemm", source, describe(target))
     if (code := cache.get(key)) is None:
         cache.put(key, code := _compile(name, source, target))
-    loaded = load_object(code, name)
-    entry = _Entry(loaded.address)
-    entry.keep_alive = loaded  # type: ignore[attr-defined]
-    return entry
+    return load_object(code, name).as_kernel()

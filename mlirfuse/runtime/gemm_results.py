@@ -14,7 +14,7 @@ from mlirfuse.ir.kernel_reader import kernels_in, read_kernel
 from mlirfuse.passes.gemm_kernel import Epilogue, as_epilogue, plain_store
 from mlirfuse.runtime.kernel import FusedKernel
 from mlirfuse.runtime.region import CompiledRegion, Outputs
-from mlirfuse.sizes import ONE, Expr, dense_strides, expr
+from mlirfuse.sizes import ONE, dense_strides, evaluated, expr
 
 
 @dataclass(frozen=True)
@@ -119,21 +119,12 @@ class FusedRegion(Results):
         return *sizes, *[(arguments[n].stride(), arguments[n].dtype) for n in self.tensors]
 
     def layouts(self, shape: Sequence[int], arguments: Sequence[Any]) -> Layouts | None:
-        symbols = list(self.signature.symbols(*arguments[: self.signature.size_count]))
-        symbols += [1] * (self.region.program.symbol_count - len(symbols))
-
-        def evaluated(values: Sequence[Expr]) -> tuple[int, ...]:
-            return tuple(value.evaluate(symbols) for value in values)
-
-        for number, expected in self.tensors.items():
-            tensor = arguments[number]
-            if (tensor.dtype, tensor.shape) != (expected.dtype, evaluated(expected.shape)):
-                return None
-            found = zip(tensor.shape, tensor.stride(), evaluated(expected.strides), strict=True)
-            if any(extent > 1 and stride != wanted for extent, stride, wanted in found):
-                return None
+        symbols = self.region.symbols_at(arguments[: self.signature.size_count])
+        if not all(expected.fits(arguments[n], symbols) for n, expected in self.tensors.items()):
+            return None
         typed = zip(self.allocations, self.signature.result_dtypes, strict=True)
-        return Layouts(symbols, [(evaluated(a.shape), evaluated(a.strides), t) for a, t in typed])
+        made = [(evaluated(a.shape, symbols), evaluated(a.strides, symbols), t) for a, t in typed]
+        return Layouts(symbols, made)
 
     def slots(self, arguments: Sequence[Any], results: Outputs) -> tuple[list[Any], list[int]]:
         values = (*arguments, *results)

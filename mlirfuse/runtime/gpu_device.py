@@ -8,13 +8,18 @@ from typing import NoReturn
 
 import torch
 
-from mlirfuse.codegen.gpu.layout import reciprocal_of
 from mlirfuse.errors import CompileError
 from mlirfuse.runtime.binaries import Binary
 from mlirfuse.runtime.device import Device, Launch, Request
-from mlirfuse.schedule.choices import Variant
 from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.gpu_grid import grid_of, scratch_of, totals_per_group, waits_for_grid
+from mlirfuse.schedule.gpu_grid import (
+    grid_of,
+    reciprocal_of,
+    scratch_of,
+    totals_per_group,
+    waits_for_grid,
+)
+from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import GpuTarget
 
 

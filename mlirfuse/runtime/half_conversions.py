@@ -8,6 +8,7 @@ from collections.abc import Callable
 from torch_mlir import ir
 
 from mlirfuse.codegen import machine_code
+from mlirfuse.codegen.math.formats import FORMATS
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.values import Value, apply, constant, mlir_type, select, smaller
 from mlirfuse.passes.pipeline import Pipeline
@@ -22,8 +23,6 @@ SIGNATURES = {
     "__extendhfsf2": ("f16", "f32"),
     "__extendhfdf2": ("f16", "f64"),
 }
-# The bias of the exponent, and the bits of the fraction.
-_FORMATS = {"f16": (15, 10), "bf16": (127, 7), "f64": (1023, 52)}
 
 
 def object_code(name: str) -> bytes:
@@ -54,7 +53,8 @@ def _module(
 
 def _narrowed(value: Value, dtype: str) -> Value:
     """Rounds once, to nearest even."""
-    (bias, fraction), (wide_bias, wide_fraction) = _FORMATS[dtype], _FORMATS["f64"]
+    bias, fraction = FORMATS[dtype].bias, FORMATS[dtype].mantissa_bits
+    wide_bias, wide_fraction = FORMATS["f64"].bias, FORMATS["f64"].mantissa_bits
     wide = value.to("f64")
     magnitude = apply("math.absf", wide)
     bits, dropped = magnitude.bitcast("i64"), wide_fraction - fraction

@@ -16,10 +16,11 @@ from mlirfuse.passes.kernel_facts import facts_of
 from mlirfuse.progress import compiling
 from mlirfuse.records import KernelRecord, Stage, Timing
 from mlirfuse.runtime.binaries import Binary, compile_binary
-from mlirfuse.runtime.device import Device, Launch, Request
+from mlirfuse.runtime.device import Device, Launch, Request, scalar_codes
 from mlirfuse.runtime.trials import against_floor, made_up, trial
-from mlirfuse.schedule.choices import Variant, choose_variant, general_variant
+from mlirfuse.schedule.choices import choose_variant, general_variant
 from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.size_class import Variant
 from mlirfuse.schedule.transforms import format_plan, parse_plan
 from mlirfuse.sizes import Kind
 
@@ -50,7 +51,7 @@ class FusedKernel:
         self.source: str = function.op.get_asm(use_local_scope=True)
         self.facts, self.buffers = facts_of(kernel), kernel.buffers
         self.checks_indices = kernel.checks_indices
-        self.scalars = "".join("d" if dtype == "f64" else "q" for dtype in kernel.parameters)
+        self.scalars = scalar_codes(kernel.parameters)
         # The symbols that count partial results, and whether those keep the columns.
         self.part_symbols = {
             p.parts.of_kind(Kind.SYMBOL)[0].number: p.keeps_columns for p in kernel.partials

@@ -15,9 +15,9 @@ from mlirfuse.runtime.autotune import tuned
 from mlirfuse.runtime.device import Device, Launch, reinterpreted
 from mlirfuse.runtime.host_code import host_source
 from mlirfuse.runtime.kernel import FusedKernel
-from mlirfuse.schedule.choices import Variant
 from mlirfuse.schedule.facts import Sizes
-from mlirfuse.sizes import Expr
+from mlirfuse.schedule.size_class import Variant
+from mlirfuse.sizes import Expr, evaluated
 from mlirfuse.targets import CpuTarget
 
 # The oldest shape is forgotten past this many. Its variants stay, so it is soon bound again.
@@ -38,8 +38,18 @@ class Expected:
 
     def look(self, symbols: Sequence[int]) -> tuple[object, ...]:
         """What the host function compares."""
-        count = math.prod(_evaluated(self.shape, symbols))
-        return _evaluated(self.strides, symbols), self.dtype, count
+        count = math.prod(evaluated(self.shape, symbols))
+        return evaluated(self.strides, symbols), self.dtype, count
+
+    def has_its_kind(self, tensor: torch.Tensor, symbols: Sequence[int]) -> bool:
+        return (tensor.dtype, tensor.shape) == (self.dtype, evaluated(self.shape, symbols))
+
+    def fits(self, tensor: torch.Tensor, symbols: Sequence[int]) -> bool:
+        """Strides may differ where no step is taken."""
+        if not self.has_its_kind(tensor, symbols):
+            return False
+        found = zip(tensor.shape, tensor.stride(), evaluated(self.strides, symbols), strict=True)
+        return not tensor.numel() or all(extent == 1 or a == b for extent, a, b in found)
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,7 @@ class Signature:
     tensors: Mapping[int, Expected]
     scalars: Mapping[int, str]  # how to read each by-value argument, such as "{}.item()"
     result_dtypes: Sequence[torch.dtype]
+    updates_arguments: bool = False
 
 
 class CompiledRegion:
@@ -142,11 +153,15 @@ class CompiledRegion:
                 self._bindings[key] = bound if self.device.runs_kernels else ()
             return self._bindings[key]
 
+    def symbols_at(self, sizes: Sequence[int]) -> list[int]:
+        """Those that a plan decides are 1 for now."""
+        symbols = list(self.signature.symbols(*sizes))
+        return symbols + [1] * (self.program.symbol_count - len(symbols))
+
     def _chosen(self, key: tuple[int, ...]) -> tuple[list[int], list[Chosen]]:
         """All symbols, and the variant for each call."""
         count, tensors = self.signature.size_count, sorted(self.signature.tensors)
-        symbols = list(self.signature.symbols(*key[:count]))
-        symbols += [1] * (self.program.symbol_count - len(symbols))
+        symbols = self.symbols_at(key[:count])
         misaligned = {number for number, flag in zip(tensors, key[count:], strict=False) if flag}
         calls = [step for step in self.program.steps if isinstance(step, Call)]
         return symbols, [self._choose(call, symbols, misaligned) for call in calls]
@@ -157,7 +172,7 @@ class CompiledRegion:
         bound: list[object] = [{self.signature.tensors[n].look(symbols)} for n in tensors]
         for step in self.program.steps:
             if isinstance(step, Allocation):
-                bound += [_evaluated(step.shape, symbols), _evaluated(step.strides, symbols)]
+                bound += [evaluated(step.shape, symbols), evaluated(step.strides, symbols)]
             else:
                 bound.append(next(launches))
         return tuple(bound)
@@ -181,19 +196,13 @@ class CompiledRegion:
         count = self.signature.size_count
         sizes, values = arguments[:count], list(arguments[count:])
         symbols, tensors = self.signature.symbols(*sizes), sorted(self.signature.tensors.items())
+        can_copy = not self.signature.updates_arguments
         for accepted, (number, expected) in zip(bound, tensors, strict=False):
-            tensor, strides = values[number], _evaluated(expected.strides, symbols)
-            if (tensor.dtype, tensor.shape) != (
-                expected.dtype,
-                _evaluated(expected.shape, symbols),
-            ):
-                return self.eager(*arguments)
-            pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
-            if tensor.numel() == 0 or all(extent == 1 or a == b for extent, a, b in pairs):
-                # They differ only where no step is taken.
+            tensor, strides = values[number], evaluated(expected.strides, symbols)
+            if expected.fits(tensor, symbols):
                 accepted.add((tensor.stride(), tensor.dtype, tensor.numel()))
                 values[number] = tensor.as_strided(tensor.shape, strides)
-            elif 0 in strides:
+            elif not can_copy or 0 in strides or not expected.has_its_kind(tensor, symbols):
                 return self.eager(*arguments)
             else:
                 values[number] = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
@@ -210,7 +219,3 @@ def _named(launch: Launch, name: str) -> Launch:
             return launch(*arguments)
 
     return run
-
-
-def _evaluated(values: Sequence[Expr], symbols: Sequence[int]) -> tuple[int, ...]:
-    return tuple(value.evaluate(symbols) for value in values)

@@ -1,25 +1,14 @@
 """The one entry to planning: a kernel's sizes in, the variant that serves them out."""
 
-from dataclasses import dataclass, field
-
 from mlirfuse.errors import OptionError
 from mlirfuse.schedule import cpu, gpu
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.gpu_grid import grid_of
 from mlirfuse.schedule.legality import objection
 from mlirfuse.schedule.plan import Choice, Plan
-from mlirfuse.schedule.size_class import SizeClass, any_size, cpu_size_class, gpu_size_class
+from mlirfuse.schedule.size_class import Variant, any_size, cpu_size_class, gpu_size_class
 from mlirfuse.schedule.transforms import format_plan
 from mlirfuse.targets import GpuTarget, Target
-
-
-@dataclass(frozen=True)
-class Variant:
-    """All that code generation knows of the sizes. Equal variants share their code."""
-
-    plan: Plan
-    size_class: SizeClass
-    reason: str = field(compare=False)
 
 
 def choose_variant(sizes: Sizes, target: Target, pinned: Plan | None = None) -> Variant:

@@ -20,7 +20,8 @@ class AccessFacts:
     writes: bool
     gathered: frozenset[int]  # the axes along which an index from memory changes
     conditional: bool  # has guards, or an index from memory
-    sweeps: int  # how many sweeps use it
+    sweeps: int = 1  # how many sweeps use it
+    online_sweeps: int = 1  # the same after fuse-online, which may be more
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,5 @@ def plain_reduction(extents: Sequence[int], dimensions: Sequence[int]) -> Sizes:
     axes, kept = tuple(axes_of([expr(extents[d]) for d in order])), len(order) - len(dimensions)
     strides = dense_strides([expr(extent) for extent in extents])
     offset = offset_of([atom.expr for atom in axes], [strides[d] for d in order])
-    load = AccessFacts(
-        0, 4, offset, writes=False, gathered=frozenset(), conditional=False, sweeps=1
-    )
+    load = AccessFacts(0, 4, offset, writes=False, gathered=frozenset(), conditional=False)
     return KernelFacts(axes, kept, (load,), (offset,)).at([])

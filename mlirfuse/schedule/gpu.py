@@ -10,6 +10,7 @@ from mlirfuse.schedule.gpu_threads import (
     BUSY_THREADS_PER_SM,
     LARGE_BLOCK,
     SMALL_BLOCK,
+    STREAMING_REGISTERS,
     steps_of,
     streaming_unroll,
     vector_bytes,
@@ -93,7 +94,7 @@ def _scan(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
     slots = (BLOCK if plan.across else max(lanes, SMALL_BLOCK)) // lanes
     plan = replace(plan, unroll=min(unroll, ceil_div(steps, lanes)), lanes=lanes, slots=slots)
     is_light = facts.state_bytes <= 4 and not facts.reductions
-    plan = with_registers(plan, 64 if is_light else 128)
+    plan = with_registers(plan, STREAMING_REGISTERS * (1 if is_light else 2))
     tiles = ceil_div(steps, lanes * plan.unroll)
     if tiles == 1:
         return Choice(replace(plan, keep=Keep.REGISTERS), "a row is one tile")

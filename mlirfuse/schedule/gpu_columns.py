@@ -8,14 +8,17 @@ from mlirfuse.schedule.gpu_threads import (
     BLOCK,
     BUSY_THREADS_PER_SM,
     LARGE_BLOCK,
+    ROW_REGISTERS,
     SMALL_BLOCK,
     SMALL_KERNEL,
+    STREAMING_REGISTERS,
     most_unroll,
     steps_of,
     streamed,
     streaming_unroll,
     vector_bytes,
     vectorized,
+    widened,
     with_registers,
 )
 from mlirfuse.schedule.plan import (
@@ -31,7 +34,6 @@ from mlirfuse.schedule.plan import (
 )
 from mlirfuse.targets import GpuTarget
 
-REGISTERS = 64
 # Between sweeps each column of a vector has values of its own, and those of 8 columns spill.
 MOST_COLUMNS_WITH_STATE = 4
 # A wider tile makes for longer runs in memory, but leaves more for its last block to combine.
@@ -52,7 +54,7 @@ def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
     slots = min(power_of_two_below(slots), power_of_two_above(columns), 2 * WARP)
     if (neighbours := sizes.count(plan.rows[-1:]) // plan.vector) * width < 2 * SECTOR:
         slots = min(slots, power_of_two_above(neighbours))  # further columns lie far away
-    unroll = min(streaming_unroll(plan, sizes), most_unroll(plan, sizes, REGISTERS + 8))
+    unroll = min(streaming_unroll(plan, sizes), most_unroll(plan, sizes, STREAMING_REGISTERS + 8))
     plan = replace(plan, unroll=power_of_two_below(unroll))
     plan = replace(plan, online=facts.online_sweeps < facts.sweeps)
 
@@ -63,7 +65,7 @@ def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
     lanes = max(one_wave, min(WAVES * one_wave, power_of_two_below(turns // FEWEST_TURNS)))
     lanes = min(lanes, power_of_two_above(turns), largest // slots)
     plan = replace(plan, lanes=lanes, slots=max(slots, SMALL_BLOCK // lanes))
-    plan = with_registers(plan, REGISTERS * facts.widest // 4)
+    plan = with_registers(plan, widened(STREAMING_REGISTERS, sizes))
     if lanes >= one_wave:
         return Choice(plan, "the columns are enough to fill the device")
     return streamed(plan, sizes, target)
@@ -78,10 +80,10 @@ def _in_registers(plan: Plan, sizes: Sizes) -> Choice | None:
     is_small = _is_small(sizes)
     run = (SECTOR if is_small else LINE) // vector_bytes(plan, sizes)
     neighbours = min(power_of_two_above(columns), max(1, run), WARP)
-    lanes = power_of_two_above(ceil_div(length, most_unroll(plan, sizes, REGISTERS)))
+    lanes = power_of_two_above(ceil_div(length, most_unroll(plan, sizes, STREAMING_REGISTERS)))
     if lanes > 1 and (lanes * neighbours > LARGE_BLOCK or not (is_small or facts.sweeps > 1)):
         return None
     slots = max(neighbours, BLOCK // lanes)
     plan = replace(plan, lanes=lanes, slots=slots, unroll=ceil_div(length, lanes))
-    plan = with_registers(replace(plan, keep=Keep.REGISTERS), 80 * facts.widest // 4)
+    plan = with_registers(replace(plan, keep=Keep.REGISTERS), widened(ROW_REGISTERS, sizes))
     return Choice(plan, "a tile of columns fits a block's registers")

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mlirfuse.schedule.facts import AccessFacts, KernelFacts, Sizes
-from mlirfuse.schedule.plan import WARP, WORD, Keep, Plan, ceil_div
+from mlirfuse.schedule.plan import WARP, WORD, Keep, Plan, ceil_div, padded
 from mlirfuse.schedule.size_class import Edges, SizeClass
 from mlirfuse.sizes import Kind
 from mlirfuse.targets import GpuTarget
@@ -54,7 +54,8 @@ def stashed(plan: Plan, facts: KernelFacts, size_class: SizeClass) -> list[int]:
         full = len(access.offset.of_kind(Kind.AXIS)) == len(facts.axes)
         wide = alignment == plan.vector and alignment * access.itemsize >= SMALLEST_ASYNC_COPY
         plain = access.buffer is not None and not access.writes and not access.conditional
-        return plain and full and wide and access.sweeps > 1
+        sweeps = access.online_sweeps if plan.online else access.sweeps
+        return plain and full and wide and sweeps > 1
 
     pairs = enumerate(zip(facts.accesses, size_class.alignments, strict=True))
     return [number for number, pair in pairs if fits(*pair)] if plan.keep is Keep.SHARED else []
@@ -88,7 +89,7 @@ def staging_pitch(plan: Plan, itemsize: int) -> int:
 
 
 def staging_bytes(plan: Plan, itemsize: int) -> int:
-    return _in_words(tile_box(plan)[0] * staging_pitch(plan, itemsize))
+    return padded(tile_box(plan)[0] * staging_pitch(plan, itemsize))
 
 
 def phases_of(plan: Plan, size_class: SizeClass) -> int:
@@ -101,19 +102,28 @@ def totals_per_group(plan: Plan, size_class: SizeClass) -> int:
     return min(plan.slots, phases_of(plan, size_class))
 
 
+def step_size(plan: Plan, edges: Edges, axis: int) -> tuple[int, int]:
+    """The elements in a step along the axis, and how many more than its extent the steps cover."""
+    if axis == plan.vector_axis:
+        return plan.vector, plan.vector - 1 if edges is Edges.SHIFTED else 0
+    return plan.unroll if plan.transposed and axis == plan.swept[-1] else 1, 0
+
+
+def step_count(plan: Plan, edges: Edges, axis: int, extent: int) -> int:
+    size, overhang = step_size(plan, edges, axis)
+    return extent and ceil_div(extent + overhang, size)
+
+
 def step_counts(plan: Plan, sizes: Sizes, edges: Edges) -> tuple[int, ...]:
-    counts = list(sizes.extents)
-    if (axis := plan.vector_axis) is not None and counts[axis]:
-        overhang = plan.vector - 1 if edges is Edges.SHIFTED else 0
-        counts[axis] = ceil_div(counts[axis] + overhang, plan.vector)
-    if plan.transposed:
-        counts[plan.swept[-1]] //= plan.unroll
-    return tuple(counts)
+    return tuple(step_count(plan, edges, *numbered) for numbered in enumerate(sizes.extents))
+
+
+def steps_per_tile(plan: Plan) -> int:
+    return plan.lanes * (1 if plan.transposed else plan.unroll)
 
 
 def tiles_per_row(plan: Plan, counts: tuple[int, ...]) -> int:
-    steps = _product(counts, plan.swept)
-    return ceil_div(steps, plan.lanes * (1 if plan.transposed else plan.unroll))
+    return ceil_div(_product(counts, plan.swept), steps_per_tile(plan))
 
 
 def _product(counts: tuple[int, ...], axes: tuple[int, ...]) -> int:
@@ -122,7 +132,7 @@ def _product(counts: tuple[int, ...], axes: tuple[int, ...]) -> int:
 
 @dataclass(frozen=True)
 class Scratch:
-    """A block's shared memory for combining, in bytes. The stash follows it."""
+    """A block's shared memory for combining, in bytes. Stashed or staged tiles follow it."""
 
     exchange: int  # where the blocks of a cluster leave their states
     private: int  # pieces that are used once, and so need no barrier before they are written
@@ -144,14 +154,10 @@ def scratch_of(plan: Plan, facts: KernelFacts) -> Scratch:
     # Each array starts at a multiple of 16 bytes.
     padding = 4 * facts.state_bytes * (plan.unroll if facts.scans else 1)
     reused = max(states, totals, WARP * 8) + padding
-    return Scratch(_in_words(exchange and exchange + padding), PRIVATE_SCRATCH, _in_words(reused))
+    return Scratch(padded(exchange and exchange + padding), PRIVATE_SCRATCH, padded(reused))
 
 
-def _in_words(size: int) -> int:
-    return ceil_div(size, 16) * 16
-
-
-def stash_room(plan: Plan, facts: KernelFacts, target: GpuTarget) -> int:
+def tile_room(plan: Plan, facts: KernelFacts, target: GpuTarget) -> int:
     return target.shared // plan.blocks - SHARED_RESERVED_PER_BLOCK - scratch_of(plan, facts).total
 
 
@@ -177,7 +183,7 @@ def grid_of(plan: Plan, size_class: SizeClass, sizes: Sizes, target: GpuTarget) 
             parts = ceil_div(WAVES * resident, max(1, row_tiles))
         parts = min(parts, tiles // FEWEST_TILES_PER_PART)
         if stash_bytes:
-            needed = ceil_div(tiles, max(1, stash_room(plan, facts, target) // stash_bytes))
+            needed = ceil_div(tiles, max(1, tile_room(plan, facts, target) // stash_bytes))
             rounds = ceil_div(row_tiles, max(1, resident // max(1, needed)))
             parts = max(needed, min(tiles, resident // ceil_div(row_tiles, max(1, rounds))))
     parts = max(1, parts)
@@ -195,3 +201,9 @@ def grid_of(plan: Plan, size_class: SizeClass, sizes: Sizes, target: GpuTarget) 
         row_groups = min(row_tiles, max(period, row_groups // period * period))
     turned = sum(staging_bytes(plan, facts.accesses[n].itemsize) for n in staged(plan, facts))
     return Grid(row_tiles, row_groups, parts, ceil_div(tiles, parts) * stash_bytes + turned, counts)
+
+
+def reciprocal_of(divisor: int) -> int:
+    """Lets a kernel divide 31-bit numbers by multiplying: a shift above a multiplier."""
+    shift = (max(1, divisor) - 1).bit_length()
+    return shift << 32 | ((1 << 32) * ((1 << shift) - max(1, divisor)) // max(1, divisor) + 1)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.gpu_grid import grid_of, stash_room
+from mlirfuse.schedule.gpu_grid import grid_of, tile_room
 from mlirfuse.schedule.gpu_threads import (
     BLOCK,
     BUSY_THREADS_PER_SM,
@@ -23,6 +23,7 @@ from mlirfuse.schedule.gpu_threads import (
     streaming_unroll,
     vector_bytes,
     vectorized,
+    widened,
     with_registers,
 )
 from mlirfuse.schedule.plan import (
@@ -64,14 +65,14 @@ def choices(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
         unroll = min(MOST_UNROLL // 2, INTERLEAVED_ELEMENTS // plan.vector)
         slots = min(WARP, power_of_two_above(sizes.count(sizes.kept[-1:])))
         together = replace(plan, unroll=unroll, lanes=BLOCK // slots, slots=slots)
-        together = with_registers(together, STREAMING_REGISTERS * facts.widest // 4)
+        together = with_registers(together, widened(STREAMING_REGISTERS, sizes))
         reason = "neighbouring rows share sectors, so a block takes many at once"
         yield Choice(streamed(together, sizes, target).plan, reason)
     if facts.online_sweeps > 1 and (choice := _in_shared_memory(plan, sizes, target)):
         yield choice
     fills_device = steps_of(plan, sizes)[0] * BLOCK >= target.sms * BUSY_THREADS_PER_SM
     plan = replace(plan, lanes=BLOCK if fills_device else LARGE_BLOCK)
-    registers = STREAMING_REGISTERS * facts.widest // 4
+    registers = widened(STREAMING_REGISTERS, sizes)
     yield streamed(with_registers(plan, registers), sizes, target)
 
 
@@ -99,7 +100,7 @@ def _held(plan: Plan, steps: int, lanes: int, block: int) -> Plan:
 
 def _in_registers(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     (rows, steps), busy = steps_of(plan, sizes), target.sms * BUSY_THREADS_PER_SM
-    registers = ROW_REGISTERS * sizes.facts.widest // 4
+    registers = widened(ROW_REGISTERS, sizes)
     most, wanted = most_unroll(plan, sizes, registers), streaming_unroll(plan, sizes)
     lanes = _lanes(plan, sizes, min(most, wanted + wanted // 4))
     if sizes.facts.online_sweeps > 1 and steps <= BLOCK * most:
@@ -168,12 +169,11 @@ def _teams(plan: Plan, rows: int, target: GpuTarget) -> Iterator[Plan]:
 def _in_shared_memory(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
     plan = replace(plan, keep=Keep.SHARED, unroll=min(plan.unroll, STASHED_UNROLL))
     for team in _teams(plan, steps_of(plan, sizes)[0], target):
-        grid = grid_of(team, gpu_size_class(team, sizes), sizes, target)
-        if not 0 < grid.tile_bytes <= stash_room(team, sizes.facts, target):
-            continue
         if team.cluster == 1 and not team.split and vector_bytes(team, sizes) < WIDEST_ACCESS:
-            # Merging such small tiles costs more than another sweep of shared memory.
-            return Choice(replace(team, online=False), "a row fits the shared memory of a block")
+            team = replace(team, online=False)  # merging such small tiles costs more than a sweep
+        grid = grid_of(team, gpu_size_class(team, sizes), sizes, target)
+        if not 0 < grid.tile_bytes <= tile_room(team, sizes.facts, target):
+            continue
         if not team.split:
             owner = "a block" if team.cluster == 1 else f"a cluster of {team.cluster} blocks"
             return Choice(team, f"a row fits the shared memory of {owner}")

@@ -101,6 +101,11 @@ def with_registers(plan: Plan, registers: int) -> Plan:
     return replace(plan, blocks=max(1, REGISTERS_PER_SM // registers // plan.threads))
 
 
+def widened(registers: int, sizes: Sizes) -> int:
+    """A budget for 32-bit values, scaled to the kernel's own."""
+    return registers * sizes.facts.widest // WORD
+
+
 def streamed(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
     """For rows that are read from memory in each sweep: whether blocks share them."""
     row_tiles = ceil_div(steps_of(plan, sizes)[0], plan.slots)

@@ -16,6 +16,7 @@ from mlirfuse.schedule.gpu_threads import (
     streamed,
     vector_bytes,
     vectorized,
+    widened,
     with_registers,
 )
 from mlirfuse.schedule.plan import (
@@ -102,7 +103,7 @@ def _crossing_rows(sizes: Sizes, crossing: Walk, target: GpuTarget) -> Iterator[
     unroll = min(MOST_HELD_VECTORS, STAGED_BYTES // (plan.vector * crossing.facts.itemsize))
     plan = replace(plan, unroll=unroll, lanes=BLOCK // WARP, slots=WARP)
     plan = replace(plan, online=facts.online_sweeps < facts.sweeps)
-    plan = with_registers(plan, STREAMING_REGISTERS * facts.widest // 4)
+    plan = with_registers(plan, widened(STREAMING_REGISTERS, sizes))
     yield Choice(streamed(plan, sizes, target).plan, reason)
 
 
@@ -116,4 +117,4 @@ def _narrow_rows(sizes: Sizes, streams: list[Walk]) -> Iterator[Choice]:
         plan = replace(plan, unroll=ceil_div(width, lanes), lanes=lanes, slots=SMALL_BLOCK // lanes)
         plan = replace(plan, staged=True, keep=Keep.REGISTERS)
         reason = "the rows are narrow and unaligned, so a tile of them turns in shared memory"
-        yield Choice(with_registers(plan, ROW_REGISTERS * sizes.facts.widest // 4), reason)
+        yield Choice(with_registers(plan, widened(ROW_REGISTERS, sizes)), reason)

@@ -93,7 +93,7 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
     grid, resident = gpu_grid.grid_of(plan, size_class, sizes, target), target.sms * plan.blocks
     if plan.keep is Keep.REGISTERS and gpu_grid.tiles_per_row(plan, grid.counts) > grid.parts:
         yield "a row is longer than its threads' tiles, so it cannot stay in registers"
-    if grid.tile_bytes > gpu_grid.stash_room(plan, facts, target):
+    if grid.tile_bytes > gpu_grid.tile_room(plan, facts, target):
         yield "the blocks need more shared memory than a multiprocessor has"
     if gpu_grid.waits_for_grid(plan, facts) and grid.parts > 1 and grid.blocks > resident:
         yield "a row's parts wait for each other, but more of them are needed than can be resident"

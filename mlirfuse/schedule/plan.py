@@ -64,6 +64,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def padded(size: int) -> int:
+    """In bytes, so that whatever follows it in a GPU's memory is aligned."""
+    return ceil_div(size, WIDEST_ACCESS) * WIDEST_ACCESS
+
+
 def power_of_two_above(n: int) -> int:
     """The smallest power of two that is at least `n`."""
     return 1 << max(0, n - 1).bit_length()

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mlirfuse.schedule.facts import Sizes, Walk
 from mlirfuse.schedule.plan import Plan
@@ -37,6 +37,15 @@ class SizeClass:
     def parse(text: str) -> "SizeClass":
         bits, edges, anchor, *alignments = text.split()
         return SizeClass(int(bits), Edges(edges), int(anchor), tuple(map(int, alignments)))
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that code generation knows of the sizes. Equal variants share their code."""
+
+    plan: Plan
+    size_class: SizeClass
+    reason: str = field(compare=False)
 
 
 def alignment(walk: Walk, axis: int, vector: int, anchor: Walk | None = None) -> int:

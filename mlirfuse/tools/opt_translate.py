@@ -4,9 +4,9 @@ from torch_mlir import ir
 
 from mlirfuse.codegen import machine_code
 from mlirfuse.errors import LocatedError
-from mlirfuse.targets import GpuTarget, parse_target
-
-_TARGET = "fuse.target"
+from mlirfuse.ir.functions import TARGET
+from mlirfuse.ir.planned import target_of
+from mlirfuse.targets import GpuTarget
 
 
 def translate(module: ir.Module, form: str) -> str:
@@ -17,13 +17,13 @@ def translate(module: ir.Module, form: str) -> str:
     if form == "llvm":
         return "\n".join(units)
     location = module.operation.location
-    target = parse_target(_target_text(module))
+    target = target_of(module)
     if isinstance(target, GpuTarget):
         if not gpu_modules:
             raise LocatedError("the target is a GPU, but the module has no gpu.module", location)
         return "\n".join(machine_code.ptx(unit, target.arch_name) for unit in units)
     if gpu_modules or form == "ptx":
-        raise LocatedError(f'PTX needs a GPU target on the module: {_TARGET} = "sm_90"', location)
+        raise LocatedError(f'PTX needs a GPU target on the module: {TARGET} = "sm_90"', location)
     return machine_code.cpu_assembly(units[0], target.cpu, target.llvm_features)
 
 
@@ -31,12 +31,3 @@ def _alone(gpu_module: ir.Operation) -> ir.Module:
     module = ir.Module.create()
     gpu_module.clone(ir.InsertionPoint(module.body))
     return module
-
-
-def _target_text(module: ir.Module) -> str:
-    attributes = module.operation.attributes
-    if _TARGET not in attributes:
-        return "cpu"
-    if not isinstance(attributes[_TARGET], ir.StringAttr):
-        raise LocatedError(f"{_TARGET} must be a string", module.operation.location)
-    return str(attributes[_TARGET].value)

@@ -183,6 +183,25 @@ def normalise(g, x):
     return g.add(g.random.choice(forms), "rounded")
 
 
+def weighted(g, x):
+    """An online form with a second operand, and results from before and after its sum."""
+    x, axis = _floating(g, x), _axis(g, x)
+    forms = [f"({x} - {x}.amax({axis}, True)).exp()", f"({x} - {x}.mean({axis}, True)).square()"]
+    terms = g.add(f"{g.random.choice(forms)} * {g.operand_for(x)}", "rounded")
+    g.pool.append(terms)
+    return g.add(f"{x} - {terms}.sum({axis}, True)", "rounded")
+
+
+def pairs(g, x):
+    """Each row against each of another tensor's, as in distances between points."""
+    if not (shape := g.shape_of(x)):
+        raise Unfit(x)
+    others = g.input([g.random.choice([2, 7, 33]), shape[-1]])
+    y = binary(g, g.add(f"{x}.unsqueeze(-2)"), others)
+    form, kind = g.random.choice([("sum", "sum"), ("amax", "exact"), ("argmin", "step")])
+    return g.add(f"{y}.{form}(-1)", kind)
+
+
 def both_ways(g, x):
     """As in a layer norm's backward pass: along the rows, and across them."""
     axis = _axis(g, x)
@@ -226,6 +245,8 @@ WEIGHTS = {
     reduce: 10,
     dependent: 6,
     normalise: 3,
+    weighted: 2,
+    pairs: 2,
     both_ways: 3,
     scan: 5,
 }

@@ -197,7 +197,7 @@ def grid_barrier(count, out):
         gpu.atomic_add(count, 1)
         poll_until(count, gpu.grid_size())
     gpu.barrier()
-    other = gpu.load_coherent(advance(out, 3 - gpu.block_id(), "i64"), "i64", 1)
+    other = gpu.load_coherent(advance(out, 3 - gpu.block_id(), "i64"), "i64", 1, 8)
     store(other, advance(out, gpu.block_id() + 4, "i64"))
 
 
@@ -319,7 +319,6 @@ def mapped(function, values):
         ("rcp", [4, -1e-38, 3e38], [0.25, -math.inf, 0]),
         ("rsqrt", [4, 1e-40], [0.5, math.inf]),
         ("sqrt", [9, 1e-40], [3, 0]),
-        ("tanh", [0, 20], [0, 1]),
     ],
 )
 def test_approximations_flush_subnormals(name, values, expected):

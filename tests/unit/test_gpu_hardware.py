@@ -79,12 +79,11 @@ EVERYWHERE = [
     ("atom.acq_rel.gpu.global.add", 1, lambda p: gpu.atomic_add(p, 1)),
     ("ld.relaxed.gpu.global.b64", 1, lambda p: gpu.load_relaxed(p, "i64")),
     ("st.relaxed.gpu.global.b64", 1, lambda p: gpu.store_relaxed(constant(1, "i64"), p)),
-    ("ld.volatile.global.v4", 2, lambda p: gpu.load_coherent(p, "f32", 8)),
-    ("ld.volatile.global", 1, lambda p: gpu.load_coherent(p, "i8", 1)),
+    ("ld.volatile.global.v4", 2, lambda p: gpu.load_coherent(p, "f32", 8, 16)),
+    ("ld.volatile.global", 1, lambda p: gpu.load_coherent(p, "i8", 1, 1)),
     ("nanosleep", 1, lambda _: gpu.pause()),
     ("call.uni __assertfail", 1, assertion),
     *[(f"{n}.approx.ftz.f32", 2, approximation(n)) for n in ("ex2", "lg2", "rcp", "rsqrt", "sqrt")],
-    ("tanh.approx.f32", 2, approximation("tanh")),
     *[("cp.async.ca.shared.global", 1, copy(size)) for size in (4, 8)],
     ("cp.async.cg.shared.global", 1, copy(16)),
     ("cp.async.wait_all", 1, lambda _: gpu.wait_for_copies()),
@@ -150,7 +149,7 @@ def test_ptxas_accepts_every_primitive(arch, primitives, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("name", ["ex2", "lg2", "rcp", "rsqrt", "sqrt", "tanh"])
+@pytest.mark.parametrize("name", ["ex2", "lg2", "rcp", "rsqrt", "sqrt"])
 def test_approximations_are_shared_and_hoisted(name):
     def body(pointer):
         x = floats(pointer)

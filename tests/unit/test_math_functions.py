@@ -110,7 +110,7 @@ def test_inline_functions_call_nothing_on_the_cpu(target):
     assert not re.search(r"\tcall", machine_code.cpu_assembly(text, cpu, ""))
 
 
-@pytest.mark.parametrize("arch", [75, 90])
+@pytest.mark.parametrize("arch", [80, 90])
 def test_inline_functions_assemble_without_libdevice(arch, tmp_path, monkeypatch):
     monkeypatch.delattr(machine_code.libdevice, "bitcode")
     (tmp_path / "kernel.ptx").write_text(kernels.ptx(sum_of(INLINE), ["f32"] * 3, 2, arch))

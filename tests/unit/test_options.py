@@ -41,6 +41,7 @@ def test_an_option_overrides_the_environment(monkeypatch):
         (None, {"triton.cudagraphs": True}, "the options are strict"),
         (None, {"strict": "yes"}, "'strict' cannot be 'yes'"),
         (None, {"plans": "unroll(4)"}, "'plans' cannot be"),
+        (None, {"plans": {"*": 3}}, "a kernel's name to a plan's text"),
         (None, {"hints": {"x": 4096}}, "hints give a positive size for an axis"),
         (None, {"hints": {"x": {0: 0}}}, "hints give a positive size for an axis"),
         (None, {"hints": {"x": {0: 1.5}}}, "hints give a positive size for an axis"),

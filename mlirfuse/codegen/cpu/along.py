@@ -8,6 +8,7 @@ from mlirfuse.codegen.cpu.segments import Segments, share, unflattened
 from mlirfuse.codegen.cpu.walker import Totals, Walker, Work
 from mlirfuse.codegen.folding import Accumulators, State, get, put
 from mlirfuse.codegen.points import Point, Tile
+from mlirfuse.codegen.scalars import from_stored, stored_type, to_stored
 from mlirfuse.dtypes import is_narrow_float, size_of
 from mlirfuse.ir.control import fold_loop, loop
 from mlirfuse.ir.kernel import Sweep
@@ -109,11 +110,7 @@ class AlongRows(Walker):
 def _read(address: Value, dtype: str, point: Point) -> Value:
     if point.mask is None:
         return get(address, dtype, point.lanes)
-    return (
-        masked_load(address, "i8", point.mask).ne(0)
-        if dtype == "i1"
-        else masked_load(address, dtype, point.mask)
-    )
+    return from_stored(masked_load(address, stored_type(dtype), point.mask), dtype)
 
 
 def _write(value: Value, address: Value, point: Point) -> None:
@@ -121,7 +118,7 @@ def _write(value: Value, address: Value, point: Point) -> None:
         put(value.splat(point.lanes), address)
     else:
         masked_store(
-            (value.to("i8") if value.dtype == "i1" else value).splat(point.lanes),
+            (to_stored(value)).splat(point.lanes),
             address,
             point.mask,
         )

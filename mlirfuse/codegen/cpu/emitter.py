@@ -23,7 +23,7 @@ from mlirfuse.ir.kernel import Kernel, Sweep
 from mlirfuse.ir.memory import advance
 from mlirfuse.ir.nodes import Fold, Node
 from mlirfuse.ir.values import Operand, Value
-from mlirfuse.schedule.choices import Variant
+from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import CpuTarget
 
 _GROUPS, _PARTS, _WORKSPACE, _FIRST_ARGUMENT = range(1, 5)

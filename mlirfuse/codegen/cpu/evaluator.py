@@ -13,8 +13,8 @@ from mlirfuse.ir.kernel import Kernel
 from mlirfuse.ir.memory import load, masked_load, masked_store, store
 from mlirfuse.ir.nodes import Load, Store
 from mlirfuse.ir.values import Value, build, constant, number_attribute
-from mlirfuse.schedule.choices import Variant
 from mlirfuse.schedule.cpu import CACHE_LINE
+from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import CpuTarget
 
 _SEQUENTIALLY_CONSISTENT = 7  # of LLVM's atomic orderings

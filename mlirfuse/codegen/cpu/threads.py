@@ -15,7 +15,7 @@ from mlirfuse.ir.control import branch, when
 from mlirfuse.ir.memory import advance, load, stack_array, store
 from mlirfuse.ir.values import Value, build, constant, mlir_type
 
-_RUNTIME = {
+OPENMP_FUNCTIONS = {
     "GOMP_parallel": ("", ("ptr", "ptr", "i32", "i32")),
     "GOMP_barrier": ("", ()),
     "omp_get_thread_num": ("i32", ()),
@@ -64,7 +64,7 @@ def _body(function: llvm.LLVMFuncOp) -> Iterator[Value]:
 @contextmanager
 def parallel_function(module: ir.Module, name: str) -> Iterator[Worker]:
     """Add the entry `name`, and build inside the function that each of its threads runs."""
-    for symbol, signature in _RUNTIME.items():
+    for symbol, signature in OPENMP_FUNCTIONS.items():
         if symbol not in ir.SymbolTable(module.operation):
             _function(module, symbol, *signature)
     worker = _function(module, f"{name}_worker", "", ["ptr"])

@@ -10,11 +10,10 @@ from mlirfuse.codegen.points import Point
 from mlirfuse.ir.contraction import Contraction
 from mlirfuse.ir.control import loop, when
 from mlirfuse.ir.memory import advance, load, prefetch
-from mlirfuse.ir.nodes import Buffer, Load, NodeTable, Store
+from mlirfuse.ir.nodes import Buffer, Load, NodeTable
 from mlirfuse.ir.values import Value
-from mlirfuse.schedule.choices import Variant
 from mlirfuse.schedule.plan import Plan
-from mlirfuse.schedule.size_class import Edges, SizeClass
+from mlirfuse.schedule.size_class import Edges, SizeClass, Variant
 from mlirfuse.sizes import axis, expr
 from mlirfuse.targets import CpuTarget
 
@@ -42,12 +41,11 @@ class TileEpilogue:
         split = {column: vector.expr * lanes + lane.expr}
         tile = Buffer("f32", expr(lanes))
         self.total = Load("f32", (), lane.expr, (), tile)
-        rebuilt = NodeTable().rebuild(
+        self.stores = NodeTable().rebuild_stores(
             kernel.stores,
             lambda node: node.with_exprs(lambda value: value.substitute(split)),
             {contraction.total: self.total},
         )
-        self.stores = tuple(node for node in rebuilt if isinstance(node, Store))
         axes, buffers = (batch, row, vector, lane), (*kernel.buffers, tile)
         pointwise = replace(kernel, buffers=buffers, axes=axes, kept=len(axes), stores=self.stores)
         any_size = SizeClass(64, Edges.TAIL, 0, (1,) * len(pointwise.accesses))

@@ -31,9 +31,9 @@ from mlirfuse.ir.kernel import Kernel, Sweep
 from mlirfuse.ir.nodes import Access, Fold, Folding, Load, Node, Partial, Result, Store, in_order
 from mlirfuse.ir.values import Value, constant, smaller
 from mlirfuse.schedule import gpu_grid
-from mlirfuse.schedule.choices import Variant
 from mlirfuse.schedule.facts import KernelFacts
 from mlirfuse.schedule.plan import SECTOR, Keep, ceil_div
+from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import GpuTarget
 
 # Takes a tile, its turn among the block's tiles, and the state so far.

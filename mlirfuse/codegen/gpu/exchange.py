@@ -10,11 +10,12 @@ from mlirfuse.codegen.folding import Accumulators, State
 from mlirfuse.codegen.footprint import Footprint
 from mlirfuse.codegen.gpu import hardware
 from mlirfuse.codegen.gpu.teams import Arrays, Block, Team, butterfly
+from mlirfuse.codegen.scalars import from_stored, stored_type
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.control import branch, fold_loop, loop, when
 from mlirfuse.ir.memory import advance, store
 from mlirfuse.ir.values import Value, constant, smaller
-from mlirfuse.schedule.plan import ceil_div
+from mlirfuse.schedule.plan import ceil_div, padded
 
 # While a team folds the parts, it has loads from L2 in flight for about this many of them.
 USUAL_MOST_PARTS, MOST_PARTS_AT_ONCE = 256, 4
@@ -75,7 +76,7 @@ class Parts:
     def reserve(self, size: int) -> Value:
         """Workspace that nothing else uses, with `size` bytes for every part."""
         used = self.footprint.workspace_bytes
-        self.footprint = replace(self.footprint, workspace_bytes=used + ceil_div(size, 16) * 16)
+        self.footprint = replace(self.footprint, workspace_bytes=used + padded(size))
         return advance(self.workspace, (self.row_tiles * self.parts).to("i64") * used, "i8")
 
     def number(self, row_tile: Value, part: Value) -> Value:
@@ -127,8 +128,7 @@ class Parts:
 
 def _read_past_l1(arrays: Arrays, entry: Value) -> State:
     def read(address: Value, dtype: str, alignment: int) -> Value:
-        stored = "i8" if dtype == "i1" else dtype
-        value = hardware.load_coherent(address, stored, arrays.lanes, alignment)
-        return value.ne(0) if dtype == "i1" else value
+        value = hardware.load_coherent(address, stored_type(dtype), arrays.lanes, alignment)
+        return from_stored(value, dtype)
 
     return [read(*place) for place in arrays.addresses(entry)]

@@ -32,7 +32,6 @@ _APPROXIMATIONS = {
     "rcp": "llvm.nvvm.rcp.approx.ftz.f",
     "rsqrt": "llvm.nvvm.rsqrt.approx.ftz.f",
     "sqrt": "llvm.nvvm.sqrt.approx.ftz.f",
-    "tanh": "llvm.tanh",  # becomes tanh.approx under the `afn` flag
 }
 
 
@@ -178,13 +177,8 @@ def _relaxed(dtype: str) -> dict[str, ir.Attribute]:
     }
 
 
-def load_coherent(pointer: Value, dtype: str, lanes: int = 1, alignment: int = 0) -> Value:
-    """Read past L1, which may be stale about what other blocks of this launch wrote.
-
-    `alignment` defaults to the size of the whole vector, up to 16 bytes.
-    """
-    size = size_of(dtype) * lanes
-    alignment = alignment or min(size & -size, WIDEST_ACCESS)
+def load_coherent(pointer: Value, dtype: str, lanes: int, alignment: int) -> Value:
+    """Read past L1, which may be stale about what other blocks of this launch wrote."""
     return load(pointer, dtype, lanes, alignment, "volatile_")
 
 
@@ -201,10 +195,7 @@ def assertion_failed(message: str) -> None:
 
 
 def approximate(name: str, value: Value) -> Value:
-    """The special function unit's ex2, lg2, rcp, rsqrt, sqrt or tanh of f32 lanes.
-
-    All but tanh flush subnormal inputs and results to zero.
-    """
+    """The special function unit's, of f32 lanes. Subnormal inputs and results are flushed."""
     if name not in _APPROXIMATIONS or value.dtype != "f32":
         raise ValueError(f"the GPU has no approximate {name} of {value.dtype}")
     flags = ir.Attribute.parse("#llvm.fastmath<afn>")

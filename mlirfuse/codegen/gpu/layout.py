@@ -11,15 +11,9 @@ from mlirfuse.codegen.gpu.evaluator import GpuEvaluator
 from mlirfuse.codegen.points import Point, Tile, both
 from mlirfuse.codegen.vectors import iota
 from mlirfuse.ir.values import Value, larger, select, smaller
-from mlirfuse.schedule.gpu_grid import phases_of, tile_box
-from mlirfuse.schedule.plan import Keep, ceil_div
+from mlirfuse.schedule.gpu_grid import phases_of, step_count, step_size, steps_per_tile, tile_box
+from mlirfuse.schedule.plan import Keep
 from mlirfuse.schedule.size_class import WRAPPED_STEPS, Edges
-
-
-def reciprocal_of(divisor: int) -> int:
-    """What `divided` needs to divide 31-bit numbers by multiplying: a shift above a multiplier."""
-    shift = (max(1, divisor) - 1).bit_length()
-    return shift << 32 | ((1 << 32) * ((1 << shift) - max(1, divisor)) // max(1, divisor) + 1)
 
 
 def divided(number: Value, reciprocal: Value) -> Value:
@@ -58,7 +52,7 @@ class Layout:
             self.slot, self.lane = self.thread // plan.lanes, self.thread % plan.lanes
         self.edges = evaluator.size_class.edges if plan.vector > 1 else Edges.WHOLE
         self.extents = [atom.bound for atom in evaluator.kernel.axes]
-        self.steps_per_tile = plan.lanes * (1 if plan.transposed else plan.unroll)
+        self.steps_per_tile = steps_per_tile(plan)
         self.row_count, self.static_rows = self._total(plan.rows)
         self.step_count, self.static_steps = self._total(plan.swept)
         self.row_tiles = (self.row_count + (plan.slots - 1)) // plan.slots
@@ -71,14 +65,8 @@ class Layout:
     def _row_position(self, row_tile: Value) -> Value:
         return row_tile * self.plan.slots + self.slot.to(row_tile.dtype)
 
-    def _step_size(self, axis: int) -> tuple[int, int]:
-        """The elements in a step, and how many more than the extent the steps must cover."""
-        if axis == self.plan.vector_axis:
-            return self.plan.vector, self.plan.vector - 1 if self.edges is Edges.SHIFTED else 0
-        return self.plan.unroll if self.plan.transposed and axis == self.plan.swept[-1] else 1, 0
-
     def _count(self, axis: int) -> Value:
-        size, overhang = self._step_size(axis)
+        size, overhang = step_size(self.plan, self.edges, axis)
         extent = self.evaluator.size(self.extents[axis])
         return (extent + (overhang + size - 1)) // size
 
@@ -88,10 +76,8 @@ class Layout:
         extents = [self.extents[axis].constant for axis in axes]
         if None in extents:
             return total, None
-        sizes = map(self._step_size, axes)
-        return total, math.prod(
-            ceil_div((n or 0) + over, size) for n, (size, over) in zip(extents, sizes, strict=True)
-        )
+        static = zip(axes, extents, strict=True)
+        return total, math.prod(step_count(self.plan, self.edges, a, n or 0) for a, n in static)
 
     def _divided(self, position: Value, axis: int) -> Value:
         if self.extents[axis].constant is not None or position.dtype == "i64":
@@ -104,7 +90,9 @@ class Layout:
             outer = self._divided(position, axis)
             steps[axis], position = position - outer * self._count(axis), outer
         steps.update(dict.fromkeys(axes[:1], position))
-        return {axis: step * self._step_size(axis)[0] for axis, step in steps.items()}
+        return {
+            axis: step * step_size(self.plan, self.edges, axis)[0] for axis, step in steps.items()
+        }
 
     def _make_vector(self, point: Point, *, at_edge: bool = True) -> None:
         axis, lanes = self.plan.vector_axis, self.plan.vector

@@ -15,7 +15,6 @@ from mlirfuse.codegen.math.primitives import bits_of, magnitude, power_of_two
 from mlirfuse.ir.control import fold_loop
 from mlirfuse.ir.values import Value, apply, constant, from_lanes, mlir_type, select
 
-_FIRST_ARCH_WITH_BF16 = 80  # also the first whose max and min can pass NaN on
 _FIRST_ARCH_WITH_FLOAT8 = 89
 _FLOAT8_PAIRS = {"f8E4M3FN": "e4m3x2", "f8E5M2": "e5m2x2"}
 # Half a step above the largest number. The tie goes to the even side: down, and up to infinity.
@@ -85,7 +84,6 @@ class GpuMath(MathLibrary):
 
     def __init__(self, module_body: ir.Block, arch: int, *, saturate_e4m3: bool = True) -> None:
         super().__init__(module_body, saturate_e4m3=saturate_e4m3)
-        self.arch = arch
         self.has_float8 = arch >= _FIRST_ARCH_WITH_FLOAT8
         self.rules["f32"] |= {"math.exp": _exp, "math.exp2": _exp2, "math.rsqrt": _rsqrt}
         self.coarse_rules["f32"] |= {
@@ -97,7 +95,7 @@ class GpuMath(MathLibrary):
         }
 
     def converts(self, dtype: str) -> bool:
-        return dtype == "f16" or (dtype == "bf16" and self.arch >= _FIRST_ARCH_WITH_BF16)
+        return dtype in ("f16", "bf16")
 
     def widen(self, stored: Value, dtype: str) -> Value:
         if self.has_float8 and dtype == "f8E4M3FN":
@@ -135,7 +133,7 @@ class GpuMath(MathLibrary):
         return select((b < a) | b.is_nan(), b, a)
 
     def _has_nan_aware_max(self, x: Value) -> bool:
-        return x.dtype == "f32" and self.arch >= _FIRST_ARCH_WITH_BF16
+        return x.dtype == "f32"
 
     def at_most(self, x: Value, limit: float) -> Value:
         if self._has_nan_aware_max(x):

@@ -10,7 +10,7 @@ from mlirfuse.codegen.gpu import hardware
 from mlirfuse.codegen.gpu.evaluator import GpuEvaluator, load_in_pieces, store_in_pieces
 from mlirfuse.codegen.gpu.layout import BlockTile, Layout
 from mlirfuse.codegen.points import Point
-from mlirfuse.codegen.scalars import stored_type
+from mlirfuse.codegen.scalars import from_stored, stored_type, to_stored
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.control import when
 from mlirfuse.ir.memory import advance, load, store
@@ -74,7 +74,7 @@ class Staging:
             dtype = stored_type(node.dtype)
             for point, slot in self._own(tile, node):
                 value = load_in_pieces(slot, dtype, self.plan.vector, _in_bank(node)).bitcast(dtype)
-                point.values[node] = value.ne(0) if node.dtype == "i1" else value
+                point.values[node] = from_stored(value, node.dtype)
 
     def _fetch(self, node: Load, point: Point, offset: Value) -> Value:
         assert point.active is not None
@@ -88,7 +88,7 @@ class Staging:
         self._wait_for_readers()
         for node, own in values.items():
             for value, (_, slot) in zip(own, self._own(tile, node), strict=True):
-                stored = value.to("i8") if node.dtype == "i1" else value
+                stored = to_stored(value)
                 store_in_pieces(stored.splat(self.plan.vector), slot, _in_bank(node))
         hardware.barrier()
         for node in values:

@@ -12,7 +12,7 @@ from mlirfuse.codegen.gpu.evaluator import (
     store_in_pieces,
 )
 from mlirfuse.codegen.points import Point, Tile
-from mlirfuse.codegen.scalars import stored_type
+from mlirfuse.codegen.scalars import from_stored, stored_type
 from mlirfuse.codegen.vectors import iota
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.control import when
@@ -59,4 +59,4 @@ class Stash:
         for point, node, slot in self._slots(tile, turn):
             dtype, lanes = stored_type(node.dtype), self.plan.vector
             value = load_in_pieces(slot, dtype, lanes, lanes).bitcast(dtype)
-            point.values[node] = value.ne(0) if node.dtype == "i1" else value
+            point.values[node] = from_stored(value, node.dtype)

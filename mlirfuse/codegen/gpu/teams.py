@@ -10,9 +10,8 @@ from mlirfuse.ir.control import branch, when
 from mlirfuse.ir.memory import advance
 from mlirfuse.ir.values import Operand, Value, select
 from mlirfuse.schedule.gpu_grid import Scratch
-from mlirfuse.schedule.plan import WARP
+from mlirfuse.schedule.plan import WARP, WIDEST_ACCESS, padded
 
-_ALIGNMENT = 16
 # A scan adds up the totals of this many warps one by one. For more, shuffles are cheaper.
 _MOST_WARPS_IN_TURN = 4
 
@@ -50,7 +49,7 @@ class Arrays:
         starts, used = [], 0
         for value in state:
             starts.append(advance(base, used, "i8"))
-            used += -(-entries * value.lanes * size_of(value.dtype) // _ALIGNMENT) * _ALIGNMENT
+            used += padded(entries * value.lanes * size_of(value.dtype))
         return Arrays(starts, [value.dtype for value in state], state[0].lanes), used
 
     def addresses(self, entry: Operand) -> list[tuple[Value, str, int]]:
@@ -59,7 +58,7 @@ class Arrays:
             (
                 advance(start, entry * self.lanes, dtype),
                 dtype,
-                min(_ALIGNMENT, self.lanes * size_of(dtype)),
+                min(WIDEST_ACCESS, self.lanes * size_of(dtype)),
             )
             for start, dtype in zip(self.starts, self.dtypes, strict=True)
         ]

@@ -4,13 +4,12 @@ import struct
 from collections.abc import Callable
 from fractions import Fraction
 
-from torch_mlir import ir
-
 from mlirfuse.codegen.math import coefficients
 from mlirfuse.codegen.math.formats import F32, PI, pieces
 from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude, with_sign_of
+from mlirfuse.codegen.vectors import any_lane
 from mlirfuse.ir.control import branch
-from mlirfuse.ir.values import Value, apply, build, constant, select
+from mlirfuse.ir.values import Value, apply, constant, select
 
 # Up to here, three f32 pieces of the period leave the remainder right to its last bit or so.
 HUGE_ANGLE = 2.0**17
@@ -54,12 +53,6 @@ def _reduce_huge(x: Value, period: Fraction, phase: float) -> tuple[Value, Value
     return (fraction * float(period)).to("f32"), bits_of(whole.to("f32") + F32.rounder)
 
 
-def _any_lane(mask: Value) -> Value:
-    if mask.lanes == 1:
-        return mask
-    return build("vector.reduction", "i1", 1, [mask], kind=ir.Attribute.parse("#vector.kind<or>"))
-
-
 def _periodic(
     target: Primitives, size: Value, period: Fraction, phase: float, finish: Finish
 ) -> Value:
@@ -70,7 +63,7 @@ def _periodic(
         exact = target.seldom(lambda x: finish(*_reduce_huge(x, period, phase)), size)
         return [select(huge, exact, usual)]
 
-    return branch(_any_lane(huge), mended, lambda: [usual])[0]
+    return branch(any_lane(huge), mended, lambda: [usual])[0]
 
 
 def _flip_sign(x: Value, sign_bit: Value) -> Value:

@@ -6,8 +6,7 @@ import torch
 
 from mlirfuse.frontend.terms import ELEMENT_TYPES
 from mlirfuse.ir.nodes import Combiner, NodeTable
-
-_LARGEST_INDEX = (1 << 63) - 1
+from mlirfuse.ir.ranking import LAST_RANK, best_of
 
 
 def _lowest(dtype: torch.dtype, *, reverse: bool) -> float:
@@ -30,24 +29,13 @@ def plain(kind: str, dtype: torch.dtype) -> Combiner:
 
 
 def with_index(kind: str, dtype: torch.dtype, *, first_wins: bool) -> Combiner:
-    """The maximum or minimum and its index. NaN beats any number, and the index settles a tie."""
+    """The maximum or minimum and its index."""
     table, element = NodeTable(), ELEMENT_TYPES[dtype]
-    a, i, b, j = (table.argument(n, t) for n, t in enumerate([element, "i64"] * 2))
-    beats, ties = table.compare("gt" if kind == "max" else "lt", b, a), table.compare("eq", a, b)
-    preferred = table.compare("lt" if first_wins else "gt", j, i)
-    takes_b = table.op("arith.ori", beats, table.op("arith.andi", ties, preferred))
-    if dtype.is_floating_point:
-        a_yields = table.op("arith.ori", table.compare("eq", a, a), preferred)
-        takes_b = table.op(
-            "arith.ori", takes_b, table.op("arith.andi", table.compare("ne", b, b), a_yields)
-        )
     identity = (
         table.constant(_lowest(dtype, reverse=kind == "min"), element),
-        table.constant(_LARGEST_INDEX if first_wins else -1, "i64"),
+        table.constant(LAST_RANK if first_wins else -1, "i64"),
     )
-    return Combiner(
-        identity, (table.op("arith.select", takes_b, b, a), table.op("arith.select", takes_b, j, i))
-    )
+    return best_of(table, identity, largest=kind == "max", first_wins=first_wins)
 
 
 def log_add_exp(dtype: torch.dtype) -> Combiner:

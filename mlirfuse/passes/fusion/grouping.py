@@ -3,7 +3,6 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 from mlirfuse.ir.affine import Symbol
@@ -42,6 +41,7 @@ class Grouping:
         self._writer: dict[Buffer, Nest] = {}
         self._readers: dict[Buffer, dict[Nest, None]] = defaultdict(dict)
         self._refused: dict[frozenset[Nest], RefusedFusion] = {}
+        self._not_across: dict[frozenset[Nest], str] = {}
         self._last_levels: set[Expr] = set()
 
     def run(self, nests: list[Nest], updates: list[Nest]) -> list[Nest]:
@@ -73,13 +73,16 @@ class Grouping:
         for host in self._partners(nest):
             if not (host.reduced and host.kept) or self._separated(host, nest):
                 continue
-            with suppress(Refusal):
+            try:
                 grown, last_level = merge_across_rows(
                     host, nest, self.inputs, self.limits, self._parts
                 )
-                self._replace([host, nest], grown)
-                self._replace([], last_level)
-                return True
+            except Refusal as refusal:
+                self._not_across[frozenset([host, nest])] = str(refusal)
+                continue
+            self._replace([host, nest], grown)
+            self._replace([], last_level)
+            return True
         return False
 
     def _parts(self, host: Nest, keeps_columns: bool) -> Expr:
@@ -100,7 +103,8 @@ class Grouping:
                 raise Refusal("another kernel has to run between them")
             merged = merge(first, second, self.inputs, self.limits)
         except Refusal as refusal:
-            self._refused[pair] = RefusedFusion(first, second, str(refusal))
+            reasons = dict.fromkeys([str(refusal), self._not_across.get(pair, str(refusal))])
+            self._refused[pair] = RefusedFusion(first, second, ", and ".join(reasons))
             return None
         self._replace([first, second], merged)
         return merged

@@ -19,14 +19,16 @@ LONGEST_UNSPLIT_SCAN = 1 << 16
 
 @dataclass(frozen=True)
 class Limits:
-    """The longest rows, in elements, for which a merge pays on the target."""
+    """What a target allows. The numbers are the longest rows for which a merge pays."""
 
     with_totals: int  # beyond it, the columns' totals cost more traffic than a second pass
     turned: int  # whose operands may lie in opposite layouts
+    survives_errors: bool  # the program goes on after a bad index, with its inputs as they are
 
 
 # A GPU keeps the totals in the registers of many blocks, and turns 16 rows in shared memory.
-CPU_LIMITS, GPU_LIMITS = Limits(1 << 16, 0), Limits(1 << 20, 1 << 10)
+GPU_LIMITS = Limits(with_totals=1 << 20, turned=1 << 10, survives_errors=False)
+CPU_LIMITS = Limits(with_totals=1 << 16, turned=0, survives_errors=True)
 
 
 class Refusal(Exception):  # noqa: N818 - an answer, not an error
@@ -48,7 +50,11 @@ def merge(first: Nest, second: Nest, inputs: set[Buffer], limits: Limits) -> Nes
         raise Refusal("they reduce along different axes")
     if covers_all and host.reduced and _crosses(host, guest, limits):
         raise Refusal("they run along different axes in memory, and strided access would be slower")
-    return _checked(_joined(host, guest), inputs)
+    joined = _joined(host, guest)
+    updates = any(store.buffer in inputs for store in joined.stores)
+    if limits.survives_errors and updates and joined.checks_indices:
+        raise Refusal("an input must not be overwritten until all indices and divisors are checked")
+    return _checked(joined, inputs)
 
 
 def merge_across_rows(

@@ -11,7 +11,19 @@ from functools import cached_property
 from torch_mlir import ir
 
 from mlirfuse.dtypes import size_of
-from mlirfuse.ir.nodes import Access, Buffer, Fold, Folding, Load, Node, NodeTable, Store, in_order
+from mlirfuse.ir.nodes import (
+    CHECKED_INDEX,
+    Access,
+    Buffer,
+    Fold,
+    Folding,
+    Load,
+    Node,
+    NodeTable,
+    Scalar,
+    Store,
+    in_order,
+)
 from mlirfuse.sizes import ZERO, Atom, Expr, Kind, axis
 
 # Fusion's axes are numbered from here, clear of the axes of any tensor's own shape.
@@ -84,6 +96,10 @@ class Nest:
     @cached_property
     def foldings(self) -> set[Folding]:
         return {node.folding for node in self.nodes if isinstance(node, Fold)}
+
+    @property
+    def checks_indices(self) -> bool:
+        return any(isinstance(n, Scalar) and n.name == CHECKED_INDEX for n in self.nodes)
 
     @property
     def kept(self) -> list[Atom]:

@@ -33,8 +33,8 @@ def forwarded(nest: Nest, inputs: Container[Buffer], needed: Container[Buffer]) 
             pending += waiting
         else:
             values[pending.pop()] = table.rebuild([value], replaced=values)[0]
-    stores = table.rebuild([s for s in nest.stores if s.buffer in needed], replaced=values)
-    return replace(nest, stores=tuple(store for store in stores if isinstance(store, Store)))
+    stores = table.rebuild_stores([s for s in nest.stores if s.buffer in needed], replaced=values)
+    return replace(nest, stores=stores)
 
 
 def outline(nest: Nest, symbols: Sequence[Symbol]) -> Outlined:
@@ -56,14 +56,14 @@ def outline(nest: Nest, symbols: Sequence[Symbol]) -> Outlined:
             node = replace(node, buffer=own_buffers[node.buffer])
         return node.with_exprs(lambda e: e.substitute(renamed))
 
-    stores = NodeTable().rebuild(nest.stores, localized)
+    stores = NodeTable().rebuild_stores(nest.stores, localized)
     kernel = Kernel(
         symbols=tuple(symbols[atom.number] for atom in used),
         parameters=tuple(parameter.dtype for parameter in parameters),
         buffers=tuple(own_buffers.values()),
         axes=tuple(axes),
         kept=len(nest.kept),
-        stores=tuple(store for store in stores if isinstance(store, Store)),
+        stores=stores,
     )
     positions = tuple(parameter.position for parameter in parameters)
     return Outlined(kernel, tuple(atom.number for atom in used), positions, tuple(buffers))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mlirfuse.ir.nodes import CHECKED_INDEX, Access, Node, Scalar, Store
+from mlirfuse.ir.nodes import Access, Node, Scalar, Store
 from mlirfuse.passes.fusion.merging import MOST_BUFFERS, MOST_OPS
 from mlirfuse.passes.fusion.nest import Nest
 
@@ -16,7 +16,7 @@ def pack(first: Nest, second: Nest) -> Nest | None:
         return None
     if len(ops) > MOST_OPS or len(short.accesses) + len(long.accesses) > MOST_BUFFERS:
         return None
-    if any(op.name == CHECKED_INDEX for op in ops):
+    if short.checks_indices or long.checks_indices:
         return None  # an index past the short nest's end would be reported
     (own,), (shared,) = short.axes, long.axes
     room = own.bound - 1 - shared.expr
@@ -29,5 +29,5 @@ def pack(first: Nest, second: Nest) -> Nest | None:
         return replace(node, guards=(*node.guards, room))
 
     moved = short.substituted({own: shared.expr})
-    stores = [s for s in long.space.table.rebuild(moved.stores, guarded) if isinstance(s, Store)]
+    stores = long.space.table.rebuild_stores(moved.stores, guarded)
     return replace(long, stores=(*long.stores, *stores), locations=long.locations + short.locations)

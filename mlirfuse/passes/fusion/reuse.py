@@ -44,5 +44,5 @@ def with_reuses(nest: Nest, reuses: Mapping[Buffer, Buffer]) -> Nest:
 
     if reuses.keys().isdisjoint(nest.accesses):
         return nest
-    stores = nest.space.table.rebuild(nest.stores, moved)
-    return replace(nest, stores=tuple(store for store in stores if isinstance(store, Store)))
+    stores = nest.space.table.rebuild_stores(nest.stores, moved)
+    return replace(nest, stores=stores)

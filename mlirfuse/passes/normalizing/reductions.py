@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from mlirfuse.dtypes import BITS, is_float, is_narrow_float
 from mlirfuse.ir.nodes import Argument, Combiner, Constant, Node, NodeTable, Scalar, in_order
+from mlirfuse.ir.ranking import LAST_RANK, best_of
 from mlirfuse.ir.tensors import Shape
 from mlirfuse.passes.normalizing.laws import CHOICES, COMPARISONS, Laws, evaluate
 from mlirfuse.passes.normalizing.points import Points
@@ -24,7 +25,6 @@ _IDENTITIES: dict[str, Callable[[int], float]] = {
     "arith.minsi": lambda bits: (1 << (bits - 1)) - 1,
 }
 _SUBTRACTIONS = {"arith.subf": "arith.addf", "arith.subi": "arith.addi"}
-_NO_POSITION = (1 << 63) - 1
 _LONGEST_TUPLE = 5  # every pairing of elements with running values is tried
 
 
@@ -171,7 +171,7 @@ class Reduction:
         place = indices_of(shape)
         steps = dense_strides([shape[d] for d in reduced])
         position = self.points.index(offset_of([place[d] for d in reduced], steps))
-        none = table.constant(_NO_POSITION, "i64")
+        none = table.constant(LAST_RANK, "i64")
         kind = ("maximumf", "minimumf") if is_float(key.dtype) else ("maxsi", "minsi")
         worst = table.constant(
             _IDENTITIES[f"arith.{kind[not largest]}"](BITS[key.dtype]), key.dtype
@@ -191,7 +191,7 @@ class Reduction:
         known = {key: 0} | ({} if last_wins[0] or last_wins[1] else {position: 1})
         others = [node for node in dict.fromkeys(offered) if node not in known]
         identity = (worst, none, *(table.constant(0, node.dtype) for node in others))
-        totals = self._reduce([ranked, rank, *others], _best_of(table, identity, largest=largest))
+        totals = self._reduce([ranked, rank, *others], best_of(table, identity, largest=largest))
         found = {node: totals[k] for node, k in known.items()}
         found |= dict(zip(others, totals[2:], strict=True))
         return self._last_step(found, table.compare("eq", totals[1], none))
@@ -229,23 +229,6 @@ def _only_compares(condition: Node, a: Node, b: Node) -> bool:
         elif node.dtype != "i1" or (isinstance(node, Scalar) and node.name not in CHOICES):
             return False
     return a.dtype != "i1"
-
-
-def _best_of(table: NodeTable, identity: tuple[Constant, ...], *, largest: bool) -> Combiner:
-    """Of states (key, rank, ...). NaN beats any number, and the lower rank settles a tie."""
-    arguments = [table.argument(k, c.dtype) for k, c in enumerate(identity * 2)]
-    left, right = arguments[: len(identity)], arguments[len(identity) :]
-    (a, i), (b, j) = left[:2], right[:2]
-    beats, ties = table.compare("gt" if largest else "lt", b, a), table.compare("eq", a, b)
-    earlier = table.compare("lt", j, i)
-    takes = table.op("arith.ori", beats, table.op("arith.andi", ties, earlier))
-    if is_float(a.dtype):
-        yields = table.op("arith.ori", table.compare("eq", a, a), earlier)
-        takes = table.op(
-            "arith.ori", takes, table.op("arith.andi", table.compare("ne", b, b), yields)
-        )
-    pairs = zip(left, right, strict=True)
-    return Combiner(identity, tuple(table.op("arith.select", takes, y, x) for x, y in pairs))
 
 
 def _with_identity(table: NodeTable, results: Sequence[Node]) -> Combiner:

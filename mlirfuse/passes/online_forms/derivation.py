@@ -171,4 +171,4 @@ class _Derivation:
                 for term, scale in polynomial.items()
             ]
             done[result] = functools.reduce(functools.partial(self._op, "arith.addf"), addends)
-        return tuple(s for s in table.rebuild(stores, replaced=done) if isinstance(s, Store))
+        return table.rebuild_stores(stores, replaced=done)

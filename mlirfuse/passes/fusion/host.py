@@ -1,0 +1,83 @@
+"""Writes what is left of a fused function: it allocates buffers and calls the kernels."""
+
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from mlirfuse.ir.affine import Symbol, map_attribute
+from mlirfuse.ir.functions import (
+    SHAPE,
+    SIZE,
+    STRIDES,
+    Attributes,
+    Function,
+    strings_attribute,
+)
+from mlirfuse.ir.host import HOST, REFUSALS
+from mlirfuse.ir.nodes import Buffer
+from mlirfuse.ir.program import Input, Program
+from mlirfuse.ir.tensors import TensorBuilder, buffer_type
+from mlirfuse.ir.values import mlir_type
+from mlirfuse.passes.fusion.outlining import Outlined
+from mlirfuse.passes.fusion.tracing import Layout, Tracer
+from mlirfuse.sizes import ONE
+
+
+def write_host(
+    name: str,
+    symbols: Sequence[Symbol],
+    program: Program,
+    traced: Tracer,
+    calls: list[tuple[str, Outlined]],
+    refusals: list[str],
+    reuses: dict[Buffer, Buffer],
+) -> None:
+    homes = traced.homes
+    signature: list[tuple[ir.Type, Attributes]] = []
+    for argument in program.arguments:
+        if isinstance(argument, Input):
+            size = homes[argument].buffer.size
+            signature.append((buffer_type(size, argument.dtype), {SIZE: map_attribute([size])}))
+        else:
+            signature.append((mlir_type(argument.dtype), {}))
+    attributes = {HOST: ir.UnitAttr.get()}
+    if refusals:
+        attributes[REFUSALS] = strings_attribute(refusals)
+    host = Function.create(name, symbols, signature, attributes)
+    arguments = [value for value, _ in host.arguments]
+    pairs = zip(program.arguments, arguments, strict=True)
+    buffers = {homes[a].buffer: value for a, value in pairs if isinstance(a, Input)}
+    results = {layout.buffer: layout for layout in traced.results}
+    builder = TensorBuilder(host)
+    with ir.InsertionPoint(host.block):
+        for kernel, call in calls:
+            for buffer in call.buffers:
+                if buffer not in buffers:
+                    buffers[buffer] = _allocate(builder, buffer, results.get(buffer))
+            operands = [host.block.arguments[number] for number in call.symbols]
+            operands += [arguments[position] for position in call.parameters]
+            operands += [buffers[buffer] for buffer in call.buffers]
+            ir.Operation.create(
+                "func.call", [], operands, {"callee": ir.FlatSymbolRefAttr.get(kernel)}
+            )
+        for new in filter(reuses.__contains__, results):
+            buffers[new] = _reuse(buffers[reuses[new]], results[new])
+    host.finish([(buffers[buffer], {}) for buffer in results])
+
+
+def _reuse(argument: ir.Value, result: Layout) -> ir.Value:
+    attributes = {SHAPE: map_attribute(result.shape), STRIDES: map_attribute(result.strides)}
+    return ir.Operation.create("memref.cast", [argument.type], [argument], attributes).result
+
+
+def _allocate(builder: TensorBuilder, buffer: Buffer, result: Layout | None) -> ir.Value:
+    """Results keep the shape and strides that the caller sees. An intermediate is flat."""
+    layout = result or Layout(buffer, (buffer.size,), (ONE,))
+    sizes = builder.dynamic_sizes([buffer.size])
+    attributes = {
+        SHAPE: map_attribute(layout.shape),
+        STRIDES: map_attribute(layout.strides),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(sizes), 0]),
+    }
+    kind = buffer_type(buffer.size, buffer.dtype)
+    return ir.Operation.create("memref.alloc", [kind], sizes, attributes).result
