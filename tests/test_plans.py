@@ -338,6 +338,17 @@ def test_online_form_keeps_infinities_and_nan(fn, device):
     assert [parse_plan(text).online for text in compiled.plans] == [True]
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_weighted_variance_keeps_an_infinite_weight(device):
+    def fn(x, weights):
+        return ((x - x.mean(-1, keepdim=True)).square() * weights).sum(-1)
+
+    weights = numbers(2, 70001).abs()
+    weights[0, 7] = math.inf
+    compiled = check(fn, numbers(2, 70001), weights, device=device, kernels=1)
+    assert not parse_plan(compiled.plans[0]).online
+
+
 @pytest.mark.parametrize("device", ["cpu", *GPUS[1:]])
 def test_max_autotune_remembers_its_winner(device, monkeypatch, tmp_path):
     monkeypatch.setenv("MLIRFUSE_CACHE_DIR", str(tmp_path))

@@ -52,7 +52,8 @@ class Expander:
         polynomial = self._expand(summand)
         for term in polynomial:
             # A bare factor may be there to keep the sum in range, as in sum((x / amax) ** 2).
-            if term.factors and not term.exponents and not term.deviations:
+            # And a deviation changes its sign from piece to piece, where a factor may be infinite.
+            if term.factors and (term.deviations or not term.exponents):
                 raise NoOnlineForm
         return polynomial
 
