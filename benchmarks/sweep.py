@@ -136,7 +136,7 @@ def plot(results, path):
     figure, panels = plt.subplots(
         1, len(curves), figsize=(4.2 * len(curves), 3.6), layout="constrained"
     )
-    for panel, (name, points) in zip(panels, curves.items(), strict=True):
+    for panel, (name, points) in zip(panels, sorted(curves.items(), reverse=True), strict=True):
         for backend, style in styles.items():
             if known := [(size, times[backend]) for size, times in points if backend in times]:
                 panel.plot(*zip(*known, strict=True), label=backend, **style)
@@ -145,7 +145,7 @@ def plot(results, path):
         panel.set(yscale="log", title=name, xlabel=results["axis"], ylabel="microseconds")
         panel.set_ylim(bottom=fastest / 2)
         panel.grid(alpha=0.25)
-    panels[0].legend(fontsize="small")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
     figure.suptitle(results["machine"], fontsize="medium")
     figure.savefig(path, dpi=100)
 
