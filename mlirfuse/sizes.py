@@ -116,6 +116,25 @@ class Expr:
             whole, rest = ZERO, self
         return whole + rest._quotient(divisor)
 
+    def signed_quotient(self, divisor: Expr) -> Expr:
+        """Floor division where the dividend may be negative: whole divisors are added first."""
+        if ZERO.at_most(self):
+            return self // divisor
+        added = (-self)._ceiling()
+        if by := divisor.constant:
+            added = Expr({monomial: -(-factor // by) for monomial, factor in added.terms})
+        return (self + added * divisor) // divisor - added
+
+    def _ceiling(self) -> Expr:
+        """A polynomial in the symbols that this never exceeds. It must hold no data."""
+
+        def ceiling(atom: Atom) -> Expr:
+            if atom.kind is Kind.SYMBOL:
+                return atom.expr
+            return (atom.bound if atom.kind is Kind.AXIS else atom.dividend)._ceiling()
+
+        return total(product(map(ceiling, m)) * factor for m, factor in self.terms if factor > 0)
+
     def _quotient(self, divisor: Expr) -> Expr:
         for monomial, factor in self.terms:
             is_atom = factor == 1 and len(self.terms) == len(monomial) == 1

@@ -78,6 +78,23 @@ def test_convolution_reads_at_sums_of_loops():
 
 
 @pytest.mark.parametrize(
+    ("index", "place"),
+    [
+        ("(8 - i) floordiv 2", lambda i: (8 - i) // 2),
+        ("(-i) floordiv 3 + 4", lambda i: -i // 3 + 4),
+        ("(-i) ceildiv 2 + 4", lambda i: 4 - i // 2),
+        ("(-i) mod 5", lambda i: -i % 5),
+    ],
+    ids=["split", "floor", "ceiling", "remainder"],
+)
+def test_a_map_may_divide_a_negative_number(index, place):
+    text = generic([("i", "9xf32"), ("0", "5xf32")], [("i", "9xf32", "0.0")], folding("addf"))
+    x, y = randn(9), randn(5)
+    fused = Fused(text.replace("-> (0)", f"-> ({index})"))
+    same(fused(x, y), x + y[place(torch.arange(9))])
+
+
+@pytest.mark.parametrize(
     ("body", "start", "expected"),
     [
         ("%s = arith.addf %b, %a : f32", "5.0", lambda x: x.sum(1) + 5),

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -40,8 +40,12 @@ class Symbol:
 def _to_affine(value: Expr, rank: int) -> ir.AffineExpr:
     def factor(atom: Atom) -> ir.AffineExpr:
         if atom.kind is Kind.QUOTIENT:
-            dividend, divisor = _to_affine(atom.dividend, rank), _to_affine(atom.bound, rank)
-            return ir.AffineExpr.get_floor_div(dividend, divisor)
+            divisor, by = _to_affine(atom.bound, rank), atom.bound.constant
+            if by and any(scale % by == 0 for _, scale in atom.dividend.terms):
+                # MLIR takes multiples out of a floordiv, and what is left could be negative.
+                lowered = _to_affine(atom.dividend - (by - 1), rank)
+                return ir.AffineExpr.get_ceil_div(lowered, divisor)
+            return ir.AffineExpr.get_floor_div(_to_affine(atom.dividend, rank), divisor)
         if atom.kind is Kind.SYMBOL:
             return ir.AffineSymbolExpr.get(atom.number)
         return ir.AffineDimExpr.get(atom.number + (rank if atom.kind is Kind.DATUM else 0))
@@ -61,21 +65,25 @@ def map_attribute(results: Sequence[Expr], rank: int = 0, data: int = 0) -> ir.A
     return ir.AffineMapAttr.get(ir.AffineMap.get(rank + data, max(used, default=-1) + 1, exprs))
 
 
-_BINARY = {
-    ir.AffineAddExpr: operator.add,
-    ir.AffineMulExpr: operator.mul,
-    ir.AffineFloorDivExpr: operator.floordiv,
-    ir.AffineModExpr: operator.mod,
-    ir.AffineCeilDivExpr: lambda a, b: (a + b - 1) // b,
-}
-
-
 def read_map(
     attribute: ir.AffineMapAttr,
     dimensions: Sequence[Expr] = (),
     symbols: Sequence[Expr] | None = None,
+    *,
+    foreign: bool = False,
 ) -> list[Expr]:
-    """The map's results at `dimensions`. Its symbols are the function's unless given."""
+    """The map's results at `dimensions`. Its symbols are the function's unless given.
+
+    Only a map that another tool wrote may divide a negative number.
+    """
+    quotient = Expr.signed_quotient if foreign else Expr.__floordiv__
+    binary: dict[type, Callable[[Expr, Expr], Expr]] = {
+        ir.AffineAddExpr: operator.add,
+        ir.AffineMulExpr: operator.mul,
+        ir.AffineFloorDivExpr: quotient,
+        ir.AffineModExpr: lambda a, b: a - quotient(a, b) * b,
+        ir.AffineCeilDivExpr: lambda a, b: quotient(a + b - 1, b),
+    }
 
     def read(part: ir.AffineExpr) -> Expr:
         if isinstance(part, ir.AffineConstantExpr):
@@ -84,7 +92,6 @@ def read_map(
             return dimensions[part.position]
         if isinstance(part, ir.AffineSymbolExpr):
             return symbol(part.position).expr if symbols is None else symbols[part.position]
-        combined: Expr = _BINARY[type(part)](read(part.lhs), read(part.rhs))
-        return combined
+        return binary[type(part)](read(part.lhs), read(part.rhs))
 
     return [read(result) for result in attribute.value.results]

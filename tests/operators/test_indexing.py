@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICES, Compiled, check, on
+from harness import DEVICES, Compiled, check, numbers, on
 from operators.exactly import check_exactly, normal
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
@@ -30,6 +30,15 @@ def test_symbolic_sizes_and_offsets(device, name):
         compiled = check_exactly(
             SYMBOLIC[name], x, n, device=device, dynamic=True, compiled=compiled
         )
+
+
+def test_a_flip_of_a_reshape_that_needs_division(device):
+    def fn(x, i):
+        flipped = x.reshape(7, 2, 15).flip(2)
+        return flipped.sum(2), flipped[..., i]
+
+    x = numbers(7, 15, 2).permute(1, 2, 0)
+    check_exactly(fn, x, torch.tensor([14, 0, 9]), device=device)
 
 
 def test_a_slice_that_becomes_empty(device):

@@ -4,13 +4,14 @@ import itertools
 import operator
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from mlirfuse.ir.affine import map_attribute, read_map
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.sizes import (
     ZERO,
+    Kind,
     axes_of,
     dense_strides,
     expr,
@@ -45,7 +46,9 @@ divisors = (
     factors | applied(operator.mul, factors, factors) | applied(operator.add, symbols, factors)
 )
 # Indices that are never negative, though a flipped one has negative terms.
-flipped = st.sampled_from([(M - 1 - LEAVES[2], lambda v: v[0] - 1 - v[2])])
+flipped = st.sampled_from(
+    [(M - 1 - LEAVES[2], lambda v: v[0] - 1 - v[2]), (3 - LEAVES[4], lambda v: 3 - v[4])]
+)
 formulas = st.recursive(
     numbers | leaves | flipped,
     lambda inner: st.one_of(
@@ -66,6 +69,9 @@ def points(size):
 
 
 def value_at(value, point):
+    """Kernels divide without a sign, so no dividend may be negative."""
+    for atom in value.of_kind(Kind.QUOTIENT):
+        assert value_at(atom.dividend, point) >= 0
     return value.evaluate(point[:2], lambda atom: point[2 + atom.number])
 
 
@@ -106,7 +112,17 @@ def test_substitution_is_evaluation(formula, size):
 
 
 @checked
+@given(formulas, formulas, divisors, sizes)
+def test_a_signed_quotient_rounds_down(left, right, divisor, size):
+    (a, f), (b, g), (c, h) = left, right, divisor
+    quotient = (a - b).signed_quotient(c)
+    for point in points(size)[::-11]:
+        assert value_at(quotient, point) == (f(point) - g(point)) // h(point)
+
+
+@checked
 @given(formulas, sizes)
+@example(((LEAVES[3] + 3 - LEAVES[4]) // 3, lambda v: (v[3] + 3 - v[4]) // 3), (1, 1))
 def test_an_affine_map_keeps_the_value(formula, size):
     value, plain = formula
     with mlir_context():

@@ -233,7 +233,8 @@ class OpRewriter:
         place, row = indices_of(shape), dict(zip(kept, indices_of(kept_shape), strict=True))
         # Where no loop is reduced, a running value is simply the element of `outs`.
         arguments = [
-            self.points.read(o, read_map(m, place)) for o, m in zip(operands, maps, strict=True)
+            self.points.read(o, read_map(m, place, foreign=True))
+            for o, m in zip(operands, maps, strict=True)
         ]
         if all(shape[d] == 1 for d in reduced):
             finals: Sequence[Node] | None = self.scalars.read_block(op, arguments, place)

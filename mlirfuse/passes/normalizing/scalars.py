@@ -75,7 +75,8 @@ class Scalars:
     def _apply(self, op: ir.OpView) -> Node:
         operands = [self.size(operand, op) for operand in op.operands]
         rank = op.attributes["map"].value.n_dims
-        return self.points.index(*read_map(op.attributes["map"], operands[:rank], operands[rank:]))
+        (result,) = read_map(op.attributes["map"], operands[:rank], operands[rank:], foreign=True)
+        return self.points.index(result)
 
     def _extract(self, op: ir.OpView) -> Node:
         indices = [self.values[index] for index in list(op.operands)[1:]]
