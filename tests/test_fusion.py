@@ -174,3 +174,17 @@ def test_an_update_in_place_waits_for_the_readers_of_the_old_value(fn, device):
     torch.testing.assert_close((compiled(*ours), ours), (fn(*theirs), theirs), rtol=0, atol=0)
     assert compiled.kernels
     assert set(compiled.fallbacks) <= {"aten.mm.default"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_running_total_in_float64_is_updated(dynamic, device):
+    def fn(total, x, scale):
+        total += x.sum()
+        return x.clamp(max=scale) * scale
+
+    compiled, x = Compiled(fn, device, dynamic=dynamic), on(device, numbers(5, 7))
+    total = on(device, torch.tensor(0.5, dtype=torch.float64))
+    for scale in (1.0, 2.0, 3.0):
+        assert torch.equal(compiled(total, x, scale), x.clamp(max=scale) * scale)
+    assert total == 0.5 + 3 * x.sum() != 0.5
+    assert compiled.kernels

@@ -14,6 +14,7 @@ from mlirfuse.frontend.decompositions import decompositions
 from mlirfuse.frontend.graph import BoxedCall, compile_graph
 from mlirfuse.frontend.hints import hinted_symbols
 from mlirfuse.frontend.joint import forward_and_backward
+from mlirfuse.frontend.scalar_inputs import updates_of_scalars_kept
 from mlirfuse.frontend.session import Session
 from mlirfuse.options import Options
 
@@ -69,6 +70,6 @@ def compile_captured(
         partition_fn=forward_and_backward,
         keep_inference_input_mutations=True,
     )
-    with _without_collections():
+    with _without_collections(), updates_of_scalars_kept(module):
         compiled: Callable[..., Any] = compile_with_autograd(module, example_inputs)
     return compiled
