@@ -35,6 +35,13 @@ def read_number(attribute: ir.Attribute, table: NodeTable) -> Constant:
     return table.constant(attribute.value, dtype)
 
 
+def read_scalar(op: ir.OpView, dtype: str, operands: tuple[Node, ...]) -> Scalar:
+    attributes = op.attributes
+    predicate = attributes["predicate"].value if "predicate" in attributes else None
+    approximate = "fastmath" in attributes and "afn" in str(attributes["fastmath"])
+    return Scalar(dtype, operands, op.operation.name, predicate, approximate)
+
+
 class BodyReader:
     """Reads scalar ops. `scalars` holds the values that a body may capture from outside."""
 
@@ -51,10 +58,7 @@ class BodyReader:
         if name == "arith.constant":
             self.scalars[op.result] = read_number(attributes["value"], self.table)
             return
-        predicate = attributes["predicate"].value if "predicate" in attributes else None
-        approximate = "fastmath" in attributes and "afn" in str(attributes["fastmath"])
-        node = Scalar(dtype, self._operands(op), name, predicate, approximate)
-        self.scalars[op.result] = self.table.add(node)
+        self.scalars[op.result] = self.table.add(read_scalar(op, dtype, self._operands(op)))
 
     def _operands(self, op: ir.OpView) -> tuple[Node, ...]:
         try:

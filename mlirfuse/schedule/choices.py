@@ -33,7 +33,7 @@ def general_variant(sizes: Sizes, target: Target, reason: str) -> Variant:
         if isinstance(target, GpuTarget)
         else cpu.general_plan(sizes, target)
     )
-    return Variant(plan, any_size(sizes), reason)
+    return Variant(plan, any_size(len(sizes.walks)), reason)
 
 
 def _variant(choice: Choice, sizes: Sizes, target: Target) -> Variant:

@@ -105,6 +105,6 @@ def cpu_size_class(plan: Plan, sizes: Sizes) -> SizeClass:
     return SizeClass(sizes.index_bits, Edges.TAIL, 0, tuple(alignments))
 
 
-def any_size(sizes: Sizes) -> SizeClass:
+def any_size(accesses: int) -> SizeClass:
     """The class that assumes nothing."""
-    return SizeClass(64, Edges.TAIL, 0, (1,) * len(sizes.walks))
+    return SizeClass(64, Edges.TAIL, 0, (1,) * accesses)

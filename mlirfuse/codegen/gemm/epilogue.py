@@ -13,7 +13,7 @@ from mlirfuse.ir.memory import advance, load, prefetch
 from mlirfuse.ir.nodes import Buffer, Load, NodeTable
 from mlirfuse.ir.values import Value
 from mlirfuse.schedule.plan import Plan
-from mlirfuse.schedule.size_class import Edges, SizeClass, Variant
+from mlirfuse.schedule.size_class import Variant, any_size
 from mlirfuse.sizes import axis, expr
 from mlirfuse.targets import CpuTarget
 
@@ -48,8 +48,8 @@ class TileEpilogue:
         )
         axes, buffers = (batch, row, vector, lane), (*kernel.buffers, tile)
         pointwise = replace(kernel, buffers=buffers, axes=axes, kept=len(axes), stores=self.stores)
-        any_size = SizeClass(64, Edges.TAIL, 0, (1,) * len(pointwise.accesses))
-        variant = Variant(Plan(swept=(_LANE,), vector=lanes), any_size, "the template's epilogue")
+        size_class = any_size(len(pointwise.accesses))
+        variant = Variant(Plan(swept=(_LANE,), vector=lanes), size_class, "the template's epilogue")
         self.evaluator = CpuEvaluator(pointwise, variant, arguments, target, module, status)
         self.has_tail = column.bound.divided_exactly(lanes) is None
 

@@ -101,6 +101,15 @@ def merge_across_rows(
     return _checked(_joined(host, first_level), inputs), last_level.substituted(own_axes)
 
 
+def why_too_large(*nests: Nest) -> str | None:
+    """For one kernel that holds them all."""
+    if sum(isinstance(node, Scalar) for nest in nests for node in nest.nodes) > MOST_OPS:
+        return f"the kernel would have more than {MOST_OPS} ops"
+    if sum(len(nest.accesses) for nest in nests) > MOST_BUFFERS:
+        return f"the kernel would use more than {MOST_BUFFERS} buffers"
+    return None
+
+
 def _aligned(host: Nest, guest: Nest) -> tuple[Nest, Nest]:
     aligned = align(host, guest)
     if aligned is None:
@@ -140,10 +149,8 @@ def _checked(nest: Nest, inputs: set[Buffer]) -> Nest:
             raise Refusal("one needs elements that other threads of the other compute")
         if loads and store.buffer in inputs and _races_with_row(nest, store):
             raise Refusal("a row's old value is still being read when its new one is written")
-    if sum(isinstance(node, Scalar) for node in nest.nodes) > MOST_OPS:
-        raise Refusal(f"the kernel would have more than {MOST_OPS} ops")
-    if len({load.buffer for load in nest.loads} & inputs) + len(nest.stores) > MOST_BUFFERS:
-        raise Refusal(f"the kernel would use more than {MOST_BUFFERS} buffers")
+    if reason := why_too_large(nest):
+        raise Refusal(reason)
     if Folding.SCAN in nest.foldings:
         _check_scan(nest)
     return nest

@@ -2,19 +2,18 @@
 
 from dataclasses import replace
 
-from mlirfuse.ir.nodes import Access, Node, Scalar, Store
-from mlirfuse.passes.fusion.merging import MOST_BUFFERS, MOST_OPS
+from mlirfuse.ir.nodes import Access, Node, Store
+from mlirfuse.passes.fusion.merging import why_too_large
 from mlirfuse.passes.fusion.nest import Nest
 
 
 def pack(first: Nest, second: Nest) -> Nest | None:
     """Run two independent nests along the longer one's axis, if both are flat and static."""
     short, long = sorted((first.coalesced(), second.coalesced()), key=lambda nest: nest.points)
-    ops = [node for nest in (short, long) for node in nest.nodes if isinstance(node, Scalar)]
     flat = len(short.axes) == len(long.axes) == 1 and not short.reduced and not long.reduced
     if not flat or any(nest.axes[0].bound.constant is None for nest in (short, long)):
         return None
-    if len(ops) > MOST_OPS or len(short.accesses) + len(long.accesses) > MOST_BUFFERS:
+    if why_too_large(short, long):
         return None
     if short.checks_indices or long.checks_indices:
         return None  # an index past the short nest's end would be reported

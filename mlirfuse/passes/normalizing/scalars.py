@@ -8,8 +8,8 @@ from torch_mlir import ir
 from mlirfuse.dtypes import BITS
 from mlirfuse.errors import LocatedError
 from mlirfuse.ir.affine import read_map
-from mlirfuse.ir.bodies import element_type, read_number
-from mlirfuse.ir.nodes import Argument, Index, Node, Scalar, in_order
+from mlirfuse.ir.bodies import element_type, read_number, read_scalar
+from mlirfuse.ir.nodes import Argument, Index, Node, in_order
 from mlirfuse.passes.normalizing.points import Points, Source
 from mlirfuse.sizes import ZERO, Expr, Kind, expr
 
@@ -91,16 +91,12 @@ class Scalars:
         return self.points.converted(value, dtype, name)
 
     def _arithmetic(self, op: ir.OpView) -> Node:
-        name, attributes = op.operation.name, op.attributes
+        name = op.operation.name
         operands = tuple(self.values[operand] for operand in op.operands)
         match operands:
             case (Index(offset=a), Index(offset=b)) if (exact := _exactly(name, a, b)) is not None:
                 return self.points.index(exact)
-        predicate = attributes["predicate"].value if "predicate" in attributes else None
-        approximate = "fastmath" in attributes and "afn" in str(attributes["fastmath"])
-        return self.points.table.add(
-            Scalar(_dtype(op.result), operands, name, predicate, approximate)
-        )
+        return self.points.table.add(read_scalar(op, _dtype(op.result), operands))
 
 
 _NOT_ARITHMETIC = {
