@@ -349,6 +349,30 @@ def test_a_weighted_variance_keeps_an_infinite_weight(device):
     assert not parse_plan(compiled.plans[0]).online
 
 
+def _from_mean(x):
+    return x - x.mean(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "summand",
+    [
+        lambda x, infinite: _from_mean(x).square() * infinite,
+        lambda x, infinite: _from_mean(x) * (infinite - 1),
+        lambda x, infinite: _from_mean(x).square() / (1 / infinite),
+        lambda x, infinite: _from_mean(x).square() * math.inf,
+        lambda x, infinite: _from_mean(x).square() / (-x.abs()).amax(-1, keepdim=True),
+        lambda x, infinite: (x - (x.mean(-1, keepdim=True) + infinite)).square(),
+        lambda x, infinite: (x * 99 - (x * 99).amax(-1, keepdim=True)).exp() * infinite,
+        lambda x, infinite: (_from_mean(x * 2.0**70) * 2.0**-70).square(),
+    ],
+)
+def test_a_factor_that_may_be_infinite_or_keeps_the_range_stays_in_the_sum(summand, device):
+    x, infinite = numbers(2, 1 << 20 if device == "cpu" else 70001), torch.tensor([[1], [math.inf]])
+    compiled = check(lambda *given: summand(*given).sum(-1), x, infinite, device=device)
+    assert not any(parse_plan(plan).online for plan in compiled.plans)
+
+
 @pytest.mark.parametrize("device", ["cpu", *GPUS[1:]])
 def test_max_autotune_remembers_its_winner(device, monkeypatch, tmp_path):
     monkeypatch.setenv("MLIRFUSE_CACHE_DIR", str(tmp_path))

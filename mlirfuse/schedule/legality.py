@@ -33,6 +33,8 @@ def _anywhere(plan: Plan, sizes: Sizes) -> Iterator[str]:
         yield "a reduction across rows needs vectors along the swept loop"
     if plan.online and facts.online_sweeps == facts.sweeps:
         yield "no reduction of the kernel has an online form"
+    if plan.online and not sizes.count(sizes.reduced):
+        yield "an empty row has no mean or maximum for an online form to start from"
     if plan.split and facts.scans and facts.reductions:
         yield "a scan that shares its kernel with a reduction cannot be split into parts"
 

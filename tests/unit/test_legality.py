@@ -29,6 +29,7 @@ def row_sums(length=4096, **facts):
         ("cpu", f"{ROWS} unroll(2, transposed)", {}, "a transposed tile needs"),
         ("cpu", f"{ROWS} vectorize(rows, 8)", {"partials": 1}, "a reduction across rows"),
         ("cpu", f"{ROWS} rfactor(online)", {}, "has an online form"),
+        ("cpu", f"{ROWS} rfactor(online)", {"length": 0, "sweeps": 2}, "an empty row"),
         ("cpu", f"{ROWS} rfactor(parts)", {"scans": 1}, "a scan that shares its kernel"),
         ("cpu", f"{ROWS} rfactor(parts)", {"partials": 1}, "also reduced across"),
         ("cpu", f"{ROWS} vectorize(rows, 8) unroll(4, apart)", {}, "can lie apart"),

@@ -13,7 +13,8 @@ from dataclasses import replace
 
 from mlirfuse.ir.kernel import Kernel
 from mlirfuse.ir.nodes import Combiner, Folding, Node, NodeTable, Result, Store, in_order
-from mlirfuse.passes.online_forms.expansion import Expander, NoOnlineForm, Polynomial, Shift, Term
+from mlirfuse.passes.online_forms.expansion import Expander, NoOnlineForm, Polynomial, Term
+from mlirfuse.passes.online_forms.finiteness import Shift
 
 _LARGEST = {"f32": float.fromhex("0x1.fffffep127"), "f64": sys.float_info.max}
 _COUNT = Term()

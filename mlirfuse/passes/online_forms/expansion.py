@@ -2,13 +2,14 @@
 
 An element `x` that is shifted by a reduction of itself is written as `d = x - reference`, where the
 reference can be found for any piece of the row. A summand then becomes a polynomial in such `d`,
-their exponentials and plain elements, with coefficients that are the same all along the row.
+their exponentials and plain elements, with finite coefficients that are the same all along a row.
 """
 
 from dataclasses import dataclass
 
 from mlirfuse.ir.kernel import Kernel
 from mlirfuse.ir.nodes import Argument, Fold, Node, NodeTable, Scalar, in_order
+from mlirfuse.passes.online_forms.finiteness import Finiteness, Shift
 
 MOST_TERMS = 8
 # Higher powers of a deviation could overflow where the user's normalised form does not.
@@ -17,14 +18,6 @@ HIGHEST_POWER = 2
 
 class NoOnlineForm(Exception):  # noqa: N818 - an answer, not an error
     """The summand depends on earlier reductions in a way that cannot be corrected afterwards."""
-
-
-@dataclass(frozen=True)
-class Shift:
-    """`element` measured from its maximum, or else from its mean."""
-
-    element: Node
-    by_maximum: bool
 
 
 @dataclass(frozen=True)
@@ -47,6 +40,7 @@ class Expander:
         self.kernel, self.table, self.dtype = kernel, table, dtype
         self.references: dict[Shift, Node] = {}
         self._position = {node: number for number, node in enumerate(kernel.nodes)}
+        self._finiteness = Finiteness(kernel)
 
     def expand_summand(self, summand: Node) -> Polynomial:
         polynomial = self._expand(summand)
@@ -59,6 +53,8 @@ class Expander:
 
     def _expand(self, node: Node) -> Polynomial:
         if self.kernel.is_per_row(node):
+            if not self._finiteness.holds(node):
+                raise NoOnlineForm
             return {Term(): node}
         if not self.kernel.ready_after[node]:
             return {Term(factors=(node,)): None}
@@ -74,7 +70,9 @@ class Expander:
                 return self._negated(a)
             case Scalar(name="arith.mulf", operands=(a, b)):
                 return self._product(self._expand(a), self._expand(b))
-            case Scalar(name="arith.divf", operands=(a, b)) if self.kernel.is_per_row(b):
+            case Scalar(name="arith.divf", operands=(a, b)) if self._finiteness.holds_for_inverse(
+                b
+            ):
                 inverse = self.table.op("arith.divf", self.table.constant(1, b.dtype), b)
                 return self._product(self._expand(a), {Term(): inverse})
             case Scalar(name="math.exp", operands=(a,)):
@@ -85,12 +83,10 @@ class Expander:
         if self.kernel.ready_after[element] or not self.kernel.is_per_row(by):
             return None
         folds = (n for n in in_order([by]) if isinstance(n, Fold) and n.operands == (element,))
-        ops = {fold.combiner.single_op for fold in folds}
-        return (
-            Shift(element, "arith.maximumf" in ops)
-            if ops & {"arith.maximumf", "arith.addf"}
-            else None
-        )
+        ops = {fold.combiner.single_op for fold in folds} & {"arith.maximumf", "arith.addf"}
+        shift = Shift(element, "arith.maximumf" in ops)
+        # Where its own statistic is infinite, an element's deviations are not finite either.
+        return shift if ops and self._finiteness.holds(by, shift) else None
 
     def _reference(self, shift: Shift) -> Node:
         placeholder = Argument(shift.element.dtype, (), len(self.references))
