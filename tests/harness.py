@@ -31,12 +31,12 @@ SMALL_GPU = "sm_90:sms=4,shared=98304"
 DEVICES = ["cpu", "emulator", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
-def poisoned(shape, strides, dtype):
+def poisoned(shape, strides, dtype, alignment=WIDEST_ACCESS):
     """So that an element which no thread writes shows, and a write past the end faults."""
     last = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
     if not all(shape):
         return torch.empty_strided(shape, strides, dtype=dtype)
-    memory = guarded_bytes((last + 1) * dtype.itemsize, alignment=WIDEST_ACCESS).fill_(0x7B)
+    memory = guarded_bytes((last + 1) * dtype.itemsize, alignment=alignment).fill_(0x7B)
     return torch.empty(0, dtype=dtype).set_(memory.untyped_storage(), 0, shape, strides)
 
 
@@ -54,7 +54,8 @@ def assemble(ptx, arch):
 
 
 class PoisoningCpu(CpuDevice):
-    allocate = staticmethod(poisoned)
+    # Its kernels need no alignment, so the very next byte can fault.
+    allocate = staticmethod(functools.partial(poisoned, alignment=1))
 
 
 class EmulatedGpu(GpuDevice):

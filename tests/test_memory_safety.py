@@ -35,6 +35,21 @@ def test_ragged_edges_stay_inside(name, device):
         check(GRAPHS[name], x, device=device, compiled=compiled)
 
 
+@pytest.mark.parametrize("device", TARGETS)
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.float8_e5m2, torch.bfloat16])
+@pytest.mark.parametrize("width", [17, 33])
+def test_a_tail_of_one_narrow_element_spares_its_neighbours(width, dtype, device):
+    def fn(x, into):
+        into.copy_((x * 3).to(dtype))
+        return x.sum(1)
+
+    x, compiled = numbers(16, width + 3)[:, :width], Compiled(fn, device)
+    ours, theirs = (torch.ones(16, width + 8).to(dtype) for _ in "ab")
+    assert torch.equal(compiled(x, ours[:, :width]), fn(x, theirs[:, :width]))
+    assert torch.equal(ours.float(), theirs.float())
+    assert compiled.kernels
+
+
 @pytest.mark.parametrize("index", [-8, 7, 1 << 40])
 def test_a_bad_index_raises_and_reads_nothing(index):
     compiled, x = Compiled(lambda x, i: x[i] * 2), guarded(numbers(7, 1024))

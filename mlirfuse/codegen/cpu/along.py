@@ -12,7 +12,7 @@ from mlirfuse.codegen.scalars import from_stored, stored_type, to_stored
 from mlirfuse.dtypes import is_narrow_float, size_of
 from mlirfuse.ir.control import fold_loop, loop
 from mlirfuse.ir.kernel import Sweep
-from mlirfuse.ir.memory import advance, masked_load, masked_store
+from mlirfuse.ir.memory import advance, masked_load
 from mlirfuse.ir.nodes import Node, Partial, in_order
 from mlirfuse.ir.values import Operand, Value, select, smaller
 from mlirfuse.schedule.cpu import BLOCKS_PER_LEVEL, CACHE_LINE, SEGMENT
@@ -104,24 +104,20 @@ class AlongRows(Walker):
         address = evaluator.address(
             partial, evaluator.position(partial.offset, point, [work.group])
         )
-        _write(folds.combine([_read(address, value.dtype, point)], [value])[0], address, point)
+        (total,) = folds.combine([_read(address, value.dtype, point)], [value])
+        self.write(total, address, point)
+
+    def write(self, value: Value, address: Value, point: Point) -> None:
+        if point.mask is None:
+            put(value.splat(point.lanes), address)
+        else:
+            self.evaluator.store_masked(to_stored(value).splat(point.lanes), address, point.mask)
 
 
 def _read(address: Value, dtype: str, point: Point) -> Value:
     if point.mask is None:
         return get(address, dtype, point.lanes)
     return from_stored(masked_load(address, stored_type(dtype), point.mask), dtype)
-
-
-def _write(value: Value, address: Value, point: Point) -> None:
-    if point.mask is None:
-        put(value.splat(point.lanes), address)
-    else:
-        masked_store(
-            (to_stored(value)).splat(point.lanes),
-            address,
-            point.mask,
-        )
 
 
 class _SweepBody:
@@ -235,11 +231,8 @@ class _SweepBody:
         for point, slot in zip(tile.points, slots, strict=True):
             values = [evaluator.value(point, store.operands[0]) for store in stores]
             for node in self.to_cache:
-                _write(
-                    evaluator.value(point, node),
-                    advance(walker.cached[node], slot, node.dtype),
-                    point,
-                )
+                value = evaluator.value(point, node)
+                walker.write(value, advance(walker.cached[node], slot, node.dtype), point)
             for store, value in zip(stores, values, strict=True):
                 if isinstance(store, Partial):
                     walker.accumulate(point, store, value, self.work)

@@ -20,6 +20,12 @@ from mlirfuse.targets import CpuTarget
 _SEQUENTIALLY_CONSISTENT = 7  # of LLVM's atomic orderings
 
 
+def _opaque_true() -> Value:
+    """It passes through empty assembly, which LLVM cannot see into."""
+    text = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=r,0")}
+    return build("llvm.inline_asm", "i32", 1, [constant(1, "i32")], **text).ne(0)
+
+
 class CpuEvaluator(Evaluator):
     """`status` is the word that a bad index sets."""
 
@@ -35,6 +41,7 @@ class CpuEvaluator(Evaluator):
         math = CpuMath(module.body, target.features, saturate_e4m3=bool(target.saturate_e4m3))
         super().__init__(kernel, variant, arguments, math, "i64")
         self.target, self.status = target, status
+        self._opaque_true = _opaque_true() if "avx512f" in target.features else None
 
     def load_vector(self, point: Point, node: Load, offset: Value, guard: Value | None) -> Value:
         mask = both(point.mask, guard)
@@ -50,7 +57,7 @@ class CpuEvaluator(Evaluator):
     ) -> None:
         mask, address = both(point.mask, guard), self.address(node, offset)
         if mask is not None:
-            masked_store(value, address, mask)
+            self.store_masked(value, address, mask)
         elif self.streams(node):
             width = min(CACHE_LINE, value.lanes * size_of(value.dtype))
             aligned = (build("llvm.ptrtoint", "i64", 1, [address]) & (width - 1)).eq(0)
@@ -60,6 +67,13 @@ class CpuEvaluator(Evaluator):
                 store(value, address, 0, "volatile_")
         else:
             store(value, address)
+
+    def store_masked(self, value: Value, address: Value, mask: Value) -> None:
+        """With AVX-512, LLVM 22.1 folds a truncation into the store. If it then sees that a single
+        lane is on, it writes that lane in the wider type. So the mask is hidden from it.
+        """
+        hidden = mask if self._opaque_true is None else mask & self._opaque_true
+        masked_store(value, address, hidden)
 
     def streams(self, node: Store) -> bool:
         """Whether the store goes past the caches. What was just read is in them anyway."""
