@@ -389,3 +389,10 @@ def test_max_autotune_remembers_its_winner(device, monkeypatch, tmp_path):
     second = check(softmax, x, device=device, mode="max-autotune-no-cudagraphs")
     assert not timings
     assert second.plans == first.plans
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu:isa=portable", "emulator"])
+def test_narrow_vectors_do_not_lengthen_a_chain_of_roundings(device):
+    # Equal terms round the same way at each step, so a chain's errors add up.
+    x = torch.linspace(4, 8, 24)[:, None].repeat(1, 4096)
+    check(lambda x: x.sum(1), x, device=device, kernels=1)

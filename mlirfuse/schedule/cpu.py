@@ -15,10 +15,9 @@ from mlirfuse.schedule.size_class import alignment
 from mlirfuse.targets import CpuTarget
 
 CACHE_LINE = 64
-# Elements of a row that are swept with one set of accumulators, and the blocks of one level that
-# the next level adds up. Short chains are what keeps long sums accurate.
-SEGMENT = 2048
+# The blocks of one level that the next level adds up. Short chains keep long sums accurate.
 BLOCKS_PER_LEVEL = 32
+LONGEST_SEGMENT = 2048  # elements; threads share a row by segments, so they must be many
 # The longest row whose costly values are kept: 1 MB each, which the last cache level holds.
 LONGEST_CACHED_ROW = 1 << 18
 # The accumulators for this many columns stay in the first-level cache.
@@ -145,6 +144,12 @@ def _levels(chain: int) -> int:
     return levels
 
 
+def segment_length(plan: Plan) -> int:
+    """Elements of a row that are swept with one set of accumulators."""
+    step = plan.vector * plan.unroll
+    return step * min(BLOCKS_PER_LEVEL, LONGEST_SEGMENT // step)
+
+
 def _pointwise(sizes: Sizes, vector: int) -> Choice:
     axes, crossing = sizes.kept, sizes.crossing_axis
     if not axes:
@@ -170,11 +175,16 @@ def _pointwise(sizes: Sizes, vector: int) -> Choice:
 
 
 def _rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
+    choice = _sweep_of_rows(sizes, vector, target)
+    per_line = ceil_div(sizes.extents[-1], segment_length(choice.plan))
+    levels = max(2, _levels(sizes.count(sizes.reduced[:-1]) * per_line))
+    return Choice(replace(choice.plan, levels=levels), choice.reason)
+
+
+def _sweep_of_rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
     facts, length = sizes.facts, sizes.count(sizes.reduced)
-    segments = sizes.count(sizes.reduced[:-1]) * ceil_div(sizes.extents[-1], SEGMENT)
-    levels = max(2, _levels(segments))
     wide, unroll = _tile(sizes, vector)
-    plan = Plan(sizes.kept, sizes.reduced, vector=wide, unroll=unroll, levels=levels)
+    plan = Plan(sizes.kept, sizes.reduced, vector=wide, unroll=unroll)
     if facts.costly_repeats and length <= LONGEST_CACHED_ROW:
         return Choice(replace(plan, keep=Keep.CACHE), "rows and their costly values stay in cache")
     overflows = length * sizes.bytes_read_per_point > target.cache

@@ -15,7 +15,7 @@ from mlirfuse.ir.kernel import Sweep
 from mlirfuse.ir.memory import advance, masked_load
 from mlirfuse.ir.nodes import Node, Partial, in_order
 from mlirfuse.ir.values import Operand, Value, select, smaller
-from mlirfuse.schedule.cpu import BLOCKS_PER_LEVEL, CACHE_LINE, SEGMENT
+from mlirfuse.schedule.cpu import BLOCKS_PER_LEVEL, CACHE_LINE, segment_length
 from mlirfuse.schedule.plan import Keep
 from mlirfuse.sizes import product
 
@@ -143,7 +143,7 @@ class _SweepBody:
         )
         self.evaluator, self.plan = walker.evaluator, walker.plan
         self.step = self.plan.unroll * self.plan.vector
-        self.segments = Segments(self.evaluator, self.plan.swept, SEGMENT // self.step * self.step)
+        self.segments = Segments(self.evaluator, self.plan.swept, segment_length(self.plan))
         self.prefetcher = RowPrefetcher(self.evaluator, sweep, work.tile)
 
     def _joined(self, state: State, later: State) -> State:
