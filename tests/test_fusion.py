@@ -188,3 +188,18 @@ def test_a_running_total_in_float64_is_updated(dynamic, device):
         assert torch.equal(compiled(total, x, scale), x.clamp(max=scale) * scale)
     assert total == 0.5 + 3 * x.sum() != 0.5
     assert compiled.kernels
+
+
+def test_a_symbol_that_an_earlier_function_left_drops_no_update(device):
+    def fn(total, x):
+        total += x.sum()
+        return x * 2
+
+    torch._dynamo.reset()
+    x, total = on(device, (numbers(5, 7), torch.tensor(0.5, dtype=torch.float64)))
+    # A symbol is named after its argument.
+    torch.compile(lambda total: x + total, backend="aot_eager")(total)
+    compiled = Compiled(fn, device)
+    assert torch.equal(compiled(total, x), x * 2)
+    assert total == 0.5 + x.sum() != 0.5
+    assert compiled.kernels
