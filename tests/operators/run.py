@@ -40,7 +40,10 @@ def parse_arguments():
 
 
 def tasks_for(arguments):
-    """In the order of their worth, should time run out: the first dtype and the first mode lead."""
+    """In the order of their worth, should time run out: the first dtype and the first mode lead.
+
+    Dynamic shapes in the other dtypes come last, as Dynamo takes most of a whole run's time.
+    """
     names = [n for n in ENTRIES if any(fnmatch.fnmatchcase(n, glob) for glob in arguments.entries)]
     if not names:
         sys.exit(f"no entry of the database matches {' '.join(arguments.entries)}")
@@ -51,7 +54,12 @@ def tasks_for(arguments):
         for mode in arguments.modes
     ]
     random.Random(arguments.seed).shuffle(tasks)
-    tasks.sort(key=lambda t: (t.dtype != arguments.dtypes[0]) + 2 * (t.mode != arguments.modes[0]))
+
+    def rank(task):
+        other_dtype = task.dtype != arguments.dtypes[0]
+        return task.mode != arguments.modes[0], other_dtype, other_dtype and task.is_dynamic
+
+    tasks.sort(key=rank)
     return [task for task in tasks if task.applies]
 
 

@@ -1,5 +1,6 @@
 """What to run: the entries of the database, and a seeded choice of their inputs."""
 
+import copy
 import functools
 import random
 from dataclasses import dataclass
@@ -50,6 +51,10 @@ class Task:
         return self.mode.endswith("backward")
 
     @property
+    def is_dynamic(self):
+        return self.mode.startswith("dynamic")
+
+    @property
     def applies(self):
         op, dtype = self.op, DTYPES[self.dtype]
         if self.mode == "errors":
@@ -80,6 +85,22 @@ class Call:
             leaves[place] = tensor
         arguments, keywords = tree_unflatten(leaves, self.structure)
         return self.op(*arguments, **keywords)
+
+    def to(self, op):
+        """The same arguments, for another function."""
+        other = copy.copy(self)
+        other.op = op
+        return other
+
+    @property
+    def signature(self):
+        """All that a static graph depends on: everything but the tensors' values."""
+        return str(self.structure), *(
+            (x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), x.requires_grad)
+            if isinstance(x, torch.Tensor)
+            else repr(x)
+            for x in self.leaves
+        )
 
     def __str__(self):
         shown = [

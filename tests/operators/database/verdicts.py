@@ -11,7 +11,7 @@ from operators.database.samples import calls
 from torch._dispatch.python import enable_python_dispatcher
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from mlirfuse.frontend.decompositions import decompositions
 from mlirfuse.frontend.graph import compile_graph
@@ -128,29 +128,33 @@ def _compare(got, eager, exact, elementwise):
 
 def _without_dynamo(fn, compiler, table):
     """Dynamo adds nothing to a static sample but time."""
+    traced = aot_function(
+        fn,
+        compiler,
+        partition_fn=forward_and_backward,
+        decompositions=table,
+        keep_inference_input_mutations=True,
+    )
 
     def run(*tensors):
-        traced = aot_function(
-            fn,
-            compiler,
-            partition_fn=forward_and_backward,
-            decompositions=table,
-            keep_inference_input_mutations=True,
-        )
         with enable_python_dispatcher():
             return traced(*tensors)
 
     return run
 
 
-def _ours(task, fn, graphs):
-    if task.mode.startswith("dynamic"):
+def _frame_for(op):
+    """Dynamo needs a Python function to start from."""
+    return lambda *arguments, **keywords: op(*arguments, **keywords)
+
+
+def _ours(task, fn):
+    """The compiled call, and the list that receives the records of its graphs."""
+    if task.is_dynamic:
         torch.compiler.reset()
-        compiled = harness.Compiled(
-            lambda *tensors: fn(*tensors), task.device, dynamic=True, eager_random=True
-        )
-        compiled.graphs = graphs
-        return compiled
+        compiled = harness.Compiled(_frame_for(fn.op), task.device, dynamic=True, eager_random=True)
+        return fn.to(compiled), compiled.graphs
+    graphs = []
 
     def new_record(kind):
         graphs.append(GraphRecord(kind))
@@ -158,16 +162,15 @@ def _ours(task, fn, graphs):
 
     options = Options.of(None, {"strict": True})
     session = Session(options, lambda at: harness.device_named(at.type), new_record, False)
-    return _without_dynamo(
-        fn, lambda graph, _: compile_graph(graph, session, "op"), decompositions(eager_random=True)
-    )
+    table = decompositions(eager_random=True)
+    return _without_dynamo(fn, lambda graph, _: compile_graph(graph, session, "op"), table), graphs
 
 
 def _torch_alone(task, fn):
-    if task.mode.startswith("dynamic"):
+    if task.is_dynamic:
         torch.compiler.reset()
-        return torch.compile(
-            lambda *tensors: fn(*tensors), backend="aot_eager", dynamic=True, fullgraph=True
+        return fn.to(
+            torch.compile(_frame_for(fn.op), backend="aot_eager", dynamic=True, fullgraph=True)
         )
     return _without_dynamo(fn, nop, {})
 
@@ -207,29 +210,43 @@ def _divides_by_zero(call):
     return False
 
 
-def _judge(task, call):
+def _copying(view):
+    """So that a kernel reads through the view."""
+
+    def copied(*arguments, **keywords):
+        result = view(*arguments, **keywords)
+        if isinstance(result, (list, tuple)):
+            return [part.clone() if isinstance(part, torch.Tensor) else part for part in result]
+        return result.clone() if isinstance(result, torch.Tensor) else result
+
+    return copied
+
+
+def _judge(task, call, programs):
+    """Samples that differ in their values alone share one of `programs`, as a user's calls do."""
     tensors, fn, watcher = call.tensors, call, _Watcher()
     if any(t.layout != torch.strided or t.is_complex() or t.is_meta for t in tensors):
         return "fallback", "a sparse or complex tensor"
-    try:
+    with contextlib.suppress(Exception):
         copies = [_twin(t) for t in tensors]
         with watcher:
             call(*copies)
-        if not watcher.computing:  # a view: have a kernel read through it
-
-            def fn(*tensors):
-                return tree_map_only(torch.Tensor, torch.clone, call(*tensors))
-
-        expected = _observe(fn, tensors)
-    except Exception as error:
-        expected = error
+        if not watcher.computing:
+            fn = call.to(_copying(call.op))
     if unknown := watcher.computing - _known_names():
         return "fallback", ", ".join(sorted(unknown))
     if watcher.computing and watcher.computing <= _BOOKKEEPING:
         return "fallback", "nothing to compute"
+    try:
+        expected = _observe(fn, tensors)
+    except Exception as error:
+        expected = error
 
-    graphs = []
-    if fault := _fault(task, fn, _ours(task, fn, graphs), tensors, expected):
+    # Dynamo is reset for each sample, and a call that raised may have left half a program.
+    shares = not task.is_dynamic and not isinstance(expected, Exception)
+    key = call.signature if shares else None
+    compiled, graphs = programs.pop(key, None) or _ours(task, fn)
+    if fault := _fault(task, fn, compiled, tensors, expected):
         if task.device == "cuda" and fault[0] == "wrong" and _divides_by_zero(call):
             return "torch", "an integer is divided by zero"
         theirs = _fault(task, fn, _torch_alone(task, fn), tensors, expected)
@@ -239,6 +256,8 @@ def _judge(task, call):
         return ("torch", theirs[1]) if is_theirs else fault
     if isinstance(expected, Exception):
         return "raised", ""
+    if shares:
+        programs[key] = compiled, graphs
     if any(isinstance(t, torch.Tensor) and not t.numel() for t in expected):
         return "empty", ""
     if left := {fallback.op.split(".")[1] for graph in graphs for fallback in graph.fallbacks}:
@@ -255,4 +274,5 @@ def verdicts(task):
             chosen = list(calls(task))
         except Exception as error:
             return [(-1, "torch", f"no samples: {error}"[:200], "")]
-        return [(number, *_judge(task, call), str(call)) for number, call in chosen]
+        programs = {}
+        return [(number, *_judge(task, call, programs), str(call)) for number, call in chosen]

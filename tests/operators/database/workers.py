@@ -12,6 +12,7 @@ from operators.database.verdicts import verdicts
 def _serve(connection):
     torch.set_num_threads(1)
     gc.freeze()  # or every collection walks the database
+    gc.set_threshold(100_000)  # tracing makes many objects, and few of them are garbage yet
     while (task := connection.recv()) is not None:
         results = verdicts(task)
         if task.device == "cuda":
