@@ -164,7 +164,8 @@ class RegionCompiler:
         scalars |= dict.fromkeys(range(len(region.inputs), program.argument_count), "{}")
         dtypes = [node.meta["val"].dtype for node in region.outputs]
         of_sizes = evaluator(list(symbols.values), sizes)
-        signature = Signature(len(sizes), of_sizes, tensors, scalars, dtypes, bool(region.updates))
+        extents, updates = tuple(symbols.extents), bool(region.updates)
+        signature = Signature(len(sizes), of_sizes, tensors, scalars, dtypes, extents, updates)
         eager = eager_runner(region, sizes, imported.numbers)
         failed = _once(functools.partial(self.report, region), sizes)
         compiled = CompiledRegion(

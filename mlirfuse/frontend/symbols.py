@@ -66,6 +66,7 @@ class SymbolTable:
     def __init__(self, shape_env: Any, user_hints: Mapping[sympy.Symbol, int]) -> None:
         self.shape_env, self.user_hints = shape_env, user_hints
         self.values: dict[sympy.Expr, Expr] = {}
+        self.extents: set[Expr] = set()
 
     def size(self, size: Size | sympy.Expr) -> Expr:
         """Of something that is never negative."""
@@ -91,7 +92,9 @@ class SymbolTable:
         return bool(self.shape_env._maybe_evaluate_static(sympy.Eq(value, 1)) == sympy.true)
 
     def shape(self, tensor: torch.Tensor) -> tuple[Expr, ...]:
-        return tuple(map(self.size, tensor.shape))
+        shape = tuple(map(self.size, tensor.shape))
+        self.extents.update(shape)
+        return shape
 
     def strides(self, tensor: torch.Tensor) -> tuple[Expr, ...]:
         def plain(stride: Size) -> Size | sympy.Expr:

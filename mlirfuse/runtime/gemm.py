@@ -86,7 +86,7 @@ class GemmCall:
             return self._refused("a tensor is empty")
         shape = (*left.shape[:-1], right.shape[-1])
         if (layouts := self.results.layouts(shape, rest)) is None:
-            return self._refused("an input of the epilogue has other strides than were traced")
+            return self._refused("an input of the epilogue is empty, or not laid out as traced")
         operands = [left, right.mT, *([addend.expand(shape)] if self.kernel.matmul.beta else [])]
         strides = [stride for operand in operands for stride in (0, *operand.stride())[-3:]]
         symbols, threads = (*layouts.symbols, left.shape[-1], *strides), torch.get_num_threads()

@@ -119,7 +119,10 @@ class FusedRegion(Results):
         return *sizes, *[(arguments[n].stride(), arguments[n].dtype) for n in self.tensors]
 
     def layouts(self, shape: Sequence[int], arguments: Sequence[Any]) -> Layouts | None:
-        symbols = self.region.symbols_at(arguments[: self.signature.size_count])
+        sizes = arguments[: self.signature.size_count]
+        if self.signature.has_an_empty_tensor(sizes):
+            return None
+        symbols = self.region.symbols_at(sizes)
         if not all(expected.fits(arguments[n], symbols) for n, expected in self.tensors.items()):
             return None
         typed = zip(self.allocations, self.signature.result_dtypes, strict=True)

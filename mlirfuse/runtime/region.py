@@ -61,7 +61,12 @@ class Signature:
     tensors: Mapping[int, Expected]
     scalars: Mapping[int, str]  # how to read each by-value argument, such as "{}.item()"
     result_dtypes: Sequence[torch.dtype]
+    extents: Sequence[Expr] = ()  # of all its tensors, also those that are never stored
     updates_arguments: bool = False
+
+    def has_an_empty_tensor(self, sizes: Sequence[int]) -> bool:
+        """Spare threads and bad indices read a real element instead, so there has to be one."""
+        return 0 in evaluated(self.extents, self.symbols(*sizes))
 
 
 class CompiledRegion:
@@ -167,6 +172,8 @@ class CompiledRegion:
         return symbols, [self._choose(call, symbols, misaligned) for call in calls]
 
     def _bound(self, key: tuple[int, ...]) -> tuple[object, ...]:
+        if self.signature.has_an_empty_tensor(key[: self.signature.size_count]):
+            return ()
         (symbols, chosen), tensors = self._chosen(key), sorted(self.signature.tensors)
         launches = (kernel.launcher(variant, sizes, own) for kernel, variant, sizes, own in chosen)
         bound: list[object] = [{self.signature.tensors[n].look(symbols)} for n in tensors]

@@ -4,22 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mlirfuse.frontend.rules.base import Rules, Site, aten
 from mlirfuse.frontend.terms import Term
 from mlirfuse.sizes import Expr, datum, indices_of
 
 RULES = Rules()
-
-
-def _may_be_empty(source: torch.Tensor, *_: Any, **__: Any) -> str | None:
-    # A bad index is replaced by 0, which then has to be a good one.
-    return (
-        None
-        if statically_known_true(source.numel() > 0)
-        else "a read from a tensor that may be empty"
-    )
 
 
 def _checked(site: Site, index: Term, extent: Expr, *, wraps: bool = False) -> Term:
@@ -42,15 +32,13 @@ def _gathered(site: Site, x: Term, indices: dict[int, Term], first: int) -> Term
     return x.view(shape, source, data=[spread(index) for index in indices.values()])
 
 
-@RULES.of(aten.embedding, objection=_may_be_empty)
+@RULES.of(aten.embedding)
 def embedding(site: Site, weight: Term, index: Term, *_: Any) -> Term:
     return _gathered(site, weight, {0: _checked(site, index, weight.shape[0])}, 0)
 
 
 def _no_dimensions(source: torch.Tensor, _: int, index: torch.Tensor, **__: Any) -> str | None:
-    return _may_be_empty(source) or (
-        None if source.dim() and index.dim() else "an index with no dimensions"
-    )
+    return None if source.dim() and index.dim() else "an index with no dimensions"
 
 
 @RULES.of(aten.index_select, objection=_no_dimensions)
@@ -66,13 +54,9 @@ def gather(site: Site, x: Term, dim: int, index: Term, **_: Any) -> Term:
     return x.view(site.shape, place, data=[_checked(site, index, x.shape[dim]).expand(site.shape)])
 
 
-def _by_mask(source: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> str | None:
+def _by_mask(_: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> str | None:
     masks = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
-    return (
-        "indexing by a mask, whose result's size depends on the data"
-        if masks
-        else _may_be_empty(source)
-    )
+    return "indexing by a mask, whose result's size depends on the data" if masks else None
 
 
 @RULES.of(aten.index.Tensor, aten._unsafe_index.Tensor, objection=_by_mask)
