@@ -114,8 +114,9 @@ def _as_strided(
     return x.view(size) if reshapes and is_contiguous_or_false(x) else NotImplemented
 
 
-def _makes_floats(*_: Any, dtype: torch.dtype | None = None, **__: Any) -> bool:
-    return dtype is None or dtype.is_floating_point
+def _makes_wide_floats(*_: Any, dtype: torch.dtype | None = None, **__: Any) -> bool:
+    """For a half type, eager rounds the ends and the step to it first."""
+    return (dtype or torch.get_default_dtype()) in (torch.float32, torch.float64)
 
 
 def _share_a_dtype(gradient: torch.Tensor, result: torch.Tensor, *_: Any, **__: Any) -> bool:
@@ -137,8 +138,8 @@ def _has_exact_sixths(x: torch.Tensor, *_: Any, **__: Any) -> bool:
 
 # Where these fail, torch's decomposition rounds otherwise than eager does, or eager refuses.
 _CONDITIONS: dict[Any, Callable[..., bool]] = {
-    aten.linspace: _makes_floats,
-    aten.logspace: _makes_floats,
+    aten.linspace: _makes_wide_floats,
+    aten.logspace: _makes_wide_floats,
     aten._softmax_backward_data: _share_a_dtype,
     aten._log_softmax_backward_data: _share_a_dtype,
     aten.native_group_norm: _is_in_a_format,

@@ -156,6 +156,16 @@ def test_integer_spacings_are_eagers(device):
     check_exactly(fn, torch.arange(50), device=device, left_to_aten=["aten.linspace.default"])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_evenly_spaced_halves_have_eagers_rounded_step(device, dtype):
+    def fn(x):
+        made = {"dtype": dtype, "device": x.device}
+        return x + torch.linspace(-4.3, 50, 50, **made), x + torch.logspace(0, 4.3, 50, 1.1, **made)
+
+    left = ["aten.linspace.default", "aten.logspace.default"]
+    check_exactly(fn, torch.zeros(50, dtype=dtype), device=device, left_to_aten=left)
+
+
 def test_a_product_of_sizes_that_only_the_host_needs(device):
     def fn(x, mean, variance):
         return F.instance_norm(x, mean * 1, variance * 1, use_input_stats=False)
