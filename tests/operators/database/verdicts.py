@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import warnings
+from unittest import mock
 
 import harness
 import torch
 from functorch.compile import aot_function, nop
 from operators.database.samples import calls
 from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch import aot_autograd
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -137,7 +139,9 @@ def _without_dynamo(fn, compiler, table):
     )
 
     def run(*tensors):
-        with enable_python_dispatcher():
+        # The tracker takes a tenth of the time, and serves only `functionalize_rng_ops`.
+        untracked = mock.patch.object(aot_autograd, "PhiloxStateTracker", contextlib.nullcontext)
+        with enable_python_dispatcher(), untracked:
             return traced(*tensors)
 
     return run
