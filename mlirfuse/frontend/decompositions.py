@@ -66,6 +66,19 @@ def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
     return result if half_to_float else result.to(x.dtype)
 
 
+def _rounding_once(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's `nll_loss` rounds each term, and its sum overflows f16 before the mean divides it."""
+
+    def widened(x: torch.Tensor | None) -> torch.Tensor | None:
+        return _computing(x) if x is not None and x.is_floating_point() else x
+
+    def decomposed(scores: torch.Tensor, target: Any, weight: Any, *rest: Any) -> Any:
+        results = loss(widened(scores), target, widened(weight), *rest)
+        return tuple(result.to(scores.dtype) for result in results)
+
+    return decomposed
+
+
 def _nll_loss_backward(
     gradient: torch.Tensor,
     scores: torch.Tensor,
@@ -175,6 +188,8 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
         aten.take.default: _take,
         aten.as_strided.default: _as_strided,
     }
+    losses = aten.nll_loss_forward.default, aten.nll_loss2d_forward.default
+    table |= {op: _rounding_once(table[op]) for op in losses}
     conditional = [op for op in table if op.overloadpacket in _CONDITIONS]
     table |= {op: _only_if(_CONDITIONS[op.overloadpacket], table[op]) for op in conditional}
     table |= with_eager_layouts(table) | pooling_decompositions() | library_decompositions()

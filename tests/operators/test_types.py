@@ -1,9 +1,11 @@
 """Integer widths, casts, NaN and the accumulators of narrow types."""
 
 import math
+import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import DEVICES, Compiled, check, on
 from operators.exactly import check_exactly, normal
 
@@ -18,6 +20,10 @@ def pairs(values):
     return values.repeat_interleave(len(values)), values.repeat(len(values))
 
 
+def mean_loss(scores, classes, weight):
+    return F.nll_loss(scores, classes, weight)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_halves_accumulate_in_float32(device, dtype):
     def fn(x):
@@ -30,6 +36,21 @@ def test_halves_accumulate_in_float32(device, dtype):
     assert scan.kernels
     factors = (1 + normal(500) / 100).to(dtype)
     check(lambda x: x.prod(), factors, device=device)
+
+
+@pytest.mark.parametrize("shape", [(8192, 4), (2, 4, 64, 64)])
+def test_a_mean_loss_whose_sum_overflows_float16(device, shape):
+    scores = torch.full(shape, -10.0, dtype=torch.float16)
+    classes, compiled = torch.zeros_like(scores[:, 0]).long(), Compiled(mean_loss, device)
+    assert compiled(*on(device, (scores, classes, None))) == 10  # eager's own is inf on the CPU
+    assert compiled.kernels and not compiled.fallbacks
+
+
+def test_a_weighted_loss_rounds_once(device):
+    scores = torch.tensor([[-1025.0, 0], [0, 1024]], dtype=torch.float16)
+    weight, compiled = torch.full((2,), 1.5, dtype=torch.float16), Compiled(mean_loss, device)
+    assert compiled(*on(device, (scores, torch.arange(2), weight))) == 0.5
+    assert compiled.kernels and not compiled.fallbacks
 
 
 def test_variance_survives_an_offset(device):
@@ -97,6 +118,16 @@ def test_floor_division_of_floats_is_exact(device):
 def test_expm1_and_log1p_near_zero(device):
     x = torch.tensor([1e-9, -1e-9, 1e-20])
     check_exactly(lambda x: (x.expm1(), x.log1p()), x, device=device)
+
+
+def test_neighbouring_16_bit_integers_are_not_computed_as_pairs(device):
+    def fn(x):
+        return x / (x.abs() + 1), x.clamp(-3, 4)
+
+    x = normal(1029, 917, 2, dtype=torch.int16)[..., 0]
+    compiled = check_exactly(fn, x, device=device, keeps_stages=True)
+    listings = [s.text for kernel in compiled.kernels for s in kernel.stages if s.name == "asm"]
+    assert listings and not re.search(r"\.[su]16x2", "".join(listings))  # ptxas miscompiles them
 
 
 def test_arithmetic_on_bools(device):
