@@ -95,7 +95,7 @@ def main():
     everything = sorted(records.values(), key=key_of)
     print(f"\n{table.summary(everything)}\n{finished} of {len(tasks)} tasks ran")
     if arguments.table:
-        arguments.table.write_text(table.page(everything))
+        arguments.table.write_text(table.page(everything, arguments.device))
     return int(any(map(faults_of, everything)))
 
 

@@ -1,24 +1,25 @@
-"""Writes docs/operators.md from the records of one or more runs."""
+"""Writes a device's page of the manual from the records of one or more runs."""
 
 from collections import Counter, defaultdict
 
-from operators.database.samples import DTYPES, ENTRIES, MODES
+from operators.database.samples import DTYPES, MODES
 from operators.database.verdicts import FAULTS, VERDICTS
 
-_INTRODUCTION = """# Operators
+_PAGES = {"cpu": ("the CPU", "operators.md"), "cuda": ("CUDA", "operators-cuda.md")}
+_INTRODUCTION = """# Operators on {title}
 
 How mlirfuse does on PyTorch's operator database, `op_db`. This page is generated. One command runs
 every entry, dtype, mode and sample, and rewrites it:
 
 ```
-python tests/operators/run.py --device cpu --jobs 16 --table docs/operators.md
+python tests/operators/run.py --device {device} --jobs 16 --table docs/{file}
 ```
 
 `--dtypes`, `--modes`, `--entries`, `--samples` and `--time-limit` choose less, and `--help` has the
 rest. The tables say what the run behind this page covered. [numerics.md](numerics.md) has the
 tolerances. An entry that only makes a view is followed by a copy, so that a kernel reads through
 it. An entry whose eager run calls an operator that has no rule is counted as a fallback without
-being compiled.
+being compiled. [testing.md](testing.md) says what is missing, and explains any fault.
 """
 
 
@@ -78,7 +79,8 @@ def _entry_row(name, records):
     return [f"`{name}`", " ".join(dtypes), *counts, ", ".join(_reasons(records, "fallback"))]
 
 
-def page(records):
+def page(records, device):
+    title, file = _PAGES[device]
     entries = {name: group for (name,), group in sorted(_grouped(records, "entry").items())}
     ours = {name: group for name, group in entries.items() if _tally(group)["compiled"]}
     faults = [
@@ -90,10 +92,10 @@ def page(records):
     heads = ["Entry", "Compiled in", "Samples compiled", "Fallbacks", "Faults", "Left to ATen"]
     return "\n".join(
         [
-            _INTRODUCTION,
+            _INTRODUCTION.format(title=title, device=device, file=file),
             _table(["Mode", "What runs"], MODES.items()),
             _table(["Verdict on a sample", "Meaning"], VERDICTS.items()),
-            f"## Coverage\n\n{len(entries)} of the database's {len(ENTRIES)} entries were run. "
+            f"## Coverage\n\n{len(entries)} of the database's entries were run. "
             "A mode or dtype with no row was not run.\nSamples are a seeded choice. An entry has "
             '"no fallback" if kernels did all the work for each of its\nchosen samples that has '
             "elements.\n",
