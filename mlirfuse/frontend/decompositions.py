@@ -149,6 +149,11 @@ def _has_exact_sixths(x: torch.Tensor, *_: Any, **__: Any) -> bool:
     return not (x.is_cuda and x.dtype == torch.float64)
 
 
+def _is_narrower_than_f64(gradient: torch.Tensor, *_: Any, **__: Any) -> bool:
+    """For `hardsigmoid`'s gradient, eager's CPU kernel has an f32 sixth too."""
+    return gradient.dtype != torch.float64
+
+
 # Where these fail, torch's decomposition rounds otherwise than eager does, or eager refuses.
 _CONDITIONS: dict[Any, Callable[..., bool]] = {
     aten.linspace: _makes_wide_floats,
@@ -160,7 +165,7 @@ _CONDITIONS: dict[Any, Callable[..., bool]] = {
     aten._batch_norm_with_update_functional: _has_dense_parameters,
     aten.hardswish: _has_exact_sixths,
     aten.hardsigmoid: _has_exact_sixths,
-    aten.hardsigmoid_backward: _has_exact_sixths,
+    aten.hardsigmoid_backward: _is_narrower_than_f64,
 }
 
 

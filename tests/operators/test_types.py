@@ -53,6 +53,14 @@ def test_a_weighted_loss_rounds_once(device):
     assert compiled.kernels and not compiled.fallbacks
 
 
+def test_the_float64_gradient_of_hardsigmoid_has_eagers_sixth(device):
+    def fn(gradient, x):
+        return torch.ops.aten.hardsigmoid_backward(gradient * 2, x)
+
+    x, left = normal(67, dtype=torch.float64), ["aten.hardsigmoid_backward.default"]
+    check_exactly(fn, x, x / 2, device=device, left_to_aten=left)
+
+
 def test_variance_survives_an_offset(device):
     check(lambda x: torch.var_mean(x, 1), normal(4, 300) + 40000, device=device)
 
