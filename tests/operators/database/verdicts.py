@@ -215,7 +215,7 @@ def _divides_by_zero(call):
 
 
 def _copying(view):
-    """So that a kernel reads through the view."""
+    """So that a kernel reads through the view. Dynamo is slow to trace pytree's own map."""
 
     def copied(*arguments, **keywords):
         result = view(*arguments, **keywords)
