@@ -3,25 +3,17 @@
 import contextlib
 import functools
 import warnings
-from unittest import mock
 
 import harness
 import torch
-from functorch.compile import aot_function, nop
+from operators.database.programs import DynamicPrograms, StaticPrograms
 from operators.database.samples import calls
-from torch._dispatch.python import enable_python_dispatcher
-from torch._functorch import aot_autograd
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mlirfuse.frontend.decompositions import decompositions
-from mlirfuse.frontend.graph import compile_graph
-from mlirfuse.frontend.joint import forward_and_backward
 from mlirfuse.frontend.rules.table import RULES
-from mlirfuse.frontend.session import Session
-from mlirfuse.options import Options
-from mlirfuse.records import GraphRecord
 
 VERDICTS = {
     "compiled": "our kernels did all the work, and the result is eager's",
@@ -128,57 +120,6 @@ def _compare(got, eager, exact, elementwise):
         raise AssertionError("element {}: {} where eager has {} and f64 {}".format(at, *values))
 
 
-def _without_dynamo(fn, compiler, table):
-    """Dynamo adds nothing to a static sample but time."""
-    traced = aot_function(
-        fn,
-        compiler,
-        partition_fn=forward_and_backward,
-        decompositions=table,
-        keep_inference_input_mutations=True,
-    )
-
-    def run(*tensors):
-        # The tracker takes a tenth of the time, and serves only `functionalize_rng_ops`.
-        untracked = mock.patch.object(aot_autograd, "PhiloxStateTracker", contextlib.nullcontext)
-        with enable_python_dispatcher(), untracked:
-            return traced(*tensors)
-
-    return run
-
-
-def _frame_for(op):
-    """Dynamo needs a Python function to start from."""
-    return lambda *arguments, **keywords: op(*arguments, **keywords)
-
-
-def _ours(task, fn):
-    """The compiled call, and the list that receives the records of its graphs."""
-    if task.is_dynamic:
-        torch.compiler.reset()
-        compiled = harness.Compiled(_frame_for(fn.op), task.device, dynamic=True, eager_random=True)
-        return fn.to(compiled), compiled.graphs
-    graphs = []
-
-    def new_record(kind):
-        graphs.append(GraphRecord(kind))
-        return graphs[-1]
-
-    options = Options.of(None, {"strict": True})
-    session = Session(options, lambda at: harness.device_named(at.type), new_record, False)
-    table = decompositions(eager_random=True)
-    return _without_dynamo(fn, lambda graph, _: compile_graph(graph, session, "op"), table), graphs
-
-
-def _torch_alone(task, fn):
-    if task.is_dynamic:
-        torch.compiler.reset()
-        return fn.to(
-            torch.compile(_frame_for(fn.op), backend="aot_eager", dynamic=True, fullgraph=True)
-        )
-    return _without_dynamo(fn, nop, {})
-
-
 def _fault(task, fn, compiled, tensors, expected):
     """The verdict and its reason if `compiled` does not do what eager does, and otherwise None."""
 
@@ -227,7 +168,6 @@ def _copying(view):
 
 
 def _judge(task, call, programs):
-    """Samples that differ in their values alone share one of `programs`, as a user's calls do."""
     tensors, fn, watcher = call.tensors, call, _Watcher()
     if any(t.layout != torch.strided or t.is_complex() or t.is_meta for t in tensors):
         return "fallback", "a sparse or complex tensor"
@@ -246,22 +186,17 @@ def _judge(task, call, programs):
     except Exception as error:
         expected = error
 
-    # Dynamo is reset for each sample, and a call that raised may have left half a program.
-    shares = not task.is_dynamic and not isinstance(expected, Exception)
-    key = call.signature if shares else None
-    compiled, graphs = programs.pop(key, None) or _ours(task, fn)
+    compiled, graphs = programs.ours(fn, raises=isinstance(expected, Exception))
     if fault := _fault(task, fn, compiled, tensors, expected):
         if task.device == "cuda" and fault[0] == "wrong" and _divides_by_zero(call):
             return "torch", "an integer is divided by zero"
-        theirs = _fault(task, fn, _torch_alone(task, fn), tensors, expected)
+        theirs = _fault(task, fn, programs.of_torch_alone(fn), tensors, expected)
         is_theirs = theirs is not None and (
             theirs == fault or (not graphs and theirs[0] == "failed")
         )
         return ("torch", theirs[1]) if is_theirs else fault
     if isinstance(expected, Exception):
         return "raised", ""
-    if shares:
-        programs[key] = compiled, graphs
     if any(isinstance(t, torch.Tensor) and not t.numel() for t in expected):
         return "empty", ""
     if left := {fallback.op.split(".")[1] for graph in graphs for fallback in graph.fallbacks}:
@@ -278,5 +213,5 @@ def verdicts(task):
             chosen = list(calls(task))
         except Exception as error:
             return [(-1, "torch", f"no samples: {error}"[:200], "")]
-        programs = {}
+        programs = DynamicPrograms() if task.is_dynamic else StaticPrograms()
         return [(number, *_judge(task, call, programs), str(call)) for number, call in chosen]

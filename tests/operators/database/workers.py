@@ -5,7 +5,7 @@ import multiprocessing
 import time
 from multiprocessing.connection import wait
 
-import torch
+import torch._dynamo.guards
 from operators.database.verdicts import verdicts
 
 
@@ -13,6 +13,8 @@ def _serve(connection):
     torch.set_num_threads(1)
     gc.freeze()  # or every collection walks the database
     gc.set_threshold(100_000)  # tracing makes many objects, and few of them are garbage yet
+    # For a line of its log, Dynamo would empty the processor's caches after each compile.
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
     while (task := connection.recv()) is not None:
         results = verdicts(task)
         if task.device == "cuda":
@@ -22,6 +24,11 @@ def _serve(connection):
                 connection.send(([(-1, "crashed", str(error)[:200], "")], False))
                 return
         connection.send((results, True))
+
+
+# CPython maps and unmaps 16 KiB of stack each time a call crosses the end of a chunk, which took a
+# tenth of the time. A frame this large gets a chunk with room for all the calls below it.
+_serve.__code__ = _serve.__code__.replace(co_stacksize=2**18)
 
 
 class _Worker:
