@@ -158,6 +158,17 @@ def test_a_computed_size_of_one_broadcasts(shrunk, device):
     check(fn, numbers(2, 6), numbers(5, 6), device=device, dynamic=True)
 
 
+@every_device
+def test_the_order_of_a_norm_as_an_argument(device):
+    def fn(x, order):
+        return torch.linalg.vector_norm(x, order, 1)
+
+    compiled = Compiled(fn, device, dynamic=True)
+    for rows, order in [(5, 2), (5, 3), (7, 2), (7, -2)]:
+        check(fn, numbers(rows, 33), order, device=device, compiled=compiled)
+    assert len(compiled.graphs) == 3
+
+
 def _untouched_bytes(count, device):
     if device == "cuda":
         return torch.zeros(count, dtype=torch.int8, device="cuda")

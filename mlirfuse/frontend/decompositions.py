@@ -12,7 +12,11 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 from torch._prims_common import is_contiguous_or_false, suggest_memory_format
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    free_unbacked_symbols,
+    guard_or_false,
+    statically_known_true,
+)
 
 from mlirfuse.frontend.layouts import with_eager_layouts
 from mlirfuse.frontend.libraries import library_decompositions
@@ -110,6 +114,13 @@ def _cat(pieces: list[torch.Tensor], dim: int = 0) -> Any:
     return torch.cat(full, dim) if same_type and 0 < len(full) < len(pieces) else NotImplemented
 
 
+def _vector_norm(x: torch.Tensor, order: Any = 2, *rest: Any, **keywords: Any) -> Any:
+    """Dynamic shapes make an integer argument symbolic, but each order needs its own kernel."""
+    if not isinstance(order, torch.SymInt) or free_unbacked_symbols(order):
+        return NotImplemented
+    return aten.linalg_vector_norm(x, int(order), *rest, **keywords)
+
+
 def _take(x: torch.Tensor, index: torch.Tensor) -> Any:
     if index.dtype != torch.int64:
         return NotImplemented
@@ -190,6 +201,7 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
         aten.cat.default: _cat,
+        aten.linalg_vector_norm.default: _vector_norm,
         aten.take.default: _take,
         aten.as_strided.default: _as_strided,
     }
