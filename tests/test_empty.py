@@ -1,5 +1,7 @@
 """A size that the graph does not know can turn out to be zero at a call."""
 
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -63,6 +65,13 @@ def test_a_count_of_zero_as_an_argument(device):
     x = on(device, numbers(2))
     assert compiled(x, 0).shape == (0,)
     check(fn, x, 3, device=device, compiled=compiled)
+
+
+def test_the_log_says_why_no_kernel_ran(caplog):
+    compiled = Compiled(lambda x: x * 2, dynamic=None)
+    with caplog.at_level(logging.DEBUG, "mlirfuse.runtime.region"):
+        compiled(with_unknown_size(numbers(0, 8), 0, "cpu"))
+    assert "runs eagerly, as a tensor is empty" in caplog.text
 
 
 @every_device

@@ -262,6 +262,22 @@ def test_empty_operands_are_left_to_aten():
     assert compiled.fallbacks == ["aten.mm.default"]
 
 
+def test_an_epilogue_whose_other_input_turns_out_empty():
+    def fn(a, b, table, index):
+        return a @ b + table[index]
+
+    def arguments(rows):
+        torch._dynamo.decorators.mark_unbacked(table := whole(rows, 20), 0)
+        return whole(9, 33), whole(33, 20), table, torch.zeros(9, dtype=torch.int64)
+
+    compiled = forced(fn, dynamic=None)
+    check_exact(compiled, fn, *arguments(5))
+    assert is_fused(compiled)
+    with pytest.raises(IndexError):
+        compiled(*arguments(0))
+    assert len(compiled.graphs) == 1
+
+
 def test_gradients():
     def fn(x, w, b):
         return F.linear(x, w, b).tanh()

@@ -1,6 +1,7 @@
 """A compiled region: remembers, for each shape, what to allocate and what to launch."""
 
 import contextlib
+import logging
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,8 @@ from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.size_class import Variant
 from mlirfuse.sizes import Expr, evaluated
 from mlirfuse.targets import CpuTarget
+
+log = logging.getLogger(__name__)
 
 # The oldest shape is forgotten past this many. Its variants stay, so it is soon bound again.
 MOST_SHAPES = 4096
@@ -172,10 +175,11 @@ class CompiledRegion:
         return symbols, [self._choose(call, symbols, misaligned) for call in calls]
 
     def _bound(self, key: tuple[int, ...]) -> tuple[object, ...]:
-        if self.signature.has_an_empty_tensor(key[: self.signature.size_count]):
+        if self.signature.has_an_empty_tensor(sizes := key[: self.signature.size_count]):
+            log.debug("%s at %s: runs eagerly, as a tensor is empty", self._entry.__name__, sizes)
             return ()
         (symbols, chosen), tensors = self._chosen(key), sorted(self.signature.tensors)
-        launches = (kernel.launcher(variant, sizes, own) for kernel, variant, sizes, own in chosen)
+        launches = (kernel.launcher(variant, at, own) for kernel, variant, at, own in chosen)
         bound: list[object] = [{self.signature.tensors[n].look(symbols)} for n in tensors]
         for step in self.program.steps:
             if isinstance(step, Allocation):
