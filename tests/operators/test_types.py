@@ -53,6 +53,14 @@ def test_a_weighted_loss_rounds_once(device):
     assert compiled.kernels and not compiled.fallbacks
 
 
+def test_a_half_log_softmax_rounds_once(device):
+    scores = torch.tensor([[0.0, -8], [-4, 0]], dtype=torch.float16)  # eager's CPU kernel gives a 0
+    compiled = Compiled(lambda x: x.log_softmax(1), device)
+    exact = scores.double().log_softmax(1)
+    torch.testing.assert_close(compiled(on(device, scores)).cpu(), exact.half(), rtol=1e-3, atol=0)
+    assert compiled.kernels and not compiled.fallbacks
+
+
 def test_the_float64_gradient_of_hardsigmoid_has_eagers_sixth(device):
     def fn(gradient, x):
         return torch.ops.aten.hardsigmoid_backward(gradient * 2, x)
