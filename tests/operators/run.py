@@ -71,6 +71,13 @@ def faults_of(record):
     return [result for result in record["verdicts"] if result[1] in FAULTS]
 
 
+def replace_records(path, records):
+    """Drops those that a later run has outdated. An interruption leaves the old file whole."""
+    draft = path.with_name(f"{path.name}.new")
+    draft.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+    draft.replace(path)
+
+
 def main():
     arguments, records = parse_arguments(), {}
     if arguments.records and arguments.records.exists():
@@ -93,6 +100,8 @@ def main():
         for fault in faults_of(record)[:2]:
             print(task.entry, task.dtype, task.mode, *fault, flush=True)
     everything = sorted(records.values(), key=key_of)
+    if arguments.records:
+        replace_records(arguments.records, everything)
     print(f"\n{table.summary(everything)}\n{finished} of {len(tasks)} tasks ran")
     if arguments.table:
         arguments.table.write_text(table.page(everything, arguments.device))

@@ -6,10 +6,14 @@ import random
 from dataclasses import dataclass
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-ENTRIES = {op.full_name: op for op in op_db if not op.name.startswith("jiterator")}  # not ATen
+# Dynamo cannot trace the wrapper that seeds a random operator, so the seed is set before each call.
+database.wrapper_set_seed = lambda op, *arguments, **keywords: op(*arguments, **keywords)
+
+# The jiterator's entries are not ATen's.
+ENTRIES = {op.full_name: op for op in database.op_db if not op.name.startswith("jiterator")}
 DTYPES = {
     "f32": torch.float32,
     "bf16": torch.bfloat16,

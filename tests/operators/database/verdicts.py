@@ -71,6 +71,7 @@ def _observe(fn, tensors, widen=False):
     inputs = [_twin(t) for t in tensors]
     if widen:
         inputs = list(map(_widened, inputs))
+    torch.manual_seed(0)
     results = tree_leaves(fn(*inputs))
     live = [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]
     if live:
@@ -194,7 +195,7 @@ def _judge(task, call, programs):
         is_theirs = theirs is not None and (
             theirs == fault or (not graphs and theirs[0] == "failed")
         )
-        return ("torch", theirs[1]) if is_theirs else fault
+        return ("torch", theirs[1][:70]) if is_theirs else fault
     if isinstance(expected, Exception):
         return "raised", ""
     if any(isinstance(t, torch.Tensor) and not t.numel() for t in expected):
@@ -206,7 +207,7 @@ def _judge(task, call, programs):
 
 
 def verdicts(task):
-    """For each sample: its number, the verdict, the reason and the call."""
+    """For each sample: its number, the verdict, the reason, and the call if it has a fault."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -214,4 +215,8 @@ def verdicts(task):
         except Exception as error:
             return [(-1, "torch", f"no samples: {error}"[:200], "")]
         programs = DynamicPrograms() if task.is_dynamic else StaticPrograms()
-        return [(number, *_judge(task, call, programs), str(call)) for number, call in chosen]
+        judged = [(number, *_judge(task, call, programs), call) for number, call in chosen]
+    return [
+        (n, verdict, why, str(call) if verdict in FAULTS else "")
+        for n, verdict, why, call in judged
+    ]
