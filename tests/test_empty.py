@@ -20,6 +20,8 @@ GRAPHS = {
     "mean": lambda x: (x.mean(0), x.mean(1)),
     "both_ways": lambda x: (x - x.sum(1, keepdim=True)).sum(0),
     "scans": lambda x: (x.cumsum(0), x.cumsum(1)),
+    "softmax": lambda x: (x.softmax(0), x.softmax(-1)),
+    "log_softmax": lambda x: (x.log_softmax(0), x.log_softmax(-1)),
     "padded": lambda x: F.pad(x, (1, 2, 3, 4)) + 1,
     "joined": lambda x: torch.cat([x.flatten(), x.new_ones(5)]) * 2,
 }
@@ -54,6 +56,16 @@ def test_a_mask_that_selects_nothing(device):
         assert torch.equal(compiled(*arguments), fn(*arguments))
     assert len(compiled.graphs) == 1
     assert compiled.kernels
+
+
+@every_device
+def test_a_softmax_of_a_slice_that_leaves_nothing(device):
+    def fn(x):
+        return x[2:].softmax(0)
+
+    compiled = Compiled(fn, device, dynamic=True)
+    check(fn, numbers(7, 3), device=device, compiled=compiled)
+    assert compiled(on(device, numbers(2, 3))).shape == (0, 3)
 
 
 @every_device

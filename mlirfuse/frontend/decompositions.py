@@ -27,7 +27,7 @@ aten = torch.ops.aten
 
 # torch's own decompositions of these keep to the operators that have an import rule.
 _FROM_TORCH = """
-    detach _log_softmax _log_softmax_backward_data _softmax_backward_data _safe_softmax logsumexp
+    detach _log_softmax_backward_data _softmax_backward_data _safe_softmax logsumexp
     native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward
     native_group_norm native_group_norm_backward _weight_norm_interface
     native_batch_norm native_batch_norm_backward batch_norm_backward
@@ -58,15 +58,25 @@ def _computing(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
+def _below_the_peak(x: torch.Tensor, dim: int) -> torch.Tensor:
+    """`amax` refuses an empty row, so one that may be empty gets an element that never wins."""
+    wide = padded = _computing(x.contiguous())
+    if x.dim() and not guard_or_false(x.shape[dim] > 0):
+        later = x.dim() - 1 - dim % x.dim()
+        padded = aten.constant_pad_nd(wide, [0, 0] * later + [0, 1], -math.inf)
+    return wide - padded.amax(dim, keepdim=True)
+
+
+def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
     """With one reciprocal for a row, as eager has it."""
-    if not x.is_floating_point() or any(
-        isinstance(extent, int) and not extent for extent in x.shape
-    ):
-        return NotImplemented
-    wide = _computing(x.contiguous())
-    weights = (wide - wide.amax(dim, keepdim=True)).exp()
+    weights = _below_the_peak(x, dim).exp()
     result = weights * weights.sum(dim, keepdim=True).reciprocal()
+    return result if half_to_float else result.to(x.dtype)
+
+
+def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
+    shifted = _below_the_peak(x, dim)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
     return result if half_to_float else result.to(x.dtype)
 
 
@@ -143,6 +153,10 @@ def _makes_wide_floats(*_: Any, dtype: torch.dtype | None = None, **__: Any) -> 
     return (dtype or torch.get_default_dtype()) in (torch.float32, torch.float64)
 
 
+def _has_floats(x: torch.Tensor, *_: Any) -> bool:
+    return x.is_floating_point() and not any(isinstance(n, int) and not n for n in x.shape)
+
+
 def _share_a_dtype(gradient: torch.Tensor, result: torch.Tensor, *_: Any, **__: Any) -> bool:
     return gradient.dtype == result.dtype
 
@@ -169,6 +183,8 @@ def _is_narrower_than_f64(gradient: torch.Tensor, *_: Any, **__: Any) -> bool:
 _CONDITIONS: dict[Any, Callable[..., bool]] = {
     aten.linspace: _makes_wide_floats,
     aten.logspace: _makes_wide_floats,
+    aten._softmax: _has_floats,
+    aten._log_softmax: _has_floats,
     aten._softmax_backward_data: _share_a_dtype,
     aten._log_softmax_backward_data: _share_a_dtype,
     aten.native_group_norm: _is_in_a_format,
@@ -198,6 +214,7 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
     )
     table |= {
         aten._softmax.default: _softmax,
+        aten._log_softmax.default: _log_softmax,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
         aten.cat.default: _cat,
