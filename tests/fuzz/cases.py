@@ -33,7 +33,7 @@ class Input:
         last = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
         count = self.offset + (last + 1 if all(shape) else 0)
         generator = torch.Generator().manual_seed(seed + sum(self.name.encode()))
-        low, high = (0, resized.get(self.below, self.below)) if self.below else (-4, 5)
+        low, high = (0, max(1, resized.get(self.below, self.below))) if self.below else (-4, 5)
         low, high = {"bool": (0, 2), "uint8": (0, 5)}.get(self.dtype, (low, high))
         values = torch.randint(low, high, (count,), generator=generator).to(dtype)
         for special in self.specials if count else ():
@@ -53,7 +53,10 @@ class Line:
 
 @dataclass
 class Case:
-    """`resized` maps sizes to those of a second call, and makes the graph dynamic."""
+    """`resized` maps sizes to those of a second call, and makes the graph dynamic.
+
+    With `unbacked`, the graph is told nothing of those sizes, so it serves 0 and 1 too.
+    """
 
     seed: int
     inputs: list = field(default_factory=list)
@@ -61,6 +64,7 @@ class Case:
     outputs: list = field(default_factory=list)
     resized: dict | None = None
     hints: dict | None = None
+    unbacked: bool = False
 
     def function(self):
         body = [f"{line.name} = {line.text}" for line in self.lines]
@@ -79,5 +83,5 @@ class Case:
             "from fuzz.cases import Case, Input, Line\n"
             "from fuzz.runner import run_case\n"
             f"run_case(Case({self.seed}, {listed(self.inputs)}, {listed(self.lines)}, "
-            f"{self.outputs}, {self.resized}, {self.hints}), {device!r})\n"
+            f"{self.outputs}, {self.resized}, {self.hints}, {self.unbacked}), {device!r})\n"
         )

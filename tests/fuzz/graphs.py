@@ -121,6 +121,9 @@ class Grower:
             case.hints = {
                 "x0": {random.randrange(len(first)): random.choice([1, 2, 1 << 20, 1 << 40])}
             }
+        elif case.resized and random.random() < 0.4:
+            size = random.choice(list(case.resized))
+            case.resized, case.unbacked = {size: random.choice([0, 0, 1])}, True
 
 
 def random_case(random):

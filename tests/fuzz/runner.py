@@ -1,6 +1,7 @@
 """Compiles one case, and runs it under the usual plans and under random ones."""
 
 import contextlib
+import dataclasses
 from random import Random
 from unittest import mock
 
@@ -30,8 +31,17 @@ def _oracle_for(case, resized):
     return oracle
 
 
+def _arguments(case, device, resized):
+    tensors = harness.on(device, [given.make(case.seed, resized) for given in case.inputs])
+    for given, tensor in zip(case.inputs, tensors, strict=True):
+        for axis, size in enumerate(given.shape):
+            if case.unbacked and size in case.resized:
+                torch._dynamo.decorators.mark_unbacked(tensor, axis)
+    return tensors
+
+
 def _run(case, compiled, device, resized, oracle, random):
-    arguments = harness.on(device, [given.make(case.seed, resized) for given in case.inputs])
+    arguments = _arguments(case, device, resized)
     names, plans = [*case.outputs, *(given.name for given in case.inputs)], []
     try:
         with replanning(random, plans):
@@ -43,10 +53,23 @@ def _run(case, compiled, device, resized, oracle, random):
         raise
 
 
+def _torch_can_trace(case, device):
+    """Many operators need to know a size, or assume that an unbacked one is not 1."""
+    traced = torch.compile(case.function(), backend="aot_eager", fullgraph=True)
+    try:
+        for resized in (None, case.resized):
+            _run(case, traced, device, resized, _oracle_for(case, resized), None)
+    except Exception:
+        return False
+    return True
+
+
 def run_case(case, device, rounds=RANDOM_ROUNDS):
     """Raises if any result differs. Gives the `Compiled`."""
     torch._dynamo.reset()
-    dynamic, random = case.resized is not None, Random(case.seed)
+    if case.unbacked and not _torch_can_trace(case, device):
+        case = dataclasses.replace(case, unbacked=False)
+    dynamic, random = None if case.unbacked else case.resized is not None, Random(case.seed)
     compiled = harness.Compiled(case.function(), device, dynamic=dynamic, hints=case.hints)
     # The graphs have no matmul, so a sort stands in as the call whose result may be overwritten.
     trusted = mock.patch.object(donation, "_TRUSTED", {torch.ops.aten.sort.default})
