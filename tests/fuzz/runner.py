@@ -72,8 +72,7 @@ def run_case(case, device, rounds=RANDOM_ROUNDS):
     dynamic, random = None if case.unbacked else case.resized is not None, Random(case.seed)
     compiled = harness.Compiled(case.function(), device, dynamic=dynamic, hints=case.hints)
     # The graphs have no matmul, so a sort stands in as the call whose result may be overwritten.
-    trusted = mock.patch.object(donation, "_TRUSTED", {torch.ops.aten.sort.default})
-    with mock.patch.object(harness, "assemble"), trusted:
+    with mock.patch.object(donation, "_TRUSTED", {torch.ops.aten.sort.default}):
         oracle = _oracle_for(case, None)
         for planner in [None] + [random] * rounds:
             _run(case, compiled, device, None, oracle, planner)

@@ -146,6 +146,12 @@ def test_neighbouring_16_bit_integers_are_not_computed_as_pairs(device):
     assert listings and not re.search(r"\.[su]16x2", "".join(listings))  # ptxas miscompiles them
 
 
+@pytest.mark.parametrize("extreme", [torch.maximum, torch.minimum])
+def test_pairs_of_16_bit_integers_keep_their_relu(device, extreme):
+    x = normal(2, 257, 1024, dtype=torch.int16)
+    check_exactly(lambda a, b: extreme(a, b).relu(), *x, device=device)
+
+
 def test_arithmetic_on_bools(device):
     def fn(a, b):
         return a + b, a * b, ~a, a ^ b, a > b, a.maximum(b), a.sum(), a.cumsum(0), a / b, a.all()

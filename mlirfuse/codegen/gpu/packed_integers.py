@@ -7,16 +7,22 @@ switch for them, so they are replaced after it.
 
 import re
 
-_PACKED = re.compile(r"(\w+\.[su]16)x2\s+(%\w+), (%\w+), (%\w+);")
-_BY_HALVES = r"""{
-	.reg .b16 	a<2>, b<2>;
-	mov.b32 	{a0, a1}, \3;
-	mov.b32 	{b0, b1}, \4;
-	\1 	a0, a0, b0;
-	\1 	a1, a1, b1;
-	mov.b32 	\2, {a0, a1};
-	}"""
+_PACKED = re.compile(r"\b(\w+)(\.relu)?\.([su]16)x2\s+(%\w+), (%\w+), (%\w+);")
+
+
+def _by_halves(packed: re.Match[str]) -> str:
+    operation, relu, kind, result, left, right = packed.groups()
+    lines = [
+        ".reg .b16 \ta<2>, b<2>;",
+        f"mov.b32 \t{{a0, a1}}, {left};",
+        f"mov.b32 \t{{b0, b1}}, {right};",
+    ]
+    for half in (0, 1):
+        lines.append(f"{operation}.{kind} \ta{half}, a{half}, b{half};")
+        if relu:  # which a single 16-bit integer lacks
+            lines.append(f"max.s16 \ta{half}, a{half}, 0;")
+    return "\n\t".join(["{", *lines, f"mov.b32 \t{result}, {{a0, a1}};", "}"])
 
 
 def unpacked(ptx: str) -> str:
-    return _PACKED.sub(_BY_HALVES, ptx) if "16x2" in ptx else ptx
+    return _PACKED.sub(_by_halves, ptx) if "16x2" in ptx else ptx
