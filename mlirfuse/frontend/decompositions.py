@@ -27,7 +27,7 @@ aten = torch.ops.aten
 
 # torch's own decompositions of these keep to the operators that have an import rule.
 _FROM_TORCH = """
-    detach _log_softmax_backward_data _softmax_backward_data _safe_softmax logsumexp
+    detach _log_softmax _log_softmax_backward_data _softmax_backward_data _safe_softmax logsumexp
     native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward
     native_group_norm native_group_norm_backward _weight_norm_interface
     native_batch_norm native_batch_norm_backward batch_norm_backward
@@ -58,25 +58,14 @@ def _computing(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _below_the_peak(x: torch.Tensor, dim: int) -> torch.Tensor:
-    """`amax` refuses an empty row, so one that may be empty gets an element that never wins."""
-    wide = padded = _computing(x.contiguous())
-    if x.dim() and not guard_or_false(x.shape[dim] > 0):
-        later = x.dim() - 1 - dim % x.dim()
-        padded = aten.constant_pad_nd(wide, [0, 0] * later + [0, 1], -math.inf)
-    return wide - padded.amax(dim, keepdim=True)
-
-
 def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
     """With one reciprocal for a row, as eager has it."""
-    weights = _below_the_peak(x, dim).exp()
+    wide = padded = _computing(x.contiguous())
+    if x.dim() and not guard_or_false(x.shape[dim] > 0):  # `amax` refuses an empty row
+        later = x.dim() - 1 - dim % x.dim()
+        padded = aten.constant_pad_nd(wide, [0, 0] * later + [0, 1], -math.inf)
+    weights = (wide - padded.amax(dim, keepdim=True)).exp()
     result = weights * weights.sum(dim, keepdim=True).reciprocal()
-    return result if half_to_float else result.to(x.dtype)
-
-
-def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
-    shifted = _below_the_peak(x, dim)
-    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
     return result if half_to_float else result.to(x.dtype)
 
 
@@ -184,7 +173,6 @@ _CONDITIONS: dict[Any, Callable[..., bool]] = {
     aten.linspace: _makes_wide_floats,
     aten.logspace: _makes_wide_floats,
     aten._softmax: _has_floats,
-    aten._log_softmax: _has_floats,
     aten._softmax_backward_data: _share_a_dtype,
     aten._log_softmax_backward_data: _share_a_dtype,
     aten.native_group_norm: _is_in_a_format,
@@ -214,7 +202,6 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
     )
     table |= {
         aten._softmax.default: _softmax,
-        aten._log_softmax.default: _log_softmax,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
         aten.cat.default: _cat,
