@@ -17,7 +17,7 @@ from torch_mlir import ir
 from torch_mlir.dialects.llvm import translate_module_to_llvmir
 
 from mlirfuse.codegen.float_literals import for_older_llvm
-from mlirfuse.codegen.gpu import libdevice, packed_integers
+from mlirfuse.codegen.gpu import libdevice, ptxas_faults
 from mlirfuse.errors import CompileError
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def ptx(llvm_ir: str, arch: str) -> str:
     target = llvm_binding().Target.from_triple(_GPU_TRIPLE)
     machine = target.create_target_machine(arch, version, opt=2, codemodel="default")
     with _optimized(llvm_ir, machine) as module:
-        return packed_integers.unpacked(str(machine.emit_assembly(module)))
+        return ptxas_faults.avoided_in(str(machine.emit_assembly(module)))
 
 
 def _cpu_machine(cpu: str, features: str) -> TargetMachine:

@@ -136,20 +136,36 @@ def test_expm1_and_log1p_near_zero(device):
     check_exactly(lambda x: (x.expm1(), x.log1p()), x, device=device)
 
 
+def assert_no_instruction(compiled, pattern):
+    """One that ptxas miscompiles, which only a real GPU would show in the result."""
+    listings = [s.text for kernel in compiled.kernels for s in kernel.stages if s.name == "asm"]
+    assert listings and not re.search(pattern, "".join(listings))
+
+
 def test_neighbouring_16_bit_integers_are_not_computed_as_pairs(device):
     def fn(x):
         return x / (x.abs() + 1), x.clamp(-3, 4)
 
     x = normal(1029, 917, 2, dtype=torch.int16)[..., 0]
     compiled = check_exactly(fn, x, device=device, keeps_stages=True)
-    listings = [s.text for kernel in compiled.kernels for s in kernel.stages if s.name == "asm"]
-    assert listings and not re.search(r"\.[su]16x2", "".join(listings))  # ptxas miscompiles them
+    assert_no_instruction(compiled, r"\.[su]16x2")
 
 
 @pytest.mark.parametrize("extreme", [torch.maximum, torch.minimum])
 def test_pairs_of_16_bit_integers_keep_their_relu(device, extreme):
     x = normal(2, 257, 1024, dtype=torch.int16)
     check_exactly(lambda a, b: extreme(a, b).relu(), *x, device=device)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32])
+def test_the_extremes_of_negated_integers(device, dtype):
+    def fn(x):
+        return (-x).amin(1), (x * -1).amax(1), (0 - x[:, 0]).maximum(-x[:, 1]).maximum(-x[:, 2])
+
+    x = normal(300, 3, dtype=dtype)
+    x[0, 1] = torch.iinfo(dtype).min
+    compiled = check_exactly(fn, x, device=device, keeps_stages=True)
+    assert_no_instruction(compiled, r"neg\.s(16|32)")
 
 
 def test_arithmetic_on_bools(device):
