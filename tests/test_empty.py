@@ -70,6 +70,12 @@ def test_a_softmax_of_a_slice_that_leaves_nothing(device):
 
 
 @every_device
+def test_a_softmax_that_may_be_empty_is_still_one_kernel(device):
+    x = with_unknown_size(numbers(64, 100), 1, device)
+    check(lambda x: x.softmax(1), x, device=device, dynamic=None, kernels=1)
+
+
+@every_device
 def test_a_count_of_zero_as_an_argument(device):
     def fn(x, count):
         return x.repeat(count)

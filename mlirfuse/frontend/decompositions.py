@@ -22,6 +22,7 @@ from mlirfuse.frontend.layouts import with_eager_layouts
 from mlirfuse.frontend.libraries import library_decompositions
 from mlirfuse.frontend.pooling import pooling_decompositions
 from mlirfuse.frontend.random import random_decompositions
+from mlirfuse.frontend.softmax import softmax_decompositions
 
 aten = torch.ops.aten
 
@@ -56,17 +57,6 @@ _FROM_TORCH = """
 
 def _computing(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
-    """With one reciprocal for a row, as eager has it."""
-    wide = padded = _computing(x.contiguous())
-    if x.dim() and not guard_or_false(x.shape[dim] > 0):  # `amax` refuses an empty row
-        later = x.dim() - 1 - dim % x.dim()
-        padded = aten.constant_pad_nd(wide, [0, 0] * later + [0, 1], -math.inf)
-    weights = (wide - padded.amax(dim, keepdim=True)).exp()
-    result = weights * weights.sum(dim, keepdim=True).reciprocal()
-    return result if half_to_float else result.to(x.dtype)
 
 
 def _rounding_once(loss: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,10 +132,6 @@ def _makes_wide_floats(*_: Any, dtype: torch.dtype | None = None, **__: Any) -> 
     return (dtype or torch.get_default_dtype()) in (torch.float32, torch.float64)
 
 
-def _has_floats(x: torch.Tensor, *_: Any) -> bool:
-    return x.is_floating_point() and not any(isinstance(n, int) and not n for n in x.shape)
-
-
 def _share_a_dtype(gradient: torch.Tensor, result: torch.Tensor, *_: Any, **__: Any) -> bool:
     return gradient.dtype == result.dtype
 
@@ -172,7 +158,6 @@ def _is_narrower_than_f64(gradient: torch.Tensor, *_: Any, **__: Any) -> bool:
 _CONDITIONS: dict[Any, Callable[..., bool]] = {
     aten.linspace: _makes_wide_floats,
     aten.logspace: _makes_wide_floats,
-    aten._softmax: _has_floats,
     aten._softmax_backward_data: _share_a_dtype,
     aten._log_softmax_backward_data: _share_a_dtype,
     aten.native_group_norm: _is_in_a_format,
@@ -200,8 +185,8 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
             [getattr(aten, name) for name in _FROM_TORCH.split() if hasattr(aten, name)]
         )
     )
+    table |= softmax_decompositions()
     table |= {
-        aten._softmax.default: _softmax,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
         aten.cat.default: _cat,

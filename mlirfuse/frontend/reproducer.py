@@ -42,7 +42,11 @@ arguments = [
 mlirfuse.compile(Region(), {settings})(*arguments)
 print("The region compiled.")
 """
-_RANDOM = "from mlirfuse.frontend.random import random_decompositions\n\nrandom_decompositions()\n"
+_DEFINING_OUR_OPERATORS = """\
+from mlirfuse.frontend.decompositions import decompositions
+
+decompositions(eager_random=False)
+"""
 
 
 def write_reproducer(
@@ -84,7 +88,7 @@ def _script(
     return _SCRIPT.format(
         version=torch.__version__,
         error="\n".join(f"#   {line}" for line in f"{type(error).__name__}: {error}".splitlines()),
-        preparation=_RANDOM if "torch.ops.mlirfuse" in forward else "",
+        preparation=_DEFINING_OUR_OPERATORS if "torch.ops.mlirfuse" in forward else "",
         forward=textwrap.indent(forward, "    "),
         arguments="\n".join(f"    {_example(value, sizes)}," for value in values),
         settings=", ".join(f"{name}={value!r}" for name, value in settings.items()),

@@ -53,7 +53,7 @@ def _plain(kind: str, site: Site, x: Term, dim: Dims = None, *_: Any, **__: Any)
 
 fold(aten.sum, prims.sum)(functools.partial(_plain, "add"))
 fold(aten.prod, prims.prod)(functools.partial(_plain, "mul"))
-fold(aten.amax, prims.amax)(functools.partial(_plain, "max"))
+fold(aten.amax, prims.amax, "mlirfuse::peak")(functools.partial(_plain, "max"))
 fold(aten.amin, prims.amin)(functools.partial(_plain, "min"))
 
 
