@@ -5,8 +5,9 @@ LLVM also forms them out of other arithmetic, and has no switch for them, so thi
 
 import re
 
-_PACKED = re.compile(r"\b(\w+)(\.relu)?\.([su]16)x2\s+(%\w+), (%\w+), (%\w+);")
-_NEGATION = re.compile(r"\bneg\.s(16|32)\s+(%\w+), (%\w+);")
+# As LLVM writes them: after a tab, with no predicate, and with constants in registers.
+_PACKED = re.compile(r"(?<=\t)(\w+)(\.relu)?\.([su]16)x2\s+(%\w+), (%\w+), (%\w+);")
+_NEGATION = re.compile(r"(?<=\t)neg\.s(16|32)\s+(%\w+), (%\w+);")
 
 
 def _by_halves(packed: re.Match[str]) -> str:
