@@ -8,7 +8,7 @@ from harness import DEVICES
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 
-from fuzz.cases import Input, Line
+from fuzz.cases import Case, Input, Line
 from fuzz.graphs import random_case
 from fuzz.oracle import Oracle
 from fuzz.runner import run_case
@@ -37,6 +37,12 @@ def test_random_graphs_match_eager(device):
 
     run()
     assert len(variants) > GRAPHS
+
+
+def test_an_unbacked_case_meets_zero_in_the_same_graph():
+    lines = [Line("y", "(x * 2).sum(0)", "sum")]
+    case = Case(0, [Input("x", (5, 7))], lines, ["y"], resized={5: 0}, unbacked=True)
+    assert len(run_case(case, "cpu").graphs) == 1
 
 
 def test_a_failure_prints_a_script_that_runs(monkeypatch):

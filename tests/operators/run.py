@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import fnmatch
 import json
-import logging
 import math
 import random
 import sys
@@ -19,8 +18,6 @@ from operators.database.samples import DTYPES, ENTRIES, MODES, Task
 from operators.database.verdicts import FAULTS
 from operators.database.workers import run_in_workers
 
-logging.disable(logging.CRITICAL)  # torch logs a traceback for each error input
-
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
@@ -34,7 +31,11 @@ def parse_arguments():
     add("--seed", type=int, default=0)
     add("--time-limit", type=float, default=math.inf, help="seconds after which no task starts")
     add("--task-limit", type=float, default=600, help="seconds after which a task has hung")
-    add("--records", type=Path, help="add to this JSON-lines file, skipping what it has passed")
+    add(
+        "--records",
+        type=Path,
+        help="a JSON-lines file, for one run at a time: what passed is skipped",
+    )
     add("--table", type=Path, help="write the Markdown page here")
     return parser.parse_args()
 
@@ -71,6 +72,14 @@ def faults_of(record):
     return [result for result in record["verdicts"] if result[1] in FAULTS]
 
 
+def is_due(task, records):
+    """A fault is run again, but never with fewer samples, which could pass and hide it."""
+    if (record := records.get(key_of(dataclasses.asdict(task)))) is None:
+        return True
+    asked, known = task.samples or math.inf, record["samples"] or math.inf
+    return asked > known or (asked == known and bool(faults_of(record)))
+
+
 def replace_records(path, records):
     """Drops those that a later run has outdated. An interruption leaves the old file whole."""
     draft = path.with_name(f"{path.name}.new")
@@ -84,12 +93,7 @@ def main():
         lines = arguments.records.read_text().splitlines()
         records = {key_of(record): record for record in map(json.loads, lines)}
 
-    def has_passed(task):
-        record = records.get(key_of(dataclasses.asdict(task)))
-        enough = record and (record["samples"] or math.inf) >= (task.samples or math.inf)
-        return enough and not faults_of(record)
-
-    tasks, finished = [task for task in tasks_for(arguments) if not has_passed(task)], 0
+    tasks, finished = [task for task in tasks_for(arguments) if is_due(task, records)], 0
     limits = arguments.time_limit, arguments.task_limit
     for task, verdicts in run_in_workers(tasks, arguments.jobs, *limits):
         record = dataclasses.asdict(task) | {"torch": torch.__version__, "verdicts": verdicts}

@@ -9,6 +9,7 @@ import torch
 from operators.database import table, workers
 from operators.database.samples import DTYPES, ENTRIES, MODES, Task
 from operators.database.verdicts import FAULTS, verdicts
+from operators.run import is_due
 
 from mlirfuse.frontend.rules.base import aten
 from mlirfuse.frontend.rules.table import RULES
@@ -29,21 +30,32 @@ def test_a_slice_has_no_fault(mode, device):
     assert any(result[2] == ("raised" if mode == "errors" else "compiled") for result in results)
 
 
-def outcomes(entry):
-    return {verdict for _, verdict, *_ in verdicts(Task(entry, "f32", "forward", samples=1))}
+def outcomes(entry, mode):
+    return {verdict for _, verdict, *_ in verdicts(Task(entry, "f32", mode, samples=1))}
 
 
-def test_a_wrong_rule_is_caught(monkeypatch):
-    assert outcomes("sin") == {"compiled"}
+@pytest.mark.parametrize("mode", ["forward", "dynamic"])
+def test_a_wrong_rule_is_caught(monkeypatch, mode):
+    assert outcomes("sin", mode) == {"compiled"}
     monkeypatch.setitem(RULES, aten.sin, RULES[aten.cos])
-    assert outcomes("sin") == {"wrong"}
+    assert outcomes("sin", mode) == {"wrong"}
 
 
-def test_a_fallback_is_not_a_pass(monkeypatch):
-    monkeypatch.delitem(RULES, aten.sin)
-    record = {"verdicts": verdicts(Task("sin", "f32", "forward", samples=1))}
+@pytest.mark.parametrize(
+    ("mode", "missing"),
+    [("forward", aten.sin), ("dynamic", aten.sin), ("dynamic-backward", aten.cos)],
+)
+def test_a_fallback_is_not_a_pass(monkeypatch, mode, missing):
+    monkeypatch.delitem(RULES, missing)
+    record = {"verdicts": verdicts(Task("sin", "f32", mode, samples=1))}
     assert [result[1] for result in record["verdicts"]] == ["fallback"]
     assert not table.compiles([record])
+
+
+def test_fewer_samples_do_not_replace_a_fault():
+    records = {("sin", "f32", "forward", "cpu"): {"samples": None, "verdicts": [(3, "wrong")]}}
+    assert is_due(Task("sin", "f32", "forward"), records)
+    assert not is_due(Task("sin", "f32", "forward", samples=1), records)
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])

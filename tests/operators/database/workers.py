@@ -1,6 +1,7 @@
 """Worker processes. One that dies or hangs costs its task and is replaced."""
 
 import gc
+import logging
 import multiprocessing
 import time
 from multiprocessing.connection import wait
@@ -10,6 +11,7 @@ from operators.database.verdicts import verdicts
 
 
 def _serve(connection):
+    logging.disable(logging.CRITICAL)  # torch logs a traceback for each error input
     torch.set_num_threads(1)
     gc.freeze()  # or every collection walks the database
     gc.set_threshold(100_000)  # tracing makes many objects, and few of them are garbage yet
