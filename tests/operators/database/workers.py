@@ -9,6 +9,9 @@ from multiprocessing.connection import wait
 import torch._dynamo.guards
 from operators.database.verdicts import verdicts
 
+# Tracing leaves gigabytes behind in an hour, and slows down with them.
+_SECONDS_OF_SERVICE = 300
+
 
 def _serve(connection):
     logging.disable(logging.CRITICAL)  # torch logs a traceback for each error input
@@ -17,6 +20,7 @@ def _serve(connection):
     gc.set_threshold(100_000)  # tracing makes many objects, and few of them are garbage yet
     # For a line of its log, Dynamo would empty the processor's caches after each compile.
     torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+    retirement = time.monotonic() + _SECONDS_OF_SERVICE
     while (task := connection.recv()) is not None:
         results = verdicts(task)
         if task.device == "cuda":
@@ -25,7 +29,7 @@ def _serve(connection):
             except Exception as error:  # the context is lost, and every later call would fail
                 connection.send(([(-1, "crashed", str(error)[:200], "")], False))
                 return
-        connection.send((results, True))
+        connection.send((results, time.monotonic() < retirement))
 
 
 # CPython maps and unmaps 16 KiB of stack each time a call crosses the end of a chunk, which took a
