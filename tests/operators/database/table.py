@@ -19,7 +19,7 @@ python tests/operators/run.py --device {device} --jobs 16 --table docs/{file}
 rest. The tables say what the run behind this page covered. [numerics.md](numerics.md) has the
 tolerances. An entry that only makes a view is followed by a copy, so that a kernel reads through
 it. An entry whose eager run calls an operator that has no rule is counted as a fallback without
-being compiled. [testing.md](testing.md) says what is missing, and explains any fault.
+being compiled. [testing.md](testing.md) explains any fault.
 """
 
 
@@ -107,6 +107,6 @@ def page(records, device):
             "## Entries that compile\n",
             _table(heads, [_entry_row(name, group) for name, group in ours.items()]),
             "## Entries with no compiled sample\n",
-            ", ".join(f"`{name}`" for name in entries if name not in ours) + "\n",
+            (", ".join(f"`{name}`" for name in entries if name not in ours) or "None.") + "\n",
         ]
     )
