@@ -23,6 +23,8 @@ from mlirfuse.frontend.libraries import library_decompositions
 from mlirfuse.frontend.pooling import pooling_decompositions
 from mlirfuse.frontend.random import random_decompositions
 from mlirfuse.frontend.softmax import softmax_decompositions
+from mlirfuse.frontend.support import is_statically_empty
+from mlirfuse.frontend.terms import at_least_f32
 
 aten = torch.ops.aten
 
@@ -55,15 +57,11 @@ _FROM_TORCH = """
 """
 
 
-def _computing(x: torch.Tensor) -> torch.Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _rounding_once(loss: Callable[..., Any]) -> Callable[..., Any]:
     """torch's `nll_loss` rounds each term, and its sum overflows f16 before the mean divides it."""
 
     def widened(x: torch.Tensor | None) -> torch.Tensor | None:
-        return _computing(x) if x is not None and x.is_floating_point() else x
+        return at_least_f32(x) if x is not None and x.is_floating_point() else x
 
     def decomposed(scores: torch.Tensor, target: Any, weight: Any, *rest: Any) -> Any:
         results = loss(widened(scores), target, widened(weight), *rest)
@@ -84,7 +82,7 @@ def _nll_loss_backward(
     """Compares each class with the target, so that no one-hot tensor is scattered."""
     dim, mean = min(1, scores.dim() - 1), 1
     counted = target != ignore_index
-    scale = -_computing(gradient) / total_weight if reduction == mean else -_computing(gradient)
+    scale = -at_least_f32(gradient) / total_weight if reduction == mean else -at_least_f32(gradient)
     if weight is not None:
         scale = scale * weight[torch.where(counted, target, 0).long().flatten()].view(target.shape)
     scale = torch.where(counted, scale, 0).to(scores.dtype)
@@ -98,7 +96,7 @@ def _nll_loss_backward(
 
 def _cat(pieces: list[torch.Tensor], dim: int = 0) -> Any:
     """Without the empty pieces, such as a cache that nothing is in yet."""
-    full = [piece for piece in pieces if not any(isinstance(n, int) and not n for n in piece.shape)]
+    full = [piece for piece in pieces if not is_statically_empty(piece)]
     same_type = all(piece.dtype == pieces[0].dtype for piece in pieces)
     return torch.cat(full, dim) if same_type and 0 < len(full) < len(pieces) else NotImplemented
 

@@ -13,6 +13,7 @@ import torch
 
 from mlirfuse.codegen.philox import FRACTION_BITS, KEY_STEPS, MULTIPLIERS, ROUNDS
 from mlirfuse.frontend.layouts import memory_order, unpermuted
+from mlirfuse.frontend.terms import at_least_f32
 
 aten = torch.ops.aten
 
@@ -80,7 +81,7 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     if train is False or not x.is_floating_point() or not _fuses(x.device):
         return NotImplemented
     keep = _uniform_like(x) >= p
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = at_least_f32(x)
     return (wide * keep * (0.0 if p == 1 else 1 / (1 - p))).to(x.dtype), keep
 
 

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from mlirfuse.frontend.support import is_statically_empty
+from mlirfuse.frontend.terms import at_least_f32
+
 
 def _peak_through_aten(x: torch.Tensor, dim: int) -> torch.Tensor:
     if x.shape[dim]:
@@ -28,9 +31,9 @@ def _peak_operator() -> Callable[..., torch.Tensor]:
 
 def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
     """With one reciprocal for a row, as eager has it."""
-    if not x.is_floating_point() or any(isinstance(n, int) and not n for n in x.shape):
+    if not x.is_floating_point() or is_statically_empty(x):
         return NotImplemented
-    wide = x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
+    wide = at_least_f32(x.contiguous())
     has_elements = not x.dim() or guard_or_false(x.shape[dim] > 0)
     peak = wide.amax(dim, keepdim=True) if has_elements else _peak_operator()(wide, dim)
     weights = (wide - peak).exp()

@@ -35,6 +35,10 @@ def is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), NUMBERS)
 
 
+def is_statically_empty(tensor: torch.Tensor) -> bool:
+    return any(isinstance(extent, int) and extent == 0 for extent in tensor.shape)
+
+
 def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
@@ -95,7 +99,7 @@ def _tensor_objection(tensor: torch.Tensor) -> str | None:
         return "the tensor is not a plain strided one"
     if tensor.dim() > HIGHEST_RANK:
         return f"a tensor has more than {HIGHEST_RANK} dimensions"
-    if any(isinstance(extent, int) and extent == 0 for extent in tensor.shape):
+    if is_statically_empty(tensor):
         return "a tensor is empty"
     return None
 

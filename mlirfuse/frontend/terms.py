@@ -44,6 +44,10 @@ _TORCH_OPS = {f"math.{name}": name for name in _SAME_NAME.split()} | {
 }
 
 
+def at_least_f32(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def computation_type(dtype: torch.dtype) -> torch.dtype:
     """Narrow floats compute in f32. bool and uint8 widen, so that all arithmetic is signed."""
     if dtype.is_floating_point:

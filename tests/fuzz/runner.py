@@ -69,7 +69,8 @@ def run_case(case, device, rounds=RANDOM_ROUNDS):
     torch._dynamo.reset()
     if case.unbacked and not _torch_can_trace(case, device):
         case = dataclasses.replace(case, unbacked=False)
-    dynamic, random = None if case.unbacked else case.resized is not None, Random(case.seed)
+    dynamic = None if case.unbacked else case.resized is not None
+    random = Random(case.seed)
     compiled = harness.Compiled(case.function(), device, dynamic=dynamic, hints=case.hints)
     # The graphs have no matmul, so a sort stands in as the call whose result may be overwritten.
     with mock.patch.object(donation, "_TRUSTED", {torch.ops.aten.sort.default}):

@@ -1,4 +1,4 @@
-"""Replaces the instructions that ptxas miscompiles, as does the driver's copy of it.
+"""Replaces the instructions that ptxas, and the driver's copy of it, miscompile.
 
 LLVM also forms them out of other arithmetic, and has no switch for them, so this comes after it.
 """
