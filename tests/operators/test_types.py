@@ -73,6 +73,18 @@ def test_variance_survives_an_offset(device):
     check(lambda x: torch.var_mean(x, 1), normal(4, 300) + 40000, device=device)
 
 
+@pytest.mark.parametrize("length", [768, 65_536])
+def test_a_norm_of_few_distinct_values_far_from_zero(device, length):
+    x = (2 * normal(16, length)).round() + (900 + normal(16, 1))
+    check(lambda x: F.layer_norm(x, x.shape[1:]), x, device=device)
+
+
+def test_a_mean_that_no_deviation_can_show(device):
+    signs = (normal(1022).argsort() % 2) * 2.0 - 1
+    x = torch.cat([signs, torch.tensor([2.0**-16, 0])])
+    check(lambda x: torch.var_mean(x), x, device=device)
+
+
 def test_nan_wins_every_choice(device):
     def fn(a, b):
         return a.maximum(b), a.minimum(b), a.clamp(b, b + 1), a.clamp(-1, 1), a.relu(), a.fmax(b)

@@ -92,7 +92,10 @@ def var_mean(
     deviation = x - _spread(average, x, dim)
     # The deviations sum to the mean's rounding error, which matters if it is far from zero.
     excess = _reduced("add", deviation, dim)
-    squares = _reduced("add", deviation * deviation, dim) - excess * (excess / count)
+    drift = excess / count
+    squares = _reduced("add", deviation * deviation, dim) - excess * drift
+    # A mean below the spread stays as it is: the deviations have rounded its last bits away.
+    average = average + (average * average * count > squares).where(drift, 0)
     freedom = (count - site.term(1 if correction is None else correction, x.dtype)).maximum(0)
     return [reshaped(result, site.shape) for result in (squares.maximum(0) / freedom, average)]
 
