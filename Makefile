@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 .PHONY: test lint demo bench docs
 
 test: lint
-	$(BIN)/lit --succinct --verbose --workers 2 tests/passes
+	$(BIN)/lit --succinct --verbose --workers 2 tests
 	$(BIN)/pytest --quiet --numprocesses 2
 
 lint: $(INSTALLED)

@@ -13,9 +13,9 @@ from collections.abc import Callable
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from mlirfuse.driver.graph import compile_graph
+from mlirfuse.driver.session import Session
 from mlirfuse.frontend.decompositions import decompositions
-from mlirfuse.frontend.graph import compile_graph
-from mlirfuse.frontend.session import Session
 from mlirfuse.options import Options
 
 Graph = tuple[Callable[..., list[torch.Tensor]], list[torch.Tensor]]

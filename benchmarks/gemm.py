@@ -15,8 +15,8 @@ import torch
 from timing import Stopwatch
 from torch._inductor import config as inductor_config
 
-from mlirfuse.frontend.api import compile_in
-from mlirfuse.frontend.session import Session
+from mlirfuse.driver.api import compile_in
+from mlirfuse.driver.session import Session
 from mlirfuse.options import Options
 from mlirfuse.records import GraphRecord
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from mlirfuse import resources
 from mlirfuse.options import MODES, Options
-from mlirfuse.passes.pass_options import options_of
-from mlirfuse.passes.registry import all_passes, pipeline_files
+from mlirfuse.passes.manager.options import options_of
+from mlirfuse.passes.manager.registry import all_passes, pipeline_files
 from mlirfuse.schedule.transforms import TRANSFORMS
 
 REFERENCE = Path(__file__).with_name("reference.md")

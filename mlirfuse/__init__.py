@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from mlirfuse.errors import CompileError, FallbackWarning, MismatchError, MlirfuseError, OptionError
 
 if TYPE_CHECKING:
-    from mlirfuse.frontend.api import compile
-    from mlirfuse.tools.explain import explain
+    from mlirfuse.driver.api import compile
+    from mlirfuse.tools.explain.explain import explain
 
 __all__ = [
     "CompileError",
@@ -21,7 +21,7 @@ __all__ = [
     "explain",
 ]
 
-_LAZY = {"compile": "mlirfuse.frontend.api", "explain": "mlirfuse.tools.explain"}
+_LAZY = {"compile": "mlirfuse.driver.api", "explain": "mlirfuse.tools.explain.explain"}
 
 
 def __getattr__(name: str) -> Any:

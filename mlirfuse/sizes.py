@@ -15,7 +15,7 @@ from typing import NamedTuple
 class Kind(enum.IntEnum):
     SYMBOL = 0  # a size known at run time
     AXIS = 1  # a loop index below `bound`
-    DATUM = 2  # an index that was read from memory
+    INDIRECT = 2  # an index that was read from memory
     QUOTIENT = 3  # `dividend // bound`
 
 
@@ -247,8 +247,8 @@ def axis(number: int, extent: Expr) -> Atom:
     return Atom(Kind.AXIS, number, extent, ZERO)
 
 
-def datum(number: int) -> Atom:
-    return Atom(Kind.DATUM, number, ZERO, ZERO)
+def indirect(number: int) -> Atom:
+    return Atom(Kind.INDIRECT, number, ZERO, ZERO)
 
 
 def axes_of(shape: Sequence[Expr]) -> list[Atom]:

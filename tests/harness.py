@@ -13,12 +13,12 @@ from emulator import EmulatedKernel
 from guard_pages import guarded_bytes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from mlirfuse.frontend.api import compile_in
-from mlirfuse.frontend.session import Session
+from mlirfuse.driver.api import compile_in
+from mlirfuse.driver.session import Session
+from mlirfuse.driver.variants.binaries import emitted
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.options import Options
 from mlirfuse.records import GraphRecord
-from mlirfuse.runtime.binaries import emitted
 from mlirfuse.runtime.cpu_device import CpuDevice
 from mlirfuse.runtime.device import saturates_e4m3
 from mlirfuse.runtime.devices import device_for

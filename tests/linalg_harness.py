@@ -4,16 +4,16 @@ import torch
 from harness import device_named, on
 from torch_mlir import ir
 
-from mlirfuse.frontend.terms import ELEMENT_TYPES
+from mlirfuse.driver.variants.kernel import FusedKernel
+from mlirfuse.driver.variants.region import CompiledRegion, Expected, Signature
+from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.functions import functions_in
-from mlirfuse.ir.host import host_of, read_host
-from mlirfuse.ir.kernel_reader import kernels_in
-from mlirfuse.ir.program import Input, Program
+from mlirfuse.ir.views.host import host_of, read_host
+from mlirfuse.ir.views.kernel_reader import kernels_in
+from mlirfuse.ir.views.program import Input, Program
 from mlirfuse.options import Options
-from mlirfuse.passes.pipeline import Pipeline
-from mlirfuse.runtime.kernel import FusedKernel
-from mlirfuse.runtime.region import CompiledRegion, Expected, Signature
+from mlirfuse.passes.manager.pipeline import Pipeline
 from mlirfuse.sizes import symbol
 
 TORCH_TYPES = {name: dtype for dtype, name in ELEMENT_TYPES.items() if dtype != torch.uint8}

@@ -11,27 +11,27 @@ from mlirfuse.codegen.precision import coarse_nodes
 from mlirfuse.codegen.scalars import ScalarOps, from_stored, stored_type, to_stored
 from mlirfuse.codegen.vectors import any_lane, concatenated, iota, transposed
 from mlirfuse.dtypes import is_narrow_float
-from mlirfuse.ir.control import branch, when
-from mlirfuse.ir.kernel import Kernel
-from mlirfuse.ir.memory import advance, load, store
-from mlirfuse.ir.nodes import (
+from mlirfuse.ir.builders.control import branch, when
+from mlirfuse.ir.builders.memory import advance, load, store
+from mlirfuse.ir.builders.values import Value, constant, from_lanes, larger, select
+from mlirfuse.ir.views.kernel import Kernel
+from mlirfuse.ir.views.nodes import (
     CHECKED_INDEX,
     Access,
     Addressed,
     Buffer,
     Constant,
-    Fold,
     Index,
     Load,
     Node,
     Parameter,
     Random,
+    Reduction,
     Result,
     Scalar,
     Store,
     in_order,
 )
-from mlirfuse.ir.values import Value, constant, from_lanes, larger, select
 from mlirfuse.schedule.size_class import Edges, Variant
 from mlirfuse.sizes import Atom, Expr, Kind
 
@@ -103,7 +103,7 @@ class Evaluator(ABC):
             match atom.kind:
                 case Kind.SYMBOL:
                     return self.arguments.symbols[atom.number].to(dtype)
-                case Kind.DATUM:
+                case Kind.INDIRECT:
                     return data[atom.number].to(dtype)
                 case Kind.QUOTIENT:
                     return total(atom.dividend) // larger(total(atom.bound), 1)
@@ -168,7 +168,7 @@ class Evaluator(ABC):
         for node in nodes:
             ready = all(operand in known or operand in scope for operand in node.operands)
             placed = all(atom.number in scope.indices for atom in self.kernel.axes_of[node])
-            if ready and placed and not isinstance(node, (Fold, Result, Store)):
+            if ready and placed and not isinstance(node, (Reduction, Result, Store)):
                 known.add(node)
                 scope.values[node] = self._compute(scope, node)
         return list(
@@ -296,7 +296,7 @@ class Evaluator(ABC):
             if not (plain and self._varies(first, node)):
                 continue
             assert isinstance(node, Load)
-            if self.runs_along(node, self.plan.swept[-1]) and not self.runs_along(node, first.axis):
+            if self.runs_along(node, self.plan.inner[-1]) and not self.runs_along(node, first.axis):
                 starts = self.position(node.offset, first, lanes=True)
                 runs = [self.load_run(node, starts[lane], depth) for lane in range(first.lanes)]
                 for point, vector in zip(tile.points, transposed(runs), strict=True):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mlirfuse.ir.values import Value, constant
+from mlirfuse.ir.builders.values import Value, constant
 
 ROUNDS = 10
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)

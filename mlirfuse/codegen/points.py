@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from mlirfuse.ir.nodes import Node
-from mlirfuse.ir.values import Value
+from mlirfuse.ir.builders.values import Value
+from mlirfuse.ir.views.nodes import Node
 
 
 @dataclass(eq=False)

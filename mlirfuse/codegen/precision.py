@@ -3,8 +3,8 @@
 import struct
 
 from mlirfuse.dtypes import is_float, is_narrow_float
-from mlirfuse.ir.kernel import Kernel
-from mlirfuse.ir.nodes import Constant, Fold, Node, Result, Scalar, Store
+from mlirfuse.ir.views.kernel import Kernel
+from mlirfuse.ir.views.nodes import Constant, Node, Reduction, Result, Scalar, Store
 
 # After one of these, an error in the last place can become a whole step.
 _STEPS = {"arith.remf", "math.floor", "math.ceil", "math.trunc", "math.roundeven"}
@@ -19,7 +19,7 @@ def coarse_nodes(kernel: Kernel) -> set[Node]:
         if isinstance(node, Scalar) and is_narrow_float(node.dtype):
             continue
         smooth = is_float(node.dtype) and not (isinstance(node, Scalar) and node.name in _STEPS)
-        if node in exact or isinstance(node, Store) or not (smooth or isinstance(node, Fold)):
+        if node in exact or isinstance(node, Store) or not (smooth or isinstance(node, Reduction)):
             exact.update(node.operands)
     elementwise = (n for n in kernel.nodes if not kernel.reduced or not kernel.is_per_row(n))
     return {node for node in elementwise if node not in exact}
@@ -37,6 +37,6 @@ def is_representable(node: Node, dtype: str, depth: int = 0) -> bool:
         case Scalar(name=name) if name in _PICKS_AN_OPERAND and depth < _LONGEST_PROOF:
             floats = (operand for operand in node.operands if is_float(operand.dtype))
             return all(is_representable(operand, dtype, depth + 1) for operand in floats)
-        case Result() if node.fold.combiner.single_op in _PICKS_AN_OPERAND:
-            return is_representable(node.fold.operands[0], dtype, depth + 1)
+        case Result() if node.reduction.combiner.single_op in _PICKS_AN_OPERAND:
+            return is_representable(node.reduction.operands[0], dtype, depth + 1)
     return False

@@ -6,8 +6,8 @@ from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.precision import is_representable
 from mlirfuse.dtypes import integer_like, is_narrow_float
 from mlirfuse.errors import CompileError
-from mlirfuse.ir.nodes import Argument, Combiner, Constant, Node, Scalar, in_order
-from mlirfuse.ir.values import Value, apply, constant, number_attribute, select
+from mlirfuse.ir.builders.values import Value, apply, constant, number_attribute, select
+from mlirfuse.ir.views.nodes import Argument, Combiner, Constant, Node, Scalar, in_order
 
 _DIVISIONS = {f"arith.{op}" for op in ("divsi", "divui", "remsi", "remui", "floordivsi")}
 _EXACT_MATH = {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from mlirfuse.ir.values import Value, build, constants, from_lanes
+from mlirfuse.ir.builders.values import Value, build, constants, from_lanes
 
 
 def iota(lanes: int, dtype: str) -> Value:

@@ -1,1 +1,1 @@
-"""From torch's graphs to linalg: the backend, decompositions, partitioning and import."""
+"""From torch's graphs to MLIR."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirfuse.ir.values import number_attribute
+from mlirfuse.ir.builders.values import number_attribute
 from mlirfuse.sizes import Atom, Expr, Kind, expr, symbol
 
 SYMBOL = "fuse.symbol"
@@ -48,7 +48,7 @@ def _to_affine(value: Expr, rank: int) -> ir.AffineExpr:
             return ir.AffineExpr.get_floor_div(_to_affine(atom.dividend, rank), divisor)
         if atom.kind is Kind.SYMBOL:
             return ir.AffineSymbolExpr.get(atom.number)
-        return ir.AffineDimExpr.get(atom.number + (rank if atom.kind is Kind.DATUM else 0))
+        return ir.AffineDimExpr.get(atom.number + (rank if atom.kind is Kind.INDIRECT else 0))
 
     terms = [
         functools.reduce(operator.mul, map(factor, monomial), ir.AffineConstantExpr.get(scale))

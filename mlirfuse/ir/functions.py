@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch_mlir import ir
 
 from mlirfuse.ir.affine import SYMBOL, Symbol
-from mlirfuse.ir.values import mlir_type
+from mlirfuse.ir.builders.values import mlir_type
 
 SHAPE = "fuse.shape"  # of a tensor argument, or of an allocation
 STRIDES = "fuse.strides"  # of a tensor argument or result, or of an allocation

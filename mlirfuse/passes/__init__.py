@@ -1,1 +1,1 @@
-"""Our passes, one to a file, and the pipelines that mix them with upstream's."""
+"""Our passes, one to a file, in a folder for each level."""

@@ -1,1 +1,1 @@
-"""Runs compiled regions: variants, launches and caches."""
+"""Loads kernels and launches them."""

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import torch
 
-from mlirfuse.runtime.binaries import Binary
+from mlirfuse.driver.variants.binaries import Binary
 from mlirfuse.runtime.cpu_loader import load_object
 from mlirfuse.runtime.device import Device, Launch, Request, saturates_e4m3
 from mlirfuse.runtime.huge_pages import with_huge_pages
-from mlirfuse.schedule.cpu import CACHE_LINE, division_of
+from mlirfuse.schedule.cpu.planner import CACHE_LINE, division_of
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.plan import ceil_div
 from mlirfuse.schedule.size_class import Variant
@@ -37,14 +37,14 @@ class CpuDevice(Device):
     def launcher(self, binary: Binary, request: Request) -> Launch:
         entry = _load(binary.code, binary.name).as_kernel()
         division = division_of(request.variant.plan, request.sizes, self.target)
-        workspace_bytes = binary.footprint.workspace_bytes * division.row_tiles * division.parts
+        workspace_bytes = binary.footprint.workspace_bytes * division.row_tiles * division.splits
         lines = ceil_div(request.sizes.count(request.sizes.reduced), CACHE_LINE)
         row_bytes = binary.footprint.cached_bytes * lines * CACHE_LINE
         layout = f"<4q{len(request.symbols)}q{request.scalars}{request.buffers}Q"
         pack, symbols, allocate = struct.Struct(layout).pack, tuple(request.symbols), self.allocate
         groups, parts, most, available = (
             division.row_groups,
-            division.parts,
+            division.splits,
             division.most_threads,
             torch.get_num_threads,
         )
@@ -59,8 +59,14 @@ class CpuDevice(Device):
             return status
 
         sizes, first = request.sizes, len(request.scalars)
-        stores = (walk for walk in sizes.walks if walk.facts.writes and not walk.facts.conditional)
-        written = {first + (walk.facts.buffer or 0): sizes.traffic(walk) for walk in stores}
+        stores = (
+            pattern
+            for pattern in sizes.patterns
+            if pattern.facts.writes and not pattern.facts.conditional
+        )
+        written = {
+            first + (pattern.facts.buffer or 0): sizes.traffic(pattern) for pattern in stores
+        }
         return with_huge_pages(launch, written)
 
     def time(self, run: Callable[[], object]) -> float:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from mlirfuse.codegen.cpu.threads import OPENMP_FUNCTIONS
-from mlirfuse.codegen.machine_code import llvm_binding
+from mlirfuse.backends.cpu.threads import OPENMP_FUNCTIONS
+from mlirfuse.backends.machine_code import llvm_binding
 from mlirfuse.errors import CompileError
 from mlirfuse.runtime import half_conversions
 

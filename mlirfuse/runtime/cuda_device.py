@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from mlirfuse.driver.variants.binaries import Binary
 from mlirfuse.errors import CompileError
-from mlirfuse.runtime.binaries import Binary
 from mlirfuse.runtime.device import Launch, saturates_e4m3
 from mlirfuse.runtime.gpu_device import GpuDevice, GpuLaunch
 from mlirfuse.schedule.size_class import Variant

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from mlirfuse.runtime.binaries import Binary, cached_binary
+from mlirfuse.driver.variants.binaries import Binary, cached_binary
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import Target

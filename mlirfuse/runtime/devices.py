@@ -8,8 +8,6 @@ from mlirfuse.runtime.cpu_device import CpuDevice
 from mlirfuse.runtime.cuda_device import CudaDevice
 from mlirfuse.runtime.device import Device
 
-SUPPORTED = ("cpu", "cuda")
-
 
 @functools.cache
 def device_for(place: torch.device) -> Device:

@@ -8,11 +8,11 @@ from typing import NoReturn
 
 import torch
 
+from mlirfuse.driver.variants.binaries import Binary
 from mlirfuse.errors import CompileError
-from mlirfuse.runtime.binaries import Binary
 from mlirfuse.runtime.device import Device, Launch, Request
 from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.gpu_grid import (
+from mlirfuse.schedule.gpu.grid import (
     grid_of,
     reciprocal_of,
     scratch_of,
@@ -59,15 +59,15 @@ class GpuDevice(Device):
             return lambda *_: None
         changing = struct.Struct(f"<{request.scalars}{request.buffers + 2}Q")
         before = struct.pack(f"<{len(request.symbols)}q", *request.symbols)
-        reciprocals = [reciprocal_of(min(n, 1 << 31)) for n in (grid.parts, *grid.counts)]
-        after = struct.pack(f"<{1 + len(reciprocals)}q", grid.parts, *reciprocals)
+        reciprocals = [reciprocal_of(min(n, 1 << 31)) for n in (grid.splits, *grid.counts)]
+        after = struct.pack(f"<{1 + len(reciprocals)}q", grid.splits, *reciprocals)
         launch = GpuLaunch(
             blocks=grid.blocks,
             threads=plan.threads,
             shared_bytes=scratch_of(plan, facts).total + grid.tile_bytes,
             cluster=plan.cluster,
-            cooperative=waits_for_grid(plan, facts) and grid.parts > 1,
-            workspace_bytes=binary.footprint.workspace_bytes * grid.row_tiles * grid.parts,
+            cooperative=waits_for_grid(plan, facts) and grid.splits > 1,
+            workspace_bytes=binary.footprint.workspace_bytes * grid.row_tiles * grid.splits,
             clears_workspace=waits_for_grid(plan, facts) or (plan.split and bool(facts.scans)),
             counters=binary.footprint.counters * grid.row_tiles,
             slots=before + bytes(changing.size) + after,

@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from torch_mlir import ir
 
-from mlirfuse.codegen import machine_code
+from mlirfuse.backends import machine_code
 from mlirfuse.codegen.math.formats import FORMATS
+from mlirfuse.ir.builders.values import Value, apply, constant, mlir_type, select, smaller
 from mlirfuse.ir.context import mlir_context
-from mlirfuse.ir.values import Value, apply, constant, mlir_type, select, smaller
-from mlirfuse.passes.pipeline import Pipeline
+from mlirfuse.passes.manager.pipeline import Pipeline
 from mlirfuse.targets import host_processor
 
 # Each function's argument and result.

@@ -1,9 +1,10 @@
 """The one entry to planning: a kernel's sizes in, the variant that serves them out."""
 
 from mlirfuse.errors import OptionError
-from mlirfuse.schedule import cpu, gpu
+from mlirfuse.schedule.cpu import planner as cpu
 from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.gpu_grid import grid_of
+from mlirfuse.schedule.gpu import planner as gpu
+from mlirfuse.schedule.gpu.grid import grid_of
 from mlirfuse.schedule.legality import objection
 from mlirfuse.schedule.plan import Choice, Plan
 from mlirfuse.schedule.size_class import Variant, any_size, cpu_size_class, gpu_size_class
@@ -33,7 +34,7 @@ def general_variant(sizes: Sizes, target: Target, reason: str) -> Variant:
         if isinstance(target, GpuTarget)
         else cpu.general_plan(sizes, target)
     )
-    return Variant(plan, any_size(len(sizes.walks)), reason)
+    return Variant(plan, any_size(len(sizes.patterns)), reason)
 
 
 def _variant(choice: Choice, sizes: Sizes, target: Target) -> Variant:
@@ -41,8 +42,8 @@ def _variant(choice: Choice, sizes: Sizes, target: Target) -> Variant:
     return Variant(choice.plan, classify(choice.plan, sizes), choice.reason)
 
 
-def parts_of(variant: Variant, sizes: Sizes, target: Target) -> int:
+def splits_of(variant: Variant, sizes: Sizes, target: Target) -> int:
     """Into how many parts each row is dealt."""
     if isinstance(target, GpuTarget):
-        return grid_of(variant.plan, variant.size_class, sizes, target).parts
-    return cpu.division_of(variant.plan, sizes, target).parts
+        return grid_of(variant.plan, variant.size_class, sizes, target).splits
+    return cpu.division_of(variant.plan, sizes, target).splits

@@ -27,7 +27,7 @@ class AccessFacts:
 @dataclass(frozen=True)
 class KernelFacts:
     axes: tuple[Atom, ...]
-    kept: int
+    parallel_rank: int
     accesses: tuple[AccessFacts, ...]
     index_values: tuple[Expr, ...]  # everything that index arithmetic has to hold
     sweeps: int = 1
@@ -46,15 +46,15 @@ class KernelFacts:
 
     def at(self, symbols: Sequence[int], misaligned: Container[int] = ()) -> "Sizes":
         """`misaligned` are the buffers whose address is no multiple of 16."""
-        accesses = tuple(self._walk(access, symbols, misaligned) for access in self.accesses)
+        accesses = tuple(self._pattern(access, symbols, misaligned) for access in self.accesses)
         largest = max((_magnitude(value, symbols) for value in self.index_values), default=0)
         extents = tuple(atom.bound.evaluate(symbols) for atom in self.axes)
         narrow = max(largest, 2 * math.prod(extents)) <= LARGEST_32_BIT_INDEX
         return Sizes(self, extents, accesses, 32 if narrow else 64)
 
-    def _walk(
+    def _pattern(
         self, access: AccessFacts, symbols: Sequence[int], misaligned: Container[int]
-    ) -> "Walk":
+    ) -> "AccessPattern":
         steps = [
             None if a.number in access.gathered else access.offset.stride(a) for a in self.axes
         ]
@@ -69,7 +69,9 @@ class KernelFacts:
                 start += scale
             elif linear.isdisjoint(monomial):
                 jumps.append(scale)
-        return Walk(access, strides, start, math.gcd(*jumps), access.buffer not in misaligned)
+        return AccessPattern(
+            access, strides, start, math.gcd(*jumps), access.buffer not in misaligned
+        )
 
 
 def _magnitude(value: Expr, symbols: Sequence[int]) -> int:
@@ -77,7 +79,7 @@ def _magnitude(value: Expr, symbols: Sequence[int]) -> int:
 
 
 @dataclass(frozen=True)
-class Walk:
+class AccessPattern:
     """An access at particular sizes: `start`, each axis's stride, and any multiple of `jump`."""
 
     facts: AccessFacts
@@ -96,16 +98,16 @@ class Walk:
 class Sizes:
     facts: KernelFacts
     extents: tuple[int, ...]
-    walks: tuple[Walk, ...]
+    patterns: tuple[AccessPattern, ...]
     index_bits: int
 
     @property
-    def kept(self) -> tuple[int, ...]:
-        return tuple(range(self.facts.kept))
+    def parallel(self) -> tuple[int, ...]:
+        return tuple(range(self.facts.parallel_rank))
 
     @property
     def reduced(self) -> tuple[int, ...]:
-        return tuple(range(self.facts.kept, len(self.extents)))
+        return tuple(range(self.facts.parallel_rank, len(self.extents)))
 
     @property
     def points(self) -> int:
@@ -114,44 +116,52 @@ class Sizes:
     def count(self, axes: Sequence[int]) -> int:
         return math.prod(self.extents[number] for number in axes)
 
-    def traffic(self, walk: Walk) -> int:
-        moving = [number for number, stride in enumerate(walk.strides) if stride != 0]
-        return self.count(moving) * walk.facts.itemsize
+    def traffic(self, pattern: AccessPattern) -> int:
+        moving = [number for number, stride in enumerate(pattern.strides) if stride != 0]
+        return self.count(moving) * pattern.facts.itemsize
 
     @property
-    def streams(self) -> list[Walk]:
+    def streams(self) -> list[AccessPattern]:
         """The accesses that make up the kernel's traffic."""
-        largest = max(self.traffic(walk) // walk.facts.itemsize for walk in self.walks)
-        return [w for w in self.walks if 4 * self.traffic(w) >= largest * w.facts.itemsize]
+        largest = max(self.traffic(pattern) // pattern.facts.itemsize for pattern in self.patterns)
+        return [w for w in self.patterns if 4 * self.traffic(w) >= largest * w.facts.itemsize]
 
     @property
     def bytes_read_per_point(self) -> int:
-        return sum(w.facts.itemsize for w in self.walks if w.is_full and not w.facts.writes)
+        return sum(w.facts.itemsize for w in self.patterns if w.is_full and not w.facts.writes)
 
     def contiguous_traffic(self, number: int) -> int:
-        return sum(self.traffic(walk) for walk in self.walks if walk.strides[number] == 1)
+        return sum(
+            self.traffic(pattern) for pattern in self.patterns if pattern.strides[number] == 1
+        )
 
     def _is_strided(self, number: int) -> bool:
-        swept = (walk for walk in self.walks if walk.strides[self.reduced[-1]] != 0)
-        return any(walk.strides[number] not in (0, 1) for walk in swept)
+        inner = (pattern for pattern in self.patterns if pattern.strides[self.reduced[-1]] != 0)
+        return any(pattern.strides[number] not in (0, 1) for pattern in inner)
 
     @property
     def rows_are_contiguous(self) -> bool:
         """Whether memory runs along the reduced axes rather than across them."""
-        if not self.kept or self.facts.partials:
+        if not self.parallel or self.facts.partials:
             return True
-        if all(walk.strides[self.reduced[-1]] == 0 for walk in self.walks):
+        if all(pattern.strides[self.reduced[-1]] == 0 for pattern in self.patterns):
             return True
-        if self._is_strided(self.kept[-1]) and not self._is_strided(self.reduced[-1]):
+        if self._is_strided(self.parallel[-1]) and not self._is_strided(self.reduced[-1]):
             return True  # as in a[:, None] * b: small operands, but loaded at every point
-        return self.contiguous_traffic(self.reduced[-1]) >= self.contiguous_traffic(self.kept[-1])
+        return self.contiguous_traffic(self.reduced[-1]) >= self.contiguous_traffic(
+            self.parallel[-1]
+        )
 
     @property
     def crossing_axis(self) -> int | None:
         """An axis other than the last along which a large operand is contiguous."""
-        for walk in self.streams:
-            if not walk.facts.writes and 1 in walk.strides[:-1] and walk.strides[-1] not in (0, 1):
-                return walk.strides.index(1)
+        for pattern in self.streams:
+            if (
+                not pattern.facts.writes
+                and 1 in pattern.strides[:-1]
+                and pattern.strides[-1] not in (0, 1)
+            ):
+                return pattern.strides.index(1)
         return None
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from mlirfuse.schedule import cpu, gpu_grid
+from mlirfuse.schedule.cpu import planner as cpu
 from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.plan import WARP, Keep, Plan
+from mlirfuse.schedule.gpu import grid as gpu_grid
+from mlirfuse.schedule.plan import WARP, Plan, Promotion
 from mlirfuse.schedule.size_class import anchor_of, gpu_size_class
 from mlirfuse.targets import GpuTarget, Target
 
@@ -21,13 +22,13 @@ def objection(plan: Plan, sizes: Sizes, target: Target) -> str | None:
 
 def _anywhere(plan: Plan, sizes: Sizes) -> Iterator[str]:
     facts = sizes.facts
-    if len(plan.rows + plan.swept) != len(sizes.extents):
+    if len(plan.outer + plan.inner) != len(sizes.extents):
         yield f"the kernel has {len(sizes.extents)} axes, which reorder must name"
-    if sizes.reduced and set(plan.swept) != set(sizes.reduced):
+    if sizes.reduced and set(plan.inner) != set(sizes.reduced):
         yield f"the swept axes must be the reduced ones, {sizes.reduced}"
     if plan.vector_axis is None and (plan.vector > 1 or plan.across):
         yield "the vectorised loop has no axis"
-    if plan.transposed and not (plan.across and plan.swept):
+    if plan.transposed and not (plan.across and plan.inner):
         yield "a transposed tile needs vectors along the rows, and a swept axis"
     if plan.across and facts.partials:
         yield "a reduction across rows needs vectors along the swept loop"
@@ -40,27 +41,27 @@ def _anywhere(plan: Plan, sizes: Sizes) -> Iterator[str]:
 
 
 def _on_cpu(plan: Plan, sizes: Sizes) -> Iterator[str]:
-    if (plan.lanes, plan.cluster, plan.blocks) != (1, 1, 1):
+    if (plan.threads_per_row, plan.cluster, plan.blocks) != (1, 1, 1):
         yield "bind is for GPUs"
-    if plan.staged or plan.phased:
+    if plan.staged or plan.peeled:
         yield "staged tiles and phases are for GPUs"
-    if plan.keep in (Keep.SHARED, Keep.REGISTERS):
+    if plan.promotion in (Promotion.SHARED, Promotion.REGISTERS):
         yield "on the CPU a row waits in cache or in memory"
-    if plan.slots > 1 and not plan.across:
+    if plan.rows_per_tile > 1 and not plan.across:
         yield "a tile of rows needs vectors along the rows"
-    if plan.across and not plan.swept:
+    if plan.across and not plan.inner:
         yield "vectors along the rows need a swept axis"
     if plan.apart and (plan.across or sizes.facts.scans):
         yield "only vectors along the swept loop can lie apart, and not in a scan"
     if plan.transposed and plan.unroll > plan.vector:
         yield "a transposed tile cannot be deeper than a vector is wide"
-    if plan.slots * plan.vector > 4 * cpu.WIDEST_COLUMN_TILE:
+    if plan.rows_per_tile * plan.vector > 4 * cpu.WIDEST_COLUMN_TILE:
         yield "the tile's accumulators would overflow the stack"
     if plan.split and sizes.facts.partials:
         yield "rows that are also reduced across cannot be split into parts"
     if plan.split and sizes.facts.nested_scans:
         yield "a scan of a scan cannot be split into parts"
-    if plan.keep is Keep.CACHE and (plan.split or plan.across):
+    if plan.promotion is Promotion.CACHE and (plan.split or plan.across):
         yield "only whole contiguous rows can be kept in cache"
 
 
@@ -74,30 +75,33 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
         yield f"{target.arch_name} has no clusters"
     if plan.cluster > 1 and (plan.split or facts.scans or not facts.reductions):
         yield "a cluster is for reductions that are not split into parts, and not for scans"
-    if plan.keep is Keep.CACHE or plan.levels > 1 or plan.streaming or plan.apart:
+    if plan.promotion is Promotion.CACHE or plan.levels > 1 or plan.streaming or plan.apart:
         yield "compute_at(cache), levels, streaming stores and tiles that lie apart are for the CPU"
-    if plan.transposed and (sizes.reduced or sizes.extents[plan.swept[-1]] % plan.unroll):
+    if plan.transposed and (sizes.reduced or sizes.extents[plan.inner[-1]] % plan.unroll):
         yield "a transposed tile is for pointwise kernels, and its depth must divide the swept axis"
-    if plan.split and facts.scans and plan.keep is not Keep.REGISTERS:
+    if plan.split and facts.scans and plan.promotion is not Promotion.REGISTERS:
         yield "a scan in parts keeps its tile in registers"
-    if facts.column_totals and plan.slots > 1 and plan.keep is not Keep.REGISTERS:
+    if facts.column_totals and plan.rows_per_tile > 1 and plan.promotion is not Promotion.REGISTERS:
         yield "several rows can only share their columns' totals in registers"
-    if plan.keep is Keep.REGISTERS and 0 in sizes.extents and sizes.reduced:
+    if plan.promotion is Promotion.REGISTERS and 0 in sizes.extents and sizes.reduced:
         yield "an empty row has no tile"
-    if plan.phased and not (facts.column_totals and plan.keep is Keep.REGISTERS):
+    if plan.peeled and not (facts.column_totals and plan.promotion is Promotion.REGISTERS):
         yield "phases are for columns' totals that stay in registers"
-    if plan.phased and not _rows_are_evenly_spaced(plan, sizes):
+    if plan.peeled and not _rows_are_evenly_spaced(plan, sizes):
         yield "phases need one axis of rows, along which the operands lie a fixed step apart"
-    if plan.staged and (plan.keep is Keep.SHARED or not plan.rows or not plan.swept):
+    if plan.staged and (plan.promotion is Promotion.SHARED or not plan.outer or not plan.inner):
         yield "a staged tile needs axes in both loops, and shared memory to itself"
         return
     size_class = gpu_size_class(plan, sizes)
     grid, resident = gpu_grid.grid_of(plan, size_class, sizes, target), target.sms * plan.blocks
-    if plan.keep is Keep.REGISTERS and gpu_grid.tiles_per_row(plan, grid.counts) > grid.parts:
+    if (
+        plan.promotion is Promotion.REGISTERS
+        and gpu_grid.tiles_per_row(plan, grid.counts) > grid.splits
+    ):
         yield "a row is longer than its threads' tiles, so it cannot stay in registers"
     if grid.tile_bytes > gpu_grid.tile_room(plan, facts, target):
         yield "the blocks need more shared memory than a multiprocessor has"
-    if gpu_grid.waits_for_grid(plan, facts) and grid.parts > 1 and grid.blocks > resident:
+    if gpu_grid.waits_for_grid(plan, facts) and grid.splits > 1 and grid.blocks > resident:
         yield "a row's parts wait for each other, but more of them are needed than can be resident"
     if grid.blocks > MOST_BLOCKS:
         yield "the grid would have too many blocks"
@@ -105,4 +109,4 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
 
 def _rows_are_evenly_spaced(plan: Plan, sizes: Sizes) -> bool:
     anchor = None if plan.vector_axis is None else anchor_of(sizes, plan.vector_axis)
-    return len(plan.rows) == 1 and anchor is not None and anchor.strides[plan.rows[0]] is not None
+    return len(plan.outer) == 1 and anchor is not None and anchor.strides[plan.outer[0]] is not None

@@ -8,7 +8,7 @@ WORD, WIDEST_ACCESS = 4, 16  # the bytes of a GPU register, and the most that on
 SECTOR, LINE = 32, 128  # the bytes that a GPU's memory moves at least, and at best
 
 
-class Keep(enum.Enum):
+class Promotion(enum.Enum):
     """Where a row waits between sweeps."""
 
     NOWHERE = "memory"  # each sweep reads it again
@@ -25,8 +25,8 @@ class Plan:
     or `across` the rows, along the last row axis.
     """
 
-    rows: tuple[int, ...] = ()
-    swept: tuple[int, ...] = ()
+    outer: tuple[int, ...] = ()
+    inner: tuple[int, ...] = ()
     across: bool = False
     vector: int = 1
     streaming: bool = False  # CPU: whole vectors are stored past the caches
@@ -34,23 +34,23 @@ class Plan:
     transposed: bool = False  # a tile's vectors are neighbours, so loads can run the other way
     apart: bool = False  # CPU: they lie far apart in the row, so memory serves several streams
     staged: bool = False  # GPU: operands that lie across the vectors turn in shared memory
-    slots: int = 1  # rows (or vectors of rows) that a block or a CPU thread takes at once
-    lanes: int = 1  # GPU threads that share a row in a block
+    rows_per_tile: int = 1  # rows (or vectors of rows) that a block or a CPU thread takes at once
+    threads_per_row: int = 1  # GPU threads that share a row in a block
     cluster: int = 1  # GPU blocks that share a row through shared memory
     blocks: int = 1  # GPU blocks that must fit a multiprocessor at once
     split: bool = False  # a row is dealt into parts, whose number follows the size
     online: bool = False  # dependent reductions share a sweep
-    phased: bool = False  # GPU: rows that start at different places in a vector are totalled apart
+    peeled: bool = False  # GPU: rows that start at different places in a vector are totalled apart
     levels: int = 1  # CPU: nested blocks of accumulators, which keep long sums accurate
-    keep: Keep = Keep.NOWHERE
+    promotion: Promotion = Promotion.NOWHERE
 
     @property
     def threads(self) -> int:
-        return self.lanes * self.slots
+        return self.threads_per_row * self.rows_per_tile
 
     @property
     def vector_axis(self) -> int | None:
-        axes = self.rows if self.across else self.swept
+        axes = self.outer if self.across else self.inner
         return axes[-1] if axes else None
 
 

@@ -4,7 +4,7 @@ import enum
 import math
 from dataclasses import dataclass, field
 
-from mlirfuse.schedule.facts import Sizes, Walk
+from mlirfuse.schedule.facts import AccessPattern, Sizes
 from mlirfuse.schedule.plan import Plan
 
 # In a shifted row, the first vector and this many last ones may be cut.
@@ -48,22 +48,24 @@ class Variant:
     reason: str = field(compare=False)
 
 
-def alignment(walk: Walk, axis: int, vector: int, anchor: Walk | None = None) -> int:
+def alignment(
+    pattern: AccessPattern, axis: int, vector: int, anchor: AccessPattern | None = None
+) -> int:
     """Of vectors along `axis` that start at multiples of `vector` in `anchor`'s addresses."""
-    if walk.strides[axis] != 1 or not walk.base_aligned:
+    if pattern.strides[axis] != 1 or not pattern.base_aligned:
         return 1
-    own = [walk.start, *(stride or 0 for stride in walk.strides)]
+    own = [pattern.start, *(stride or 0 for stride in pattern.strides)]
     if anchor is not None:
         theirs = [anchor.start, *(stride or 0 for stride in anchor.strides)]
         own = [a - b for a, b in zip(own, theirs, strict=True)]
     del own[1 + axis]
-    return math.gcd(vector, walk.jump, anchor.jump if anchor else 0, *own)
+    return math.gcd(vector, pattern.jump, anchor.jump if anchor else 0, *own)
 
 
-def anchor_of(sizes: Sizes, axis: int) -> Walk | None:
+def anchor_of(sizes: Sizes, axis: int) -> AccessPattern | None:
     """The access whose alignment matters most: the largest that is contiguous along `axis`."""
-    walks = [w for w in sizes.streams if w.strides[axis] == 1 and w.facts.buffer is not None]
-    plain = [walk for walk in walks if not walk.facts.conditional]
+    patterns = [w for w in sizes.streams if w.strides[axis] == 1 and w.facts.buffer is not None]
+    plain = [pattern for pattern in patterns if not pattern.facts.conditional]
     return max(plain, key=lambda w: (sizes.traffic(w), w.facts.writes), default=None)
 
 
@@ -71,36 +73,38 @@ def may_shift(plan: Plan, sizes: Sizes) -> bool:
     """Shifted vectors meet other columns in each row, which totals only allow for in phases."""
     if plan.across or plan.staged or sizes.facts.scans:
         return False
-    if sizes.extents[plan.swept[-1]] <= WRAPPED_STEPS * plan.vector + 1:
+    if sizes.extents[plan.inner[-1]] <= WRAPPED_STEPS * plan.vector + 1:
         return False  # idle threads need a whole vector to load
-    return plan.phased or not sizes.facts.column_totals
+    return plan.peeled or not sizes.facts.column_totals
 
 
 def gpu_size_class(plan: Plan, sizes: Sizes) -> SizeClass:
     axis = plan.vector_axis
     if axis is None:
-        return SizeClass(sizes.index_bits, Edges.WHOLE, 0, (1,) * len(sizes.walks))
+        return SizeClass(sizes.index_bits, Edges.WHOLE, 0, (1,) * len(sizes.patterns))
     edges = Edges.TAIL if sizes.extents[axis] % plan.vector else Edges.WHOLE
     anchor = anchor_of(sizes, axis)
     if anchor and anchor.base_aligned and may_shift(plan, sizes):
         edges = Edges.SHIFTED if alignment(anchor, axis, plan.vector) < plan.vector else edges
     anchor = anchor if edges is Edges.SHIFTED else None
 
-    def of(walk: Walk) -> int:
-        if plan.transposed and walk.strides[axis] != 1:
-            return alignment(walk, plan.swept[-1], plan.unroll)
-        return alignment(walk, axis, plan.vector, anchor)
+    def of(pattern: AccessPattern) -> int:
+        if plan.transposed and pattern.strides[axis] != 1:
+            return alignment(pattern, plan.inner[-1], plan.unroll)
+        return alignment(pattern, axis, plan.vector, anchor)
 
-    position = sizes.walks.index(anchor) if anchor else 0
-    return SizeClass(sizes.index_bits, edges, position, tuple(map(of, sizes.walks)))
+    position = sizes.patterns.index(anchor) if anchor else 0
+    return SizeClass(sizes.index_bits, edges, position, tuple(map(of, sizes.patterns)))
 
 
 def cpu_size_class(plan: Plan, sizes: Sizes) -> SizeClass:
     """The CPU masks tails and needs no alignment. Only random numbers, which come in fours, do."""
     axis = plan.vector_axis
     alignments = (
-        alignment(walk, axis, plan.vector) if walk.facts.buffer is None and axis is not None else 1
-        for walk in sizes.walks
+        alignment(pattern, axis, plan.vector)
+        if pattern.facts.buffer is None and axis is not None
+        else 1
+        for pattern in sizes.patterns
     )
     return SizeClass(sizes.index_bits, Edges.TAIL, 0, tuple(alignments))
 

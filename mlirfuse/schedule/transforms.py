@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlirfuse.errors import OptionError
-from mlirfuse.schedule.plan import Keep, Plan
+from mlirfuse.schedule.plan import Plan, Promotion
 
 LARGEST_VECTOR = 64
 LARGEST_UNROLL = 32
@@ -29,15 +29,15 @@ def reorder(plan: Plan, *axes: int) -> Plan:
     """Put the kernel's axes in this order, outermost first."""
     if set(axes) != set(range(len(axes))):
         raise OptionError(f"{axes} is not an order of the axes 0 to {len(axes) - 1}")
-    return replace(plan, rows=axes[: len(plan.rows)], swept=axes[len(plan.rows) :])
+    return replace(plan, outer=axes[: len(plan.outer)], inner=axes[len(plan.outer) :])
 
 
 def merge(plan: Plan, rows: int) -> Plan:
     """Merge the first `rows` axes into the loop over rows, and the others into the swept loop."""
-    axes = plan.rows + plan.swept
+    axes = plan.outer + plan.inner
     if rows not in range(len(axes) + 1):
         raise OptionError(f"cannot merge {rows} of {len(axes)} axes; reorder names the axes")
-    return replace(plan, rows=axes[:rows], swept=axes[rows:])
+    return replace(plan, outer=axes[:rows], inner=axes[rows:])
 
 
 def vectorize(plan: Plan, loop: str, lanes: int, stores: str = "cached") -> Plan:
@@ -62,14 +62,14 @@ def unroll(plan: Plan, times: int, layout: str = "spread") -> Plan:
 
 def split(plan: Plan, rows: int) -> Plan:
     """Cut the loop over rows into tiles of `rows`, one tile to a GPU block or a CPU thread."""
-    return replace(plan, slots=_number("a tile of rows", rows, LARGEST_TILE))
+    return replace(plan, rows_per_tile=_number("a tile of rows", rows, LARGEST_TILE))
 
 
 def bind(plan: Plan, lanes: int = 1, cluster: int = 1, blocks: int = 1) -> Plan:
     """Share a row among `lanes` GPU threads in each of `cluster` blocks; `blocks` fit an SM."""
     return replace(
         plan,
-        lanes=_number("lanes", lanes, LARGEST_TILE),
+        threads_per_row=_number("lanes", lanes, LARGEST_TILE),
         cluster=_number("cluster", cluster, 8),
         blocks=_number("blocks", blocks, 32, power_of_two=False),
     )
@@ -82,16 +82,16 @@ def rfactor(plan: Plan, *ways: str, levels: int = 1) -> Plan:
             raise OptionError(f"the ways are 'parts', 'online' and 'phases', not '{way}'")
     levels = _number("levels", levels, MOST_LEVELS, power_of_two=False)
     return replace(
-        plan, split="parts" in ways, online="online" in ways, phased="phases" in ways, levels=levels
+        plan, split="parts" in ways, online="online" in ways, peeled="phases" in ways, levels=levels
     )
 
 
 def compute_at(plan: Plan, place: str) -> Plan:
     """Between sweeps, a row waits in `registers`, `shared` memory, `cache` or `memory`."""
-    places = [keep.value for keep in Keep]
+    places = [keep.value for keep in Promotion]
     if place not in places:
         raise OptionError(f"the places are {', '.join(places)}, not '{place}'")
-    return replace(plan, keep=Keep(place))
+    return replace(plan, promotion=Promotion(place))
 
 
 TRANSFORMS: dict[str, Callable[..., Plan]] = {
@@ -126,9 +126,9 @@ def format_plan(plan: Plan) -> str:
         return f"{name}({', '.join(shown)})" if shown else ""
 
     steps = [
-        step("reorder", *plan.rows, *plan.swept),
-        f"merge(rows={len(plan.rows)})",
-        step("split", rows=plan.slots),
+        step("reorder", *plan.outer, *plan.inner),
+        f"merge(rows={len(plan.outer)})",
+        step("split", rows=plan.rows_per_tile),
         step(
             "vectorize",
             "rows" if plan.across else "swept",
@@ -142,14 +142,14 @@ def format_plan(plan: Plan) -> str:
             "staged" * plan.staged,
             "apart" * plan.apart,
         ),
-        step("bind", lanes=plan.lanes, cluster=plan.cluster, blocks=plan.blocks),
+        step("bind", lanes=plan.threads_per_row, cluster=plan.cluster, blocks=plan.blocks),
         step(
             "rfactor",
             "parts" * plan.split,
             "online" * plan.online,
-            "phases" * plan.phased,
+            "phases" * plan.peeled,
             levels=plan.levels,
         ),
-        step("compute_at", plan.keep.value),
+        step("compute_at", plan.promotion.value),
     ]
     return " ".join(filter(None, steps))

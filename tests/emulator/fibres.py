@@ -19,12 +19,12 @@ from emulator.state import (
     Status,
     Thread,
 )
-from mlirfuse.codegen import machine_code
+from mlirfuse.backends import machine_code
+from mlirfuse.ir.builders.control import carrying_loop, loop, retried, when
+from mlirfuse.ir.builders.memory import load, store
+from mlirfuse.ir.builders.values import Value, as_value, build, constant, mlir_type, select
 from mlirfuse.ir.context import mlir_context
-from mlirfuse.ir.control import fold_loop, loop, retried, when
-from mlirfuse.ir.memory import load, store
-from mlirfuse.ir.values import Value, as_value, build, constant, mlir_type, select
-from mlirfuse.passes.pipeline import Pipeline
+from mlirfuse.passes.manager.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
 from mlirfuse.schedule.plan import WARP
 from mlirfuse.targets import host_processor
@@ -162,7 +162,7 @@ def check_global_read(thread, site, address, size, alignment):
         return [outside[0] & ((address < start) | (address + size > end))]
 
     count = _of_launch(thread, Launch.BUFFER_COUNT)
-    [outside] = fold_loop(0, count, 1, [constant(1, "i1")], look_in)
+    [outside] = carrying_loop(0, count, 1, [constant(1, "i1")], look_in)
     _fault_if(outside, thread, site, Status.OUTSIDE_BUFFERS, address)
 
 
@@ -226,7 +226,7 @@ def _exchange_if_converged(warp):
         same_site = _get(thread, Thread.SITE).eq(_get(warp, Thread.SITE))
         return [so_far[0] & same_site & _get(thread, Thread.STATUS).eq(Status.AT_SHUFFLE)]
 
-    [converged] = fold_loop(0, WARP, 1, [constant(1, "i1")], agrees)
+    [converged] = carrying_loop(0, WARP, 1, [constant(1, "i1")], agrees)
     with when(converged), loop(0, WARP) as lane:
         thread = warp + lane * _RECORD_BYTES
         source = warp + _get(thread, Thread.SOURCE) * _RECORD_BYTES

@@ -10,9 +10,9 @@ from emulator.errors import EmulatorError
 from emulator.scheduler import Scheduler
 from emulator.state import Launch
 from emulator.translation import ENTRY, Translation
-from mlirfuse.codegen import machine_code
+from mlirfuse.backends import machine_code
 from mlirfuse.ir.context import mlir_context
-from mlirfuse.passes.pipeline import Pipeline
+from mlirfuse.passes.manager.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
 from mlirfuse.schedule.plan import WARP
 from mlirfuse.targets import host_processor

@@ -20,7 +20,7 @@ from random import Random
 import torch
 import torch._dynamo  # before the workers fork, so that each starts at once
 
-import mlirfuse.frontend.api  # noqa: F401
+import mlirfuse.driver.api  # noqa: F401
 from fuzz.graphs import random_case
 
 LONGEST_GRAPH_SECONDS = 120

@@ -4,11 +4,11 @@ import contextlib
 from dataclasses import replace
 from unittest import mock
 
-from mlirfuse.runtime.kernel import FusedKernel
-from mlirfuse.runtime.region import CompiledRegion
+from mlirfuse.driver.variants.kernel import FusedKernel
+from mlirfuse.driver.variants.region import CompiledRegion
 from mlirfuse.schedule.choices import choose_variant, general_variant
 from mlirfuse.schedule.legality import objection
-from mlirfuse.schedule.plan import Keep
+from mlirfuse.schedule.plan import Promotion
 from mlirfuse.schedule.transforms import format_plan
 from mlirfuse.targets import GpuTarget
 
@@ -22,7 +22,7 @@ ANYWHERE = {
     "vector": (1, 2, 4, 8, 16),
     "unroll": (1, 2, 3, 4, 5, 8),
     "transposed": (False, True),
-    "slots": (1, 2, 4, 8, 32),
+    "rows_per_tile": (1, 2, 4, 8, 32),
     "split": (False, True),
     "online": (False, True),
 }
@@ -31,16 +31,16 @@ ON_CPU = {
     "apart": (False, True),
     "streaming": (False, True),
     "levels": (1, 2, 3, 4),
-    "keep": (Keep.NOWHERE, Keep.CACHE),
+    "promotion": (Promotion.NOWHERE, Promotion.CACHE),
 }
 ON_GPU = {
     **ANYWHERE,
     "staged": (False, True),
-    "phased": (False, True),
-    "lanes": (1, 2, 4, 8, 16, 32, 64, 128, 256),
+    "peeled": (False, True),
+    "threads_per_row": (1, 2, 4, 8, 16, 32, 64, 128, 256),
     "cluster": (1, 1, 2, 4, 8),
     "blocks": (1, 2, 4),
-    "keep": (Keep.NOWHERE, Keep.REGISTERS, Keep.SHARED),
+    "promotion": (Promotion.NOWHERE, Promotion.REGISTERS, Promotion.SHARED),
 }
 
 
@@ -52,11 +52,13 @@ def random_plan(random, plan, sizes, target):
         names = random.sample(list(choices), random.choice([1, 2, 3]))
         other = replace(plan, **{name: random.choice(choices[name]) for name in names})
         if random.random() < 0.15:
-            rows, swept = (random.sample(axes, len(axes)) for axes in (other.rows, other.swept))
-            cut = len(rows) if sizes.reduced else random.randint(0, len(rows + swept))
-            other = replace(other, rows=(*rows, *swept)[:cut], swept=(*rows, *swept)[cut:])
+            rows, inner = (random.sample(axes, len(axes)) for axes in (other.outer, other.inner))
+            cut = len(rows) if sizes.reduced else random.randint(0, len(rows + inner))
+            other = replace(other, outer=(*rows, *inner)[:cut], inner=(*rows, *inner)[cut:])
         cheap = other.vector * other.unroll <= MOST_ELEMENTS_IN_TILE and not (
-            on_gpu and sizes.count(other.rows) * other.lanes * other.cluster > MOST_THREADS_IN_GRID
+            on_gpu
+            and sizes.count(other.outer) * other.threads_per_row * other.cluster
+            > MOST_THREADS_IN_GRID
         )
         spellable = other.transposed + other.staged + other.apart <= 1 and not (
             other.transposed and other.unroll & (other.unroll - 1)

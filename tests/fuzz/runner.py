@@ -11,7 +11,7 @@ import torch
 from fuzz.cases import NAMESPACE
 from fuzz.oracle import Oracle, Unfit
 from fuzz.plans import replanning
-from mlirfuse.frontend import donation
+from mlirfuse.frontend.partition import donation
 
 RANDOM_ROUNDS = 2
 

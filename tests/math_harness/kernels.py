@@ -7,16 +7,16 @@ from emulator import EmulatedKernel
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
-from mlirfuse.codegen import machine_code
-from mlirfuse.codegen.cpu.math import CpuMath
-from mlirfuse.codegen.gpu import hardware
-from mlirfuse.codegen.gpu.math import GpuMath
+from mlirfuse.backends import machine_code
+from mlirfuse.backends.cpu.math import CpuMath
+from mlirfuse.backends.nvidia import hardware
+from mlirfuse.backends.nvidia.math import GpuMath
 from mlirfuse.codegen.math.library import F32, F64
+from mlirfuse.ir.builders.control import loop
+from mlirfuse.ir.builders.memory import advance, load, store
+from mlirfuse.ir.builders.values import Value, mlir_type
 from mlirfuse.ir.context import mlir_context
-from mlirfuse.ir.control import loop
-from mlirfuse.ir.memory import advance, load, store
-from mlirfuse.ir.values import Value, mlir_type
-from mlirfuse.passes.pipeline import Pipeline
+from mlirfuse.passes.manager.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
 from mlirfuse.schedule.plan import WARP
 from mlirfuse.targets import host_processor

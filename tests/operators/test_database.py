@@ -11,8 +11,8 @@ from operators.database.samples import DTYPES, ENTRIES, MODES, Task
 from operators.database.verdicts import FAULTS, verdicts
 from operators.run import is_due
 
-from mlirfuse.frontend.rules.base import aten
-from mlirfuse.frontend.rules.table import RULES
+from mlirfuse.frontend.importer.rules.base import aten
+from mlirfuse.frontend.importer.rules.table import RULES
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 # About half of them compile, at a tenth of a second each, or a few times that through Dynamo.

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from harness import DEVICES, Compiled, on
 from operators.exactly import check_exactly, normal
 
-from mlirfuse.frontend.rules.base import Site
+from mlirfuse.frontend.importer.rules.base import Site
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 

@@ -8,8 +8,9 @@ import torch
 
 import mlirfuse
 from mlirfuse.dumps import MANIFEST, read_dumps
-from mlirfuse.tools import inspector, opt
-from mlirfuse.tools.report import Report
+from mlirfuse.tools.explain.report import Report
+from mlirfuse.tools.inspect import main as inspector
+from mlirfuse.tools.opt import main as opt
 
 
 def scaled_softmax(x):

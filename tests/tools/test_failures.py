@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from harness import Compiled
 
 import mlirfuse
-from mlirfuse.frontend import regions
+from mlirfuse.driver import regions
 from mlirfuse.runtime import cuda_device
 from mlirfuse.runtime.cpu_device import CpuDevice
 

@@ -13,7 +13,7 @@ from mlirfuse import progress
 
 PROGRAM = """
 import sys, torch
-from mlirfuse.runtime import binaries
+from mlirfuse.driver.variants import binaries
 if sys.argv[1] == "warm":
     binaries.compile_binary = None
 x = torch.randn(8, 8)

@@ -12,7 +12,7 @@ import torch
 
 import mlirfuse
 from mlirfuse.records import Fallback, GraphRecord, RegionRecord
-from mlirfuse.tools.drawing import draw
+from mlirfuse.tools.explain.drawing import draw
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 MARKUP = "</pre><em id=x>&amp;"

@@ -5,7 +5,7 @@ import struct
 
 from mlirfuse.codegen.math.formats import F32, Format
 from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude, with_sign_of
-from mlirfuse.ir.values import Value, larger, select, smaller
+from mlirfuse.ir.builders.values import Value, larger, select, smaller
 
 _BF16_SHIFT = 16
 _QUIET_NAN = 0x7FC00000

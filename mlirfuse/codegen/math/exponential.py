@@ -5,7 +5,7 @@ import math
 from mlirfuse.codegen.math import coefficients
 from mlirfuse.codegen.math.formats import F32, FORMATS, LN2, pieces
 from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude, power_of_two
-from mlirfuse.ir.values import Value, select
+from mlirfuse.ir.builders.values import Value, select
 
 LOG2_E = 1 / math.log(2)
 # The first piece is short enough that its product with any exponent is exact, even without FMA.

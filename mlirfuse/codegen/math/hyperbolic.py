@@ -5,7 +5,7 @@ import math
 from mlirfuse.codegen.math import coefficients, exponential
 from mlirfuse.codegen.math.logarithm import log1p
 from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude, with_sign_of
-from mlirfuse.ir.values import Value, apply, select
+from mlirfuse.ir.builders.values import Value, apply, select
 
 _OVERFLOWS = 90.0  # sinh and cosh are infinite from 89.42 on
 _ROOT_IS_X = 2.0**24  # beyond this, x + 1, x - 1 and the root of x**2 + 1 all round to about x

@@ -18,7 +18,7 @@ from mlirfuse.codegen.math.formats import FORMATS
 from mlirfuse.codegen.math.primitives import Primitives
 from mlirfuse.dtypes import is_narrow_float
 from mlirfuse.errors import CompileError
-from mlirfuse.ir.values import Value, apply, from_lanes, mlir_type
+from mlirfuse.ir.builders.values import Value, apply, from_lanes, mlir_type
 
 # A rule takes the library and then the op's operands.
 Rules = dict[str, Callable[..., Value]]

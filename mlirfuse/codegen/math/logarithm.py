@@ -6,7 +6,7 @@ from fractions import Fraction
 from mlirfuse.codegen.math import coefficients, exponential
 from mlirfuse.codegen.math.formats import FORMATS, LN2, LN10, pieces
 from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude, with_sign_of
-from mlirfuse.ir.values import Value, apply, select
+from mlirfuse.ir.builders.values import Value, apply, select
 
 
 def _parts(target: Primitives, x: Value) -> tuple[Value, Value, Value]:

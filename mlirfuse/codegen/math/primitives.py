@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from mlirfuse.codegen.math import coefficients
 from mlirfuse.codegen.math.formats import F32, FORMATS
-from mlirfuse.ir import values
-from mlirfuse.ir.values import Operand, Value, apply, constant, select
+from mlirfuse.ir.builders import values
+from mlirfuse.ir.builders.values import Operand, Value, apply, constant, select
 
 
 def magnitude(x: Value) -> Value:

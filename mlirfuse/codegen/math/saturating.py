@@ -10,7 +10,7 @@ from mlirfuse.codegen.math import coefficients
 from mlirfuse.codegen.math.exponential import LOG2_E
 from mlirfuse.codegen.math.formats import F32
 from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude, with_sign_of
-from mlirfuse.ir.values import Value, select
+from mlirfuse.ir.builders.values import Value, select
 
 Table = Sequence[Sequence[float]]
 

@@ -8,8 +8,8 @@ from mlirfuse.codegen.math import coefficients
 from mlirfuse.codegen.math.formats import F32, PI, pieces
 from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude, with_sign_of
 from mlirfuse.codegen.vectors import any_lane
-from mlirfuse.ir.control import branch
-from mlirfuse.ir.values import Value, apply, constant, select
+from mlirfuse.ir.builders.control import branch
+from mlirfuse.ir.builders.values import Value, apply, constant, select
 
 # Up to here, three f32 pieces of the period leave the remainder right to its last bit or so.
 HUGE_ANGLE = 2.0**17

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from mlirfuse.ir.affine import Symbol
-from mlirfuse.ir.nodes import Buffer, Folding, Partial
+from mlirfuse.ir.views.nodes import Buffer, Partial, ReductionKind
 from mlirfuse.passes.fusion.merging import Limits, Refusal, merge, merge_across_rows
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.passes.fusion.packing import pack
@@ -19,7 +19,7 @@ LATEST_READERS = 8
 # A nest with fewer points takes less time than its launch.
 SMALL_NEST = 1 << 17
 # A typical number of parts for a reduction across rows. The plan gives the real one.
-TYPICAL_PARTS = 128
+TYPICAL_SPLITS = 128
 # A column of up to this many rows stays on the chip until its reduction's result is used.
 SHORT_COLUMN = 1024
 
@@ -49,7 +49,7 @@ class Grouping:
         reach = _reach(nests)
         for nest in [*_rows_first(nests), *updates]:
             # Such a reduction gains more by a kernel with its readers than across others' rows.
-            is_used_in_place = reach.get(nest, 0) >= nest.points and bool(nest.kept)
+            is_used_in_place = reach.get(nest, 0) >= nest.points and bool(nest.parallel)
             is_short = nest.space.count(nest.reduced) <= SHORT_COLUMN
             self._add(nest, across_rows=not (is_used_in_place and is_short))
         self._share_launches()
@@ -62,7 +62,11 @@ class Grouping:
 
     def _add(self, nest: Nest, *, across_rows: bool) -> None:
         self._replace([], nest)
-        if across_rows and nest.foldings == {Folding.REDUCE} and self._try_across_rows(nest):
+        if (
+            across_rows
+            and nest.reduction_kinds == {ReductionKind.REDUCE}
+            and self._try_across_rows(nest)
+        ):
             return
         while merged := next(
             filter(None, (self._try(o, nest) for o in self._partners(nest))), None
@@ -71,11 +75,11 @@ class Grouping:
 
     def _try_across_rows(self, nest: Nest) -> bool:
         for host in self._partners(nest):
-            if not (host.reduced and host.kept) or self._separated(host, nest):
+            if not (host.reduced and host.parallel) or self._separated(host, nest):
                 continue
             try:
                 grown, last_level = merge_across_rows(
-                    host, nest, self.inputs, self.limits, self._parts
+                    host, nest, self.inputs, self.limits, self._splits
                 )
             except Refusal as refusal:
                 self._not_across[frozenset([host, nest])] = str(refusal)
@@ -85,14 +89,14 @@ class Grouping:
             return True
         return False
 
-    def _parts(self, host: Nest, keeps_columns: bool) -> Expr:
+    def _splits(self, host: Nest, keeps_columns: bool) -> Expr:
         for store in host.stores:
             if isinstance(store, Partial) and store.keeps_columns == keeps_columns:
-                return store.parts
-        self.symbols.append(Symbol(TYPICAL_PARTS, min=1))
-        host.space.hints.append(TYPICAL_PARTS)
-        self._last_levels.add(parts := symbol(len(self.symbols) - 1).expr)
-        return parts
+                return store.splits
+        self.symbols.append(Symbol(TYPICAL_SPLITS, min=1))
+        host.space.hints.append(TYPICAL_SPLITS)
+        self._last_levels.add(splits := symbol(len(self.symbols) - 1).expr)
+        return splits
 
     def _try(self, first: Nest, second: Nest) -> Nest | None:
         pair = frozenset([first, second])
@@ -162,7 +166,7 @@ class Grouping:
             reduced = tuple(atom.bound for atom in nest.axes if atom in nest.reduced)
             if nest.points > SMALL_NEST and self._last_levels.isdisjoint(reduced):
                 continue
-            shape = (reduced, nest.space.count(nest.kept)) if reduced else None
+            shape = (reduced, nest.space.count(nest.parallel)) if reduced else None
             other, latest[shape] = latest.get(shape), nest
             if other is None or self._separated(other, nest):
                 continue
@@ -201,7 +205,7 @@ def _rows_first(nests: list[Nest]) -> Iterator[Nest]:
     before = {nest: [writer[x.buffer] for x in nest.loads if x.buffer in writer] for nest in nests}
 
     def waits(nest: Nest) -> bool:
-        return bool(nest.reduced) and (not nest.kept or nest.fastest_axis not in nest.reduced)
+        return bool(nest.reduced) and (not nest.parallel or nest.fastest_axis not in nest.reduced)
 
     return _topological(nests, before, waits)
 

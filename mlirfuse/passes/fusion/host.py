@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from mlirfuse.ir.affine import Symbol, map_attribute
+from mlirfuse.ir.builders.tensors import TensorBuilder, buffer_type
+from mlirfuse.ir.builders.values import mlir_type
 from mlirfuse.ir.functions import (
     SHAPE,
     SIZE,
@@ -13,11 +15,9 @@ from mlirfuse.ir.functions import (
     Function,
     strings_attribute,
 )
-from mlirfuse.ir.host import HOST, REFUSALS
-from mlirfuse.ir.nodes import Buffer
-from mlirfuse.ir.program import Input, Program
-from mlirfuse.ir.tensors import TensorBuilder, buffer_type
-from mlirfuse.ir.values import mlir_type
+from mlirfuse.ir.views.host import HOST, REFUSALS
+from mlirfuse.ir.views.nodes import Buffer
+from mlirfuse.ir.views.program import Input, Program
 from mlirfuse.passes.fusion.outlining import Outlined
 from mlirfuse.passes.fusion.tracing import Layout, Tracer
 from mlirfuse.sizes import ONE

@@ -8,16 +8,16 @@ from collections import Counter
 from dataclasses import dataclass
 
 from mlirfuse.dtypes import BITS, size_of
-from mlirfuse.ir.nodes import COSTLY_OPS, Argument, Folding, Scalar, in_order
-from mlirfuse.ir.program import (
+from mlirfuse.ir.views.nodes import COSTLY_OPS, Argument, ReductionKind, Scalar, in_order
+from mlirfuse.ir.views.program import (
     Chunks,
     Definition,
     Elementwise,
-    Folded,
-    FoldResult,
     Input,
     Positions,
     Program,
+    ReductionResult,
+    TensorReduction,
     View,
 )
 from mlirfuse.sizes import product
@@ -48,8 +48,8 @@ class _Cone:
     costly: bool = False
 
     @property
-    def holds_fold(self) -> bool:
-        return any(isinstance(op, FoldResult) for op in self.ops)
+    def holds_reduction(self) -> bool:
+        return any(isinstance(op, ReductionResult) for op in self.ops)
 
 
 def definitions_in_order(program: Program) -> list[Definition]:
@@ -103,8 +103,10 @@ def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition
             return True
         if _is_free(tensor):
             return False
-        folded = (read for read in cone.reads if isinstance(read, FoldResult))
-        if tensor in broadcast and any(elements[read] == elements[tensor] for read in folded):
+        reduced_reads = (read for read in cone.reads if isinstance(read, ReductionResult))
+        if tensor in broadcast and any(
+            elements[read] == elements[tensor] for read in reduced_reads
+        ):
             return True  # work after a combine, which joins the reduction's kernel
         if cone.costly and broadcast.get(tensor, 0) >= LONG_BROADCAST:
             return True
@@ -114,22 +116,22 @@ def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition
         allowed = RECOMPUTE_TRAFFIC * elements[tensor] * size_of(tensor.dtype)
         return len(cone.ops) > RECOMPUTE_OPS or (readers[tensor] > 1 and traffic > allowed)
 
-    def unrolls(fold: Folded, cone: _Cone) -> bool:
+    def unrolls(reduction: TensorReduction, cone: _Cone) -> bool:
         """As distances between points do: its result would outweigh all that it reads."""
-        terms = product(fold.shape[d] for d in fold.dimensions).constant
-        if fold.folding is not Folding.REDUCE or not terms or cone.holds_fold:
+        terms = product(reduction.shape[d] for d in reduction.dimensions).constant
+        if reduction.kind is not ReductionKind.REDUCE or not terms or cone.holds_reduction:
             return False
-        is_outer = sum(elements[read] for read in cone.reads) < elements[fold] // terms
+        is_outer = sum(elements[read] for read in cone.reads) < elements[reduction] // terms
         is_short = terms * (1 + len(cone.ops)) <= MOST_UNROLLED_OPS
-        return is_outer and is_short and reach[fold] * terms <= elements[fold]
+        return is_outer and is_short and reach[reduction] * terms <= elements[reduction]
 
     stored = {output.value for output in program.outputs}
     cones: dict[Definition, _Cone] = {}
     for tensor in tensors:
         cone = cones[tensor] = _extended(tensor, [cones[o] for o in tensor.operands])
-        if isinstance(tensor, Folded):
+        if isinstance(tensor, TensorReduction):
             is_stored = not unrolls(tensor, cone)
-        elif isinstance(tensor, FoldResult) and tensor.operands[0] in stored:
+        elif isinstance(tensor, ReductionResult) and tensor.operands[0] in stored:
             is_stored = True
         else:
             is_stored = isinstance(tensor, Input) or must_store(tensor, cone)

@@ -3,10 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from mlirfuse.ir.nodes import Buffer, Fold, Folding, Load, Partial, Result, Scalar, Store, in_order
+from mlirfuse.ir.views.nodes import (
+    Buffer,
+    Load,
+    Partial,
+    Reduction,
+    ReductionKind,
+    Result,
+    Scalar,
+    Store,
+    in_order,
+)
 from mlirfuse.passes.fusion.alignment import align
 from mlirfuse.passes.fusion.nest import Nest
-from mlirfuse.sizes import Expr, Kind, datum, dense_strides, offset_of, product
+from mlirfuse.sizes import Expr, Kind, dense_strides, indirect, offset_of, product
 
 # LLVM's time grows faster than a kernel's length, and a longer kernel spills anyway.
 MOST_OPS = 512
@@ -43,7 +53,7 @@ def merge(first: Nest, second: Nest, inputs: set[Buffer], limits: Limits) -> Nes
 
     host, guest = _aligned(*((first, second) if rank(first) >= rank(second) else (second, first)))
     covers_all = set(guest.axes) == set(host.axes)
-    per_row = bool(host.reduced) and not guest.reduced and set(guest.axes) == set(host.kept)
+    per_row = bool(host.reduced) and not guest.reduced and set(guest.axes) == set(host.parallel)
     if not covers_all and not per_row:
         raise Refusal("one would be repeated along axes that only the other has")
     if guest.reduced and guest.reduced != host.reduced:
@@ -62,7 +72,7 @@ def merge_across_rows(
     guest: Nest,
     inputs: set[Buffer],
     limits: Limits,
-    parts_of: Callable[[Nest, bool], Expr],
+    splits_of: Callable[[Nest, bool], Expr],
 ) -> tuple[Nest, Nest]:
     """Run the first level of the guest's reduction in the host, whose rows are its split.
 
@@ -71,32 +81,32 @@ def merge_across_rows(
     host, guest = _aligned(host, guest)
     store, space = guest.stores[0], host.space
     result = store.operands[0]
-    if not isinstance(result, Result) or len(result.fold.operands) > 1:
+    if not isinstance(result, Result) or len(result.reduction.operands) > 1:
         raise Refusal("only a reduction to one value can run across another's rows")
-    columns = [atom for atom in host.axes if atom in guest.kept]
+    columns = [atom for atom in host.axes if atom in guest.parallel]
     elementwise = set(guest.axes) == set(host.axes)
     whole_rows = not columns or (elementwise and set(columns) == host.reduced)
-    if not (whole_rows and (elementwise or set(guest.axes) == set(host.kept))):
+    if not (whole_rows and (elementwise or set(guest.axes) == set(host.parallel))):
         raise Refusal("they reduce along different axes")
-    if host.foldings != {Folding.REDUCE} or host.fastest_axis not in host.reduced:
+    if host.reduction_kinds != {ReductionKind.REDUCE} or host.fastest_axis not in host.reduced:
         raise Refusal("only contiguous rows without a scan can be reduced in both directions")
     if space.count(columns) > limits.with_totals:
         raise Refusal("the totals of rows this long would not stay on the chip")
 
-    parts, extents = parts_of(host, bool(columns)), [atom.bound for atom in columns]
-    buffer, combiner = Buffer(store.dtype, parts * product(extents)), result.fold.combiner
+    splits, extents = splits_of(host, bool(columns)), [atom.bound for atom in columns]
+    buffer, combiner = Buffer(store.dtype, splits * product(extents)), result.reduction.combiner
     column = offset_of([atom.expr for atom in columns], dense_strides(extents))
-    offset = datum(0).expr * product(extents) + column
+    offset = indirect(0).expr * product(extents) + column
     partial = Partial(
-        store.dtype, result.fold.operands, offset, (), buffer, parts, combiner, elementwise
+        store.dtype, result.reduction.operands, offset, (), buffer, splits, combiner, elementwise
     )
     first_level = replace(guest, reduced=frozenset(), stores=(space.table.add(partial),))
 
-    part = space.new_axis(parts)
-    load = Load(store.dtype, (), offset.substitute({datum(0): part.expr}), (), buffer)
-    total = space.table.fold(Folding.REDUCE, combiner, [space.table.add(load)])
+    split = space.new_axis(splits)
+    load = Load(store.dtype, (), offset.substitute({indirect(0): split.expr}), (), buffer)
+    total = space.table.reduction(ReductionKind.REDUCE, combiner, [space.table.add(load)])
     stores = (replace(store, operands=tuple(total)),)
-    last_level = Nest(space, (*columns, part), frozenset([part]), stores, guest.locations[:1])
+    last_level = Nest(space, (*columns, split), frozenset([split]), stores, guest.locations[:1])
     own_axes = {atom: space.new_axis(atom.bound).expr for atom in columns}
     return _checked(_joined(host, first_level), inputs), last_level.substituted(own_axes)
 
@@ -131,7 +141,7 @@ def _crosses(host: Nest, guest: Nest, limits: Limits) -> bool:
     turns = (
         len(axes) == len(host.reduced) == len(host.reduced & {fastest, *axes}) == 1
         and space.count(host.reduced) <= limits.turned
-        and Folding.SCAN not in host.foldings | guest.foldings
+        and ReductionKind.SCAN not in host.reduction_kinds | guest.reduction_kinds
         and not any(access.guards for access in crossing)
     )
     return bool(axes) and not turns
@@ -151,7 +161,7 @@ def _checked(nest: Nest, inputs: set[Buffer]) -> Nest:
             raise Refusal("a row's old value is still being read when its new one is written")
     if reason := why_too_large(nest):
         raise Refusal(reason)
-    if Folding.SCAN in nest.foldings:
+    if ReductionKind.SCAN in nest.reduction_kinds:
         _check_scan(nest)
     return nest
 
@@ -165,8 +175,10 @@ def _races_with_row(nest: Nest, update: Store) -> bool:
         for store in nest.stores:
             nodes = in_order([store])
             if any(isinstance(node, Load) and node.buffer in tainted for node in nodes):
-                folds = isinstance(store, Partial) or any(isinstance(n, Fold) for n in nodes)
-                if folds or not nest.reduced.isdisjoint(store.offset.atoms):
+                reductions = isinstance(store, Partial) or any(
+                    isinstance(n, Reduction) for n in nodes
+                )
+                if reductions or not nest.reduced.isdisjoint(store.offset.atoms):
                     return True
                 tainted.add(store.buffer)
     return False
@@ -177,5 +189,8 @@ def _check_scan(nest: Nest) -> None:
         raise Refusal("a scan needs its axis in one piece")
     if any(isinstance(store, Partial) for store in nest.stores):
         raise Refusal("a scan cannot share a kernel with a reduction across rows")
-    if Folding.REDUCE in nest.foldings and nest.space.count(nest.reduced) > LONGEST_UNSPLIT_SCAN:
+    if (
+        ReductionKind.REDUCE in nest.reduction_kinds
+        and nest.space.count(nest.reduced) > LONGEST_UNSPLIT_SCAN
+    ):
         raise Refusal("a long scan is only split across the machine when it has a kernel to itself")

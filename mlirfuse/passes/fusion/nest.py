@@ -11,15 +11,15 @@ from functools import cached_property
 from torch_mlir import ir
 
 from mlirfuse.dtypes import size_of
-from mlirfuse.ir.nodes import (
+from mlirfuse.ir.views.nodes import (
     CHECKED_INDEX,
     Access,
     Buffer,
-    Fold,
-    Folding,
     Load,
     Node,
     NodeTable,
+    Reduction,
+    ReductionKind,
     Scalar,
     Store,
     in_order,
@@ -48,7 +48,7 @@ class Workspace:
     def traffic(self, access: Access) -> int:
         """The hinted number of bytes."""
         touched = self.count(access.offset.of_kind(Kind.AXIS))
-        if access.offset.of_kind(Kind.DATUM) and isinstance(access, Load):
+        if access.offset.of_kind(Kind.INDIRECT) and isinstance(access, Load):
             touched = access.buffer.size.evaluate(self.hints)
         return touched * size_of(access.dtype)
 
@@ -94,15 +94,15 @@ class Nest:
         return found
 
     @cached_property
-    def foldings(self) -> set[Folding]:
-        return {node.folding for node in self.nodes if isinstance(node, Fold)}
+    def reduction_kinds(self) -> set[ReductionKind]:
+        return {node.kind for node in self.nodes if isinstance(node, Reduction)}
 
     @property
     def checks_indices(self) -> bool:
         return any(isinstance(n, Scalar) and n.name == CHECKED_INDEX for n in self.nodes)
 
     @property
-    def kept(self) -> list[Atom]:
+    def parallel(self) -> list[Atom]:
         return [atom for atom in self.axes if atom not in self.reduced]
 
     @property
@@ -136,7 +136,7 @@ class Nest:
 
     def refined(self) -> Nest:
         """Split axes wherever that removes a division, as a reshape leaves them."""
-        fixed = self.reduced if Folding.SCAN in self.foldings else frozenset()
+        fixed = self.reduced if ReductionKind.SCAN in self.reduction_kinds else frozenset()
         for quotient in sorted({q for e in self._exprs() for q in e.of_kind(Kind.QUOTIENT)}):
             for atom in quotient.dividend.of_kind(Kind.AXIS):
                 step = quotient.dividend.stride(atom)

@@ -2,9 +2,17 @@
 
 from collections.abc import Sequence
 
-from mlirfuse.ir.nodes import Constant, Folding, Index, Node, NodeTable, Scalar, in_order
-from mlirfuse.ir.program import Folded
-from mlirfuse.ir.values import INTEGER_PREDICATES
+from mlirfuse.ir.builders.values import INTEGER_PREDICATES
+from mlirfuse.ir.views.nodes import (
+    Constant,
+    Index,
+    Node,
+    NodeTable,
+    ReductionKind,
+    Scalar,
+    in_order,
+)
+from mlirfuse.ir.views.program import TensorReduction
 from mlirfuse.sizes import Atom
 
 _KEEP_ZERO = ("arith.extf", "arith.truncf")
@@ -21,12 +29,12 @@ def _is_zero(node: Node) -> bool:
 
 
 def sum_of_one_hot(
-    table: NodeTable, fold: Folded, inputs: Sequence[Node], reduced: Sequence[Atom]
+    table: NodeTable, reduction: TensorReduction, inputs: Sequence[Node], reduced: Sequence[Atom]
 ) -> Node | None:
     """Rewrites `sum(v if j == t else 0 for j in range(n))` as `v if 0 <= t < n else 0`."""
     if (
-        fold.folding is not Folding.REDUCE
-        or fold.combiner.single_op != "arith.addf"
+        reduction.kind is not ReductionKind.REDUCE
+        or reduction.combiner.single_op != "arith.addf"
         or len(reduced) != 1
     ):
         return None
@@ -44,5 +52,7 @@ def sum_of_one_hot(
                     "ult", others[0], table.add(Index("i64", (), axis.bound, ()))
                 )
                 picked = table.rebuild(inputs, replaced={test: inside})
-                return table.inline(fold.combiner.results, [*fold.combiner.identity, *picked])[0]
+                return table.inline(
+                    reduction.combiner.results, [*reduction.combiner.identity, *picked]
+                )[0]
     return None

@@ -4,8 +4,8 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from mlirfuse.ir.affine import Symbol
-from mlirfuse.ir.kernel import Kernel
-from mlirfuse.ir.nodes import Buffer, Load, Node, NodeTable, Parameter, Store, in_order
+from mlirfuse.ir.views.kernel import Kernel
+from mlirfuse.ir.views.nodes import Buffer, Load, Node, NodeTable, Parameter, Store, in_order
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.sizes import Kind, axis, symbol
 
@@ -62,7 +62,7 @@ def outline(nest: Nest, symbols: Sequence[Symbol]) -> Outlined:
         parameters=tuple(parameter.dtype for parameter in parameters),
         buffers=tuple(own_buffers.values()),
         axes=tuple(axes),
-        kept=len(nest.kept),
+        parallel_rank=len(nest.parallel),
         stores=stores,
     )
     positions = tuple(parameter.position for parameter in parameters)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mlirfuse.ir.nodes import Access, Node, Store
+from mlirfuse.ir.views.nodes import Access, Node, Store
 from mlirfuse.passes.fusion.merging import why_too_large
 from mlirfuse.passes.fusion.nest import Nest
 

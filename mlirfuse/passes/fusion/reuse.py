@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from mlirfuse.ir.nodes import Access, Buffer, Node, Partial, Store
+from mlirfuse.ir.views.nodes import Access, Buffer, Node, Partial, Store
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.sizes import Kind
 

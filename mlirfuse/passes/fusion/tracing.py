@@ -10,30 +10,30 @@ from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
-from mlirfuse.ir.nodes import (
+from mlirfuse.ir.builders.tensors import Shape
+from mlirfuse.ir.views.nodes import (
     CHECKED_INDEX,
     Buffer,
-    Folding,
     Index,
     Load,
     Node,
     Random,
+    ReductionKind,
     Scalar,
     Store,
     in_order,
 )
-from mlirfuse.ir.program import (
+from mlirfuse.ir.views.program import (
     Chunks,
     Definition,
     Elementwise,
-    Folded,
-    FoldResult,
     Input,
     Positions,
     Program,
+    ReductionResult,
+    TensorReduction,
     View,
 )
-from mlirfuse.ir.tensors import Shape
 from mlirfuse.passes.fusion.materialize import choose_stored, definitions_in_order
 from mlirfuse.passes.fusion.nest import Nest, Workspace
 from mlirfuse.passes.fusion.one_hot import sum_of_one_hot
@@ -43,16 +43,16 @@ from mlirfuse.sizes import (
     Expr,
     Kind,
     axes_of,
-    datum,
     dense_strides,
     expr,
+    indirect,
     offset_of,
     product,
     unflatten,
 )
 
 # Data atoms are numbered from here while tracing, clear of any one op's own.
-_FIRST_DATUM = 1000
+_FIRST_INDIRECT = 1000
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Tracer:
         self._values: dict[tuple[Definition, Shape, Shape], Node] = {}
         self._locations: dict[Definition, ir.Location] = {}
         self._data: dict[Node, Atom] = {}
-        self._data_numbers = itertools.count(_FIRST_DATUM)
+        self._data_numbers = itertools.count(_FIRST_INDIRECT)
         self._trace(program)
 
     def _trace(self, program: Program) -> None:
@@ -102,9 +102,11 @@ class Tracer:
         tensors = definitions_in_order(program)
         stored = choose_stored(program, tensors)
         for tensor in tensors:
-            if isinstance(tensor, Folded) and tensor in stored:
-                results = [t for t in tensors if isinstance(t, FoldResult) and tensor in t.operands]
-                self.nests.append(self._trace_fold(tensor, results))
+            if isinstance(tensor, TensorReduction) and tensor in stored:
+                results = [
+                    t for t in tensors if isinstance(t, ReductionResult) and tensor in t.operands
+                ]
+                self.nests.append(self._trace_reduction(tensor, results))
             elif tensor in stored and tensor not in self.homes:
                 self.nests.append(self._trace_map(tensor, self._wanted.get(tensor)))
         self.nests += [self._trace_map(tensor, layout) for tensor, layout in copies]
@@ -134,23 +136,25 @@ class Tracer:
         value = self._value(tensor, place, ())
         return self._nest(place, [], [self._store(tensor, layout, place, value)])
 
-    def _trace_fold(self, fold: Folded, results: list[FoldResult]) -> Nest:
-        place, table = self._start(fold), self.space.table
-        inputs = [self._value(operand, place, ()) for operand in fold.operands]
-        reduced = _axes([place[d] for d in fold.dimensions])
-        if picked := sum_of_one_hot(table, fold, inputs, reduced):
+    def _trace_reduction(self, reduction: TensorReduction, results: list[ReductionResult]) -> Nest:
+        place, table = self._start(reduction), self.space.table
+        inputs = [self._value(operand, place, ()) for operand in reduction.operands]
+        reduced = _axes([place[d] for d in reduction.dimensions])
+        if picked := sum_of_one_hot(table, reduction, inputs, reduced):
             values, place, reduced = (
                 [picked],
-                tuple(ZERO if d in fold.dimensions else i for d, i in enumerate(place)),
+                tuple(ZERO if d in reduction.dimensions else i for d, i in enumerate(place)),
                 [],
             )
         elif reduced:
-            values = table.fold(fold.folding, fold.combiner, inputs)
+            values = table.reduction(reduction.kind, reduction.combiner, inputs)
         else:
-            values = table.inline(fold.combiner.results, [*fold.combiner.identity, *inputs])
+            values = table.inline(
+                reduction.combiner.results, [*reduction.combiner.identity, *inputs]
+            )
         kept = place
-        if fold.folding is Folding.REDUCE:
-            kept = tuple(index for d, index in enumerate(place) if d not in fold.dimensions)
+        if reduction.kind is ReductionKind.REDUCE:
+            kept = tuple(index for d, index in enumerate(place) if d not in reduction.dimensions)
         stores = [self._store(r, self._wanted.get(r), kept, values[r.position]) for r in results]
         return self._nest(place, reduced, stores)
 
@@ -188,9 +192,9 @@ class Tracer:
         offset = offset_of(place, home.strides)
         if guards and ZERO.at_most(offset) and offset.at_most(home.buffer.size - 1):
             guards = ()
-        used = {atom for e in (offset, *guards) for atom in e.of_kind(Kind.DATUM)}
+        used = {atom for e in (offset, *guards) for atom in e.of_kind(Kind.INDIRECT)}
         data = [node for node, atom in self._data.items() if atom in used] if used else []
-        own = {self._data[node]: datum(number).expr for number, node in enumerate(data)}
+        own = {self._data[node]: indirect(number).expr for number, node in enumerate(data)}
         load = Load(home.buffer.dtype, tuple(data), offset, guards, home.buffer)
         return self.space.table.add(load.with_exprs(lambda e: e.substitute(own)))
 
@@ -207,8 +211,8 @@ class Tracer:
             case View():
                 for number, indices in enumerate(tensor.operands[1:]):
                     node = self._value(indices, place, guards)
-                    here[datum(number)] = self._data.setdefault(
-                        node, datum(next(self._data_numbers))
+                    here[indirect(number)] = self._data.setdefault(
+                        node, indirect(next(self._data_numbers))
                     ).expr
                 inner = tuple(index.substitute(here) for index in tensor.indices)
                 more = [guard.substitute(here) for guard in tensor.guards]
@@ -218,22 +222,22 @@ class Tracer:
             case Positions(operands=(seed,)):
                 key = self._value(seed, (ZERO,) * len(seed.shape), ())
                 return table.add(Random("f32", (key,), tensor.offset.substitute(here), ()))
-            case FoldResult(operands=(Folded() as fold,)):
-                return self._unrolled(fold, place, guards)[tensor.position]
+            case ReductionResult(operands=(TensorReduction() as reduction,)):
+                return self._unrolled(reduction, place, guards)[tensor.position]
             case Chunks():
                 return self._chunk(tensor, place, guards)
         raise AssertionError(f"{type(tensor).__name__} has no buffer")
 
-    def _unrolled(self, fold: Folded, kept: Shape, guards: Shape) -> list[Node]:
+    def _unrolled(self, reduction: TensorReduction, kept: Shape, guards: Shape) -> list[Node]:
         table, rest = self.space.table, iter(kept)
         choices = [
-            [expr(i) for i in range(n.constant or 0)] if d in fold.dimensions else [next(rest)]
-            for d, n in enumerate(fold.shape)
+            [expr(i) for i in range(n.constant or 0)] if d in reduction.dimensions else [next(rest)]
+            for d, n in enumerate(reduction.shape)
         ]
-        state: list[Node] = [table.add(start) for start in fold.combiner.identity]
+        state: list[Node] = [table.add(start) for start in reduction.combiner.identity]
         for place in itertools.product(*choices):
-            terms = [self._value(operand, place, guards) for operand in fold.operands]
-            state = table.inline(fold.combiner.results, [*state, *terms])
+            terms = [self._value(operand, place, guards) for operand in reduction.operands]
+            state = table.inline(reduction.combiner.results, [*state, *terms])
         return state
 
     def _with_guarded_checks(self, body: Node, guards: Shape) -> Node:

@@ -13,11 +13,11 @@ from functorch.compile import aot_function, nop
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import aot_autograd
 
-from mlirfuse.frontend.backend import compile_captured
+from mlirfuse.driver.backend import compile_captured
+from mlirfuse.driver.graph import compile_graph
+from mlirfuse.driver.session import Session
 from mlirfuse.frontend.decompositions import decompositions
-from mlirfuse.frontend.graph import compile_graph
-from mlirfuse.frontend.joint import forward_and_backward
-from mlirfuse.frontend.session import Session
+from mlirfuse.frontend.rewrites.joint import forward_and_backward
 from mlirfuse.options import Options
 from mlirfuse.records import GraphRecord
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mlirfuse.frontend.decompositions import decompositions
-from mlirfuse.frontend.rules.table import RULES
+from mlirfuse.frontend.importer.rules.table import RULES
 
 VERDICTS = {
     "compiled": "our kernels did all the work, and the result is eager's",

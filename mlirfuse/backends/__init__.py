@@ -1,0 +1,1 @@
+"""Lowerings of tile ops for each target, and the way on to machine code."""

@@ -1,0 +1,98 @@
+"""Vector accesses on the CPU: unaligned, with masks at the edges."""
+
+from torch_mlir import ir
+
+from mlirfuse.backends.cpu.math import CpuMath
+from mlirfuse.codegen.evaluator import Arguments, Evaluator
+from mlirfuse.codegen.points import Point, both
+from mlirfuse.codegen.scalars import stored_type
+from mlirfuse.codegen.vectors import iota
+from mlirfuse.dtypes import size_of
+from mlirfuse.ir.builders.control import when
+from mlirfuse.ir.builders.memory import load, masked_load, masked_store, store
+from mlirfuse.ir.builders.values import Value, build, constant, number_attribute
+from mlirfuse.ir.views.kernel import Kernel
+from mlirfuse.ir.views.nodes import Load, Store
+from mlirfuse.schedule.cpu.planner import CACHE_LINE
+from mlirfuse.schedule.size_class import Variant
+from mlirfuse.targets import CpuTarget
+
+_SEQUENTIALLY_CONSISTENT = 7  # of LLVM's atomic orderings
+
+
+def _opaque_true() -> Value:
+    """It passes through empty assembly, which LLVM cannot see into."""
+    text = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=r,0")}
+    return build("llvm.inline_asm", "i32", 1, [constant(1, "i32")], **text).ne(0)
+
+
+class CpuEvaluator(Evaluator):
+    """`status` is the word that a bad index sets."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        variant: Variant,
+        arguments: Arguments,
+        target: CpuTarget,
+        module: ir.Module,
+        status: Value,
+    ) -> None:
+        math = CpuMath(module.body, target.features, saturate_e4m3=bool(target.saturate_e4m3))
+        super().__init__(kernel, variant, arguments, math, "i64")
+        self.target, self.status = target, status
+        self._opaque_true = _opaque_true() if "avx512f" in target.features else None
+
+    def load_vector(self, point: Point, node: Load, offset: Value, guard: Value | None) -> Value:
+        mask = both(point.mask, guard)
+        if mask is None:
+            return self.load_run(node, offset, point.lanes)
+        return masked_load(self.address(node, offset), stored_type(node.dtype), mask)
+
+    def load_run(self, node: Load, offset: Value, lanes: int) -> Value:
+        return load(self.address(node, offset), stored_type(node.dtype), lanes)
+
+    def store_vector(
+        self, point: Point, node: Store, offset: Value, value: Value, guard: Value | None
+    ) -> None:
+        mask, address = both(point.mask, guard), self.address(node, offset)
+        if mask is not None:
+            self.store_masked(value, address, mask)
+        elif self.streams(node):
+            width = min(CACHE_LINE, value.lanes * size_of(value.dtype))
+            aligned = (build("llvm.ptrtoint", "i64", 1, [address]) & (width - 1)).eq(0)
+            with when(aligned):
+                store(value, address, width, "nontemporal")
+            with when(~aligned):  # volatile, or LLVM merges the two and drops the hint
+                store(value, address, 0, "volatile_")
+        else:
+            store(value, address)
+
+    def store_masked(self, value: Value, address: Value, mask: Value) -> None:
+        """With AVX-512, LLVM 22.1 folds a truncation into the store. If it then sees that a single
+        lane is on, it writes that lane in the wider type. So the mask is hidden from it.
+        """
+        hidden = mask if self._opaque_true is None else mask & self._opaque_true
+        masked_store(value, address, hidden)
+
+    def streams(self, node: Store) -> bool:
+        """Whether the store goes past the caches. What was just read is in them anyway."""
+        is_full = len(self.kernel.axes_of[node]) == len(self.kernel.axes)
+        return self.plan.streaming and is_full and node.buffer not in self.kernel.overwritten
+
+    def finish_stores(self) -> None:
+        """Streaming stores are not ordered with the others, so the caller might not see them."""
+        if self.plan.streaming:
+            ordering = number_attribute(_SEQUENTIALLY_CONSISTENT, "i64")
+            ir.Operation.create("llvm.fence", attributes={"ordering": ordering})
+
+    def report_bad_index(self) -> None:
+        store(constant(1, "i64"), self.status)
+
+    def vector_at(self, scope: Point, axis: int, first: Value, stop: Value | None = None) -> Point:
+        """The vector that starts at `first`. With `stop`, the lanes from there on are masked."""
+        point = scope.inside({axis: first})
+        point.axis, point.lanes = axis, self.plan.vector
+        if stop is not None and point.lanes > 1:
+            point.mask = iota(point.lanes, "i32") < (stop - first).to("i32")
+        return point

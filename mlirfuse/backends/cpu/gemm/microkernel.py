@@ -1,0 +1,56 @@
+"""The innermost loop: a tile of the product in registers, summed along a block of the depth."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlirfuse.ir.builders.control import carrying_loop, when
+from mlirfuse.ir.builders.memory import advance, load, store
+from mlirfuse.ir.builders.values import Value, constant, fma
+from mlirfuse.schedule.products.cpu import GemmPlan
+
+Strip = Sequence[Value]  # the addresses of a tile's rows of the left operand, in f32
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    plan: GemmPlan
+    has_fma: bool
+
+    def run(
+        self, strip: Strip, panel: Value, depth: Value, columns: Value, sums: Value, is_first: Value
+    ) -> None:
+        """Add strip times panel to the tile `sums`, or if it `is_first`, overwrite that."""
+        plan = self.plan
+        needed = (columns + (plan.lanes - 1)) // plan.lanes
+        for vectors in range(1, plan.vectors + 1):  # the last panel may be narrow
+            with when(needed.eq(vectors)):
+                totals = self._multiply(strip, panel, depth, vectors)
+                places = [
+                    advance(sums, row * plan.columns + vector * plan.lanes, "f32")
+                    for row in range(plan.rows)
+                    for vector in range(vectors)
+                ]
+                with when(is_first):
+                    for total, place in zip(totals, places, strict=True):
+                        store(total, place)
+                with when(~is_first):
+                    for total, place in zip(totals, places, strict=True):
+                        store(total + load(place, "f32", plan.lanes), place)
+
+    def _multiply(self, strip: Strip, panel: Value, depth: Value, vectors: int) -> list[Value]:
+        lanes = self.plan.lanes
+
+        def step(k: Value, totals: list[Value]) -> list[Value]:
+            line = advance(panel, k * self.plan.columns, "f32")
+            right = [load(advance(line, v * lanes, "f32"), "f32", lanes) for v in range(vectors)]
+            remaining, updated = iter(totals), []
+            for row in strip:
+                left = load(advance(row, k, "f32"), "f32").splat(lanes)
+                updated += [self._add_product(left, vector, next(remaining)) for vector in right]
+            return updated
+
+        zeros = [constant(0, "f32", lanes)] * (self.plan.rows * vectors)
+        return carrying_loop(0, depth, 1, zeros, step)
+
+    def _add_product(self, a: Value, b: Value, total: Value) -> Value:
+        return fma(a, b, total) if self.has_fma else a * b + total

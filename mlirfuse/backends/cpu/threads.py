@@ -1,0 +1,102 @@
+"""Runs a kernel on torch's own OpenMP threads.
+
+The entry takes an array of 8-byte slots, and gives a status that is not zero after a bad index.
+Slot 0 is the number of threads to use.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch_mlir import ir
+from torch_mlir.dialects import llvm
+
+from mlirfuse.ir.builders.control import branch, when
+from mlirfuse.ir.builders.memory import advance, load, stack_array, store
+from mlirfuse.ir.builders.values import Value, build, constant, mlir_type
+
+OPENMP_FUNCTIONS = {
+    "GOMP_parallel": ("", ("ptr", "ptr", "i32", "i32")),
+    "GOMP_barrier": ("", ()),
+    "omp_get_thread_num": ("i32", ()),
+    "omp_get_num_threads": ("i32", ()),
+}
+
+
+@dataclass(frozen=True)
+class Worker:
+    """One thread's view of a launch."""
+
+    slots: Value
+    status: Value
+    thread: Value
+    threads: Value
+
+    def slot(self, number: int, dtype: str) -> Value:
+        return load(advance(self.slots, number, "i64"), dtype)
+
+    def barrier(self) -> None:
+        with when(self.threads > 1):
+            _call("GOMP_barrier", "", [])
+
+
+def _function(
+    module: ir.Module, name: str, result: str, arguments: Sequence[str]
+) -> llvm.LLVMFuncOp:
+    returned = mlir_type(result) if result else ir.Type.parse("!llvm.void")
+    signature = llvm.FunctionType.get(returned, [mlir_type(dtype) for dtype in arguments])
+    with ir.InsertionPoint(module.body):
+        return llvm.LLVMFuncOp(name, ir.TypeAttr.get(signature))
+
+
+def _call(name: str, result: str, arguments: Sequence[Value]) -> ir.OpView:
+    returned = mlir_type(result) if result else None
+    return llvm.CallOp(returned, [argument.raw for argument in arguments], [], [], callee=name)
+
+
+@contextmanager
+def _body(function: llvm.LLVMFuncOp) -> Iterator[Value]:
+    block = function.regions[0].blocks.append(mlir_type("ptr"))
+    with ir.InsertionPoint(block):
+        yield Value(block.arguments[0], "ptr")
+
+
+@contextmanager
+def parallel_function(module: ir.Module, name: str) -> Iterator[Worker]:
+    """Add the entry `name`, and build inside the function that each of its threads runs."""
+    for symbol, signature in OPENMP_FUNCTIONS.items():
+        if symbol not in ir.SymbolTable(module.operation):
+            _function(module, symbol, *signature)
+    worker = _function(module, f"{name}_worker", "", ["ptr"])
+    worker.attributes["no_inline"] = ir.UnitAttr.get()
+    with _body(worker) as shared:
+        slots = load(shared, "ptr")
+        # Alone, we may be inside someone else's team, whose numbering is not ours.
+        thread, threads = branch(
+            load(slots, "i64") > 1,
+            lambda: [
+                Value(_call(f"omp_get_{what}", "i32", []).result, "i32")
+                for what in ("thread_num", "num_threads")
+            ],
+            lambda: [constant(0, "i32"), constant(1, "i32")],
+        )
+        yield Worker(slots, advance(shared, 1, "i64"), thread.to("i64"), threads.to("i64"))
+        ir.Operation.create("llvm.return")
+
+    with _body(_function(module, name, "i64", ["ptr"])) as slots:
+        shared = stack_array("i64", 2)
+        store(slots, shared)
+        store(constant(0, "i64"), status := advance(shared, 1, "i64"))
+        threads = load(slots, "i64")
+        with when(threads > 1):
+            work = build(
+                "llvm.mlir.addressof",
+                "ptr",
+                1,
+                [],
+                global_name=ir.FlatSymbolRefAttr.get(f"{name}_worker"),
+            )
+            _call("GOMP_parallel", "", [work, shared, threads.to("i32"), constant(0, "i32")])
+        with when(threads <= 1):
+            _call(f"{name}_worker", "", [shared])
+        ir.Operation.create("llvm.return", [], [load(status, "i64").raw])

@@ -1,0 +1,82 @@
+"""Vector accesses on the GPU: as wide as their alignment allows, up to 16 bytes."""
+
+from mlirfuse.backends.nvidia import hardware
+from mlirfuse.codegen.evaluator import Evaluator
+from mlirfuse.codegen.points import Point
+from mlirfuse.codegen.scalars import stored_type
+from mlirfuse.codegen.vectors import concatenated, iota
+from mlirfuse.dtypes import size_of
+from mlirfuse.ir.builders.control import branch, when
+from mlirfuse.ir.builders.memory import advance, load, store
+from mlirfuse.ir.builders.values import Value
+from mlirfuse.ir.views.nodes import Load, Store
+from mlirfuse.schedule.plan import WIDEST_ACCESS, WORD
+
+
+def load_in_pieces(address: Value, dtype: str, lanes: int, alignment: int, *flags: str) -> Value:
+    """`alignment` is in elements. Narrow elements come as words, so that they stay packed."""
+    size = size_of(dtype)
+    piece = min(WIDEST_ACCESS, min(alignment, lanes) * size)
+    unit = "i32" if size < WORD <= piece else dtype
+    starts = (advance(address, start, "i8") for start in range(0, lanes * size, piece))
+    return concatenated(
+        [load(start, unit, piece // size_of(unit), piece, *flags) for start in starts]
+    )
+
+
+def store_in_pieces(value: Value, address: Value, alignment: int) -> None:
+    piece = min(WIDEST_ACCESS, min(alignment, value.lanes) * size_of(value.dtype))
+    value = value.bitcast("i32") if size_of(value.dtype) < WORD <= piece else value
+    step = piece // size_of(value.dtype)
+    for first in range(0, value.lanes, step):
+        part = value if step == value.lanes else value.shuffle(range(first, first + step))
+        store(part, advance(address, first, value.dtype), piece)
+
+
+class GpuEvaluator(Evaluator):
+    def _packed(self, node: Load, offset: Value, lanes: int) -> Value:
+        address, flags = self.address(node, offset), self.load_flags(node)
+        return load_in_pieces(address, stored_type(node.dtype), lanes, self.alignment[node], *flags)
+
+    def load_run(self, node: Load, offset: Value, lanes: int) -> Value:
+        return self._packed(node, offset, lanes).bitcast(stored_type(node.dtype))
+
+    def lies_in_buffer(self, node: Load, offset: Value, lanes: int) -> Value:
+        """A vector at a row's edge may take its neighbours along, if it stays in the buffer."""
+        return (offset >= 0) & (offset + lanes <= self.size(node.buffer.size))
+
+    def load_vector(self, point: Point, node: Load, offset: Value, guard: Value | None) -> Value:
+        def by_lane() -> Value:
+            return self.load_lanes(point, node, offset + iota(point.lanes, offset.dtype), guard)
+
+        if guard is not None or (point.mask is not None and self.alignment[node] == 1):
+            return by_lane()
+        if point.mask is None:
+            return self.load_run(node, offset, point.lanes)
+        packed: list[Value] = []
+
+        def whole() -> list[Value]:
+            packed.append(self._packed(node, offset, point.lanes))
+            return packed
+
+        inside = self.lies_in_buffer(node, offset, point.lanes)
+        (value,) = branch(inside, whole, lambda: [by_lane().bitcast(packed[0].dtype)])
+        return value.bitcast(stored_type(node.dtype))
+
+    def store_vector(
+        self, point: Point, node: Store, offset: Value, value: Value, guard: Value | None
+    ) -> None:
+        def by_lane() -> None:
+            self.store_lanes(point, node, offset + iota(point.lanes, offset.dtype), value, guard)
+
+        if guard is not None:
+            by_lane()
+            return
+        with when(point.whole):
+            store_in_pieces(value, self.address(node, offset), self.alignment[node])
+        if point.whole is not None:
+            with when(~point.whole):
+                by_lane()
+
+    def report_bad_index(self) -> None:
+        hardware.assertion_failed("index out of bounds")

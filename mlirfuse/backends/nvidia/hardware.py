@@ -1,0 +1,257 @@
+"""What an NVIDIA GPU offers a kernel, as builders on `Value`.
+
+Grids, blocks and clusters are one-dimensional, blocks are whole warps, and indices are i32.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from torch_mlir import ir
+
+from mlirfuse.dtypes import BITS, size_of
+from mlirfuse.ir.builders.memory import load
+from mlirfuse.ir.builders.values import (
+    Operand,
+    Value,
+    as_value,
+    build,
+    constant,
+    from_lanes,
+    mlir_type,
+    number_attribute,
+)
+from mlirfuse.schedule.plan import WARP, WIDEST_ACCESS
+
+_SHARED_MEMORY = "dynamic_shared_memory"
+_WHOLE_WARP = -1
+_PAUSE_NANOSECONDS = 32  # well under a round trip to L2, which each poll costs anyway
+_MONOTONIC = 2  # the number of this ordering in the LLVM dialect
+_APPROXIMATIONS = {
+    "ex2": "llvm.nvvm.ex2.approx.ftz",
+    "lg2": "llvm.nvvm.lg2.approx.ftz.f",
+    "rcp": "llvm.nvvm.rcp.approx.ftz.f",
+    "rsqrt": "llvm.nvvm.rsqrt.approx.ftz.f",
+    "sqrt": "llvm.nvvm.sqrt.approx.ftz.f",
+}
+
+
+@contextmanager
+def kernel_function(
+    module: ir.Module,
+    name: str,
+    argument_dtypes: Sequence[str],
+    threads: int,
+    min_blocks_per_sm: int,
+) -> Iterator[list[Value]]:
+    """Add a gpu.module with one kernel for blocks of `threads`, and build inside the kernel."""
+    types = [mlir_type(dtype) for dtype in argument_dtypes]
+    attributes = {
+        "sym_name": ir.StringAttr.get(name),
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
+        "kernel": ir.UnitAttr.get(),
+        "nvvm.maxntid": ir.DenseI32ArrayAttr.get([threads]),
+        "nvvm.minctasm": number_attribute(min_blocks_per_sm, "i32"),
+    }
+    with ir.InsertionPoint(module.body):
+        module_name = {"sym_name": ir.StringAttr.get(f"{name}_module")}
+        gpu_module = ir.Operation.create("gpu.module", attributes=module_name, regions=1)
+    with ir.InsertionPoint(gpu_module.regions[0].blocks.append()):
+        _declare_shared_memory()
+        function = ir.Operation.create("gpu.func", attributes=attributes, regions=1)
+    entry = function.regions[0].blocks.append(*types)
+    with ir.InsertionPoint(entry):
+        yield [Value(*pair) for pair in zip(entry.arguments, argument_dtypes, strict=True)]
+        ir.Operation.create("gpu.return")
+
+
+def thread_id() -> Value:
+    return build("nvvm.read.ptx.sreg.tid.x", "i32", 1, [])
+
+
+def block_id() -> Value:
+    return build("nvvm.read.ptx.sreg.ctaid.x", "i32", 1, [])
+
+
+def grid_size() -> Value:
+    """The number of blocks."""
+    return build("nvvm.read.ptx.sreg.nctaid.x", "i32", 1, [])
+
+
+def barrier() -> None:
+    """Every thread of the block must reach this same barrier."""
+    ir.Operation.create("gpu.barrier")
+
+
+def shuffle_xor(value: Value, mask: int) -> Value:
+    """The value of lane `lane ^ mask`. As for every shuffle, the whole warp must take part."""
+    return _shuffle("bfly", value, mask, limit=WARP - 1)
+
+
+def shuffle_up(value: Value, delta: int) -> Value:
+    """The value of lane `lane - delta`. The first `delta` lanes keep their own."""
+    return _shuffle("up", value, delta, limit=0)
+
+
+def shuffle_from(value: Value, lane: Value) -> Value:
+    """The value of `lane`, modulo the size of a warp."""
+    return _shuffle("idx", value, lane, limit=WARP - 1)
+
+
+def _shuffle(kind: str, value: Value, source: Operand, limit: int) -> Value:
+    members, lane, bound = (as_value(operand, "i32") for operand in (_WHOLE_WARP, source, limit))
+    intrinsic = f"llvm.nvvm.shfl.sync.{kind}.i32"
+    return by_words(value, lambda word: _call(intrinsic, "i32", [members, word, lane, bound]))
+
+
+def by_words(value: Value, move: Callable[[Value], Value]) -> Value:
+    """Pass `value` through `move`, 32 bits at a time. Narrow lanes share a word."""
+    if value.dtype == "i1":
+        return by_words(value.to("i8"), move).to("i1")
+    if BITS[value.dtype] * value.lanes % 32 == 0:
+        return _each_lane(value.bitcast("i32"), move).bitcast(value.dtype)
+    bits = value.bitcast(f"i{BITS[value.dtype]}")
+    return _each_lane(bits.to("i32", signed=False), move).to(bits.dtype).bitcast(value.dtype)
+
+
+def _each_lane(value: Value, function: Callable[[Value], Value]) -> Value:
+    return from_lanes([function(value[lane]) for lane in range(value.lanes)])
+
+
+def _declare_shared_memory() -> None:
+    attributes = {
+        "sym_name": ir.StringAttr.get(_SHARED_MEMORY),
+        "global_type": ir.TypeAttr.get(ir.Type.parse("!llvm.array<0 x i8>")),
+        "linkage": ir.Attribute.parse("#llvm.linkage<external>"),
+        "addr_space": number_attribute(3, "i32"),
+        "alignment": number_attribute(WIDEST_ACCESS, "i64"),
+    }
+    ir.Operation.create("llvm.mlir.global", attributes=attributes, regions=1)
+
+
+def shared_memory() -> Value:
+    """The start of the block's shared memory, aligned to 16 bytes. The launch gives its size."""
+    name = ir.FlatSymbolRefAttr.get(_SHARED_MEMORY)
+    return build("llvm.mlir.addressof", "ptr<3>", 1, [], global_name=name)
+
+
+def cluster_arrive(*, publishes: bool = True) -> None:
+    """Each arrival needs one `cluster_wait`. Publishing this thread's writes costs a fence."""
+    ir.Operation.create("nvvm.cluster.arrive" if publishes else "nvvm.cluster.arrive.relaxed")
+
+
+def cluster_wait() -> None:
+    """Wait until every thread of the cluster has arrived."""
+    ir.Operation.create("nvvm.cluster.wait")
+
+
+def peer_address(shared_pointer: Value, rank: Value) -> Value:
+    """The same place in the shared memory of the cluster's block `rank`.
+
+    That block must have started, and not have exited, when the address is used.
+    """
+    return build("nvvm.mapa", "ptr<7>", 1, [shared_pointer, rank])
+
+
+def atomic_add(pointer: Value, value: Operand) -> Value:
+    """Add to an i32 in global memory, acquiring and releasing. Gives the earlier value."""
+    # LLVM 22 drops the ordering and the scope of an atomicrmw.
+    operands = [_in_global_memory(pointer), as_value(value, "i32")]
+    text = "atom.acq_rel.gpu.global.add.u32 $0, [$1], $2;"
+    return Value(_assembly(text, "=r,l,r,~{memory}", operands, "i32").result, "i32")
+
+
+def load_relaxed(pointer: Value, dtype: str) -> Value:
+    """A scalar that another block may be writing. It is never torn, and orders nothing else."""
+    return build("llvm.load", dtype, 1, [pointer], **_relaxed(dtype))
+
+
+def store_relaxed(value: Value, pointer: Value) -> None:
+    ir.Operation.create("llvm.store", [], [value.raw, pointer.raw], _relaxed(value.dtype))
+
+
+def _relaxed(dtype: str) -> dict[str, ir.Attribute]:
+    return {
+        "ordering": number_attribute(_MONOTONIC, "i64"),
+        "syncscope": ir.StringAttr.get("device"),
+        "alignment": number_attribute(size_of(dtype), "i64"),
+    }
+
+
+def load_coherent(pointer: Value, dtype: str, lanes: int, alignment: int) -> Value:
+    """Read past L1, which may be stale about what other blocks of this launch wrote."""
+    return load(pointer, dtype, lanes, alignment, "volatile_")
+
+
+def pause() -> None:
+    """Give way to other warps. Call it in every loop that waits for another block."""
+    _call_for_effect("llvm.nvvm.nanosleep", [constant(_PAUSE_NANOSECONDS, "i32")])
+
+
+def assertion_failed(message: str) -> None:
+    """Print `message` and stop the kernel. The next synchronisation raises, as in eager."""
+    ir.Operation.create(
+        "cf.assert", [], [constant(0, "i1").raw], {"msg": ir.StringAttr.get(message)}
+    )
+
+
+def approximate(name: str, value: Value) -> Value:
+    """The special function unit's, of f32 lanes. Subnormal inputs and results are flushed."""
+    if name not in _APPROXIMATIONS or value.dtype != "f32":
+        raise ValueError(f"the GPU has no approximate {name} of {value.dtype}")
+    flags = ir.Attribute.parse("#llvm.fastmath<afn>")
+    return _each_lane(
+        value, lambda x: _call(_APPROXIMATIONS[name], "f32", [x], fastmathFlags=flags)
+    )
+
+
+def copy_async(shared_pointer: Value, global_pointer: Value, bytes: int) -> None:
+    """Start a copy that uses no registers. Both addresses must be aligned to `bytes`."""
+    if bytes not in (4, 8, 16):
+        raise ValueError(f"an asynchronous copy moves 4, 8 or 16 bytes, not {bytes}")
+    cache = "cg" if bytes == WIDEST_ACCESS else "ca"  # only the widest can bypass L1
+    operands = [shared_pointer, _in_global_memory(global_pointer)]
+    _call_for_effect(f"llvm.nvvm.cp.async.{cache}.shared.global.{bytes}", operands)
+
+
+def wait_for_copies() -> None:
+    """Wait for this thread's copies. Other threads see them after a barrier."""
+    _call_for_effect("llvm.nvvm.cp.async.wait.all", [])
+
+
+def prefetch_l2(pointer: Value) -> None:
+    # LLVM's intrinsic needs sm_90, although the instruction doesn't.
+    _assembly("prefetch.global.L2 [$0];", "l", [_in_global_memory(pointer)])
+
+
+def _in_global_memory(pointer: Value) -> Value:
+    return build("llvm.addrspacecast", "ptr<1>", 1, [pointer])
+
+
+def _intrinsic_attributes(name: str, operand_count: int) -> dict[str, ir.Attribute]:
+    return {
+        "intrin": ir.StringAttr.get(name),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([operand_count, 0]),
+        "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+    }
+
+
+def _call(name: str, dtype: str, operands: Sequence[Value], **extra: ir.Attribute) -> Value:
+    attributes = _intrinsic_attributes(name, len(operands)) | extra
+    return build("llvm.call_intrinsic", dtype, 1, operands, **attributes)
+
+
+def _call_for_effect(name: str, operands: Sequence[Value]) -> None:
+    raws = [operand.raw for operand in operands]
+    ir.Operation.create("llvm.call_intrinsic", [], raws, _intrinsic_attributes(name, len(raws)))
+
+
+def _assembly(
+    text: str, constraints: str, operands: Sequence[Value] = (), *result_dtypes: str
+) -> ir.Operation:
+    attributes = {
+        "asm_string": ir.StringAttr.get(text),
+        "constraints": ir.StringAttr.get(constraints),
+        "has_side_effects": ir.UnitAttr.get(),
+    }
+    results = [mlir_type(dtype) for dtype in result_dtypes]
+    return ir.Operation.create("llvm.inline_asm", results, [v.raw for v in operands], attributes)

@@ -1,0 +1,75 @@
+"""The `torch.compile` backend."""
+
+import functools
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+
+from mlirfuse.driver.graph import BoxedCall, compile_graph
+from mlirfuse.driver.session import Session
+from mlirfuse.frontend.decompositions import decompositions
+from mlirfuse.frontend.dynamo.hints import hinted_symbols
+from mlirfuse.frontend.dynamo.scalar_inputs import updates_of_scalars_kept
+from mlirfuse.frontend.rewrites.joint import forward_and_backward
+from mlirfuse.options import Options
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """What `backend="mlirfuse"` finds through the package's entry point."""
+    return compile_captured(module, example_inputs, Session(Options.of(mode, options)))
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Tracing makes many objects that live on, and walking them takes a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def compile_captured(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    session: Session,
+    *,
+    names_checked: bool = False,
+) -> Callable[..., Any]:
+    """Compile a graph from Dynamo: its forward pass now, and its backward pass on first use."""
+    hints = hinted_symbols(module, session.options.hints or {}, names_checked=names_checked)
+    session = replace(session, user_hints=hints)
+    replayer = None
+    if session.options.cuda_graphs and not session.options.check:  # a check waits for the device
+        from mlirfuse.driver.cuda_graphs import Replayer  # imports most of Inductor
+
+        replayer = Replayer()
+
+    def compiler(kind: str, graph: fx.GraphModule, _: Sequence[Any]) -> BoxedCall:
+        with _without_collections():
+            run = compile_graph(graph, session, kind)
+        return run if replayer is None else replayer.replayed(graph, run, kind)
+
+    compile_with_autograd = aot_autograd(
+        fw_compiler=functools.partial(compiler, "forward"),
+        bw_compiler=functools.partial(compiler, "backward"),
+        inference_compiler=functools.partial(compiler, "inference"),
+        decompositions=decompositions(eager_random=session.options.eager_random),
+        partition_fn=forward_and_backward,
+        keep_inference_input_mutations=True,
+    )
+    with _without_collections(), updates_of_scalars_kept(module):
+        compiled: Callable[..., Any] = compile_with_autograd(module, example_inputs)
+    return compiled

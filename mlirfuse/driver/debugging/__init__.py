@@ -1,0 +1,1 @@
+"""Checks against eager, reproducers, and records for dumps and reports."""

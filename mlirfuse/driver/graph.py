@@ -1,0 +1,268 @@
+"""Compiles one ATen graph into a program of region calls and ATen calls."""
+
+import logging
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from mlirfuse.driver.debugging.recording import open_record
+from mlirfuse.driver.gemm import GemmCompiler, Template
+from mlirfuse.driver.regions import RegionCompiler, numbers_of
+from mlirfuse.driver.session import Session
+from mlirfuse.errors import CompileError
+from mlirfuse.frontend.importer.symbols import evaluator, sympy_of
+from mlirfuse.frontend.partition.donation import donations
+from mlirfuse.frontend.partition.partitioner import (
+    Partitioner,
+    Region,
+    is_size_query,
+    tensor_inputs,
+)
+from mlirfuse.frontend.partition.support import is_number, is_update, tensors_in
+from mlirfuse.frontend.rewrites.aliases import may_leave_graph, view_updated_inputs
+from mlirfuse.frontend.rewrites.divisors import keep_divisors_wide
+from mlirfuse.records import Fallback, GraphRecord, Stage
+from mlirfuse.runtime.device import reinterpreted
+
+log = logging.getLogger(__name__)
+
+# Their results are always contiguous, and these bindings cost the host less than the operators do.
+_MATMULS = {
+    torch.ops.aten.mm.default: torch.mm,
+    torch.ops.aten.addmm.default: torch.addmm,
+    torch.ops.aten.bmm.default: torch.bmm,
+}
+
+# Takes the arguments as a list, and empties it, so that each is freed at its last use.
+BoxedCall = Callable[[list[Any]], Any]
+
+
+def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> BoxedCall:
+    record = open_record(session, kind)
+    keep_divisors_wide(module.graph)
+    if kind == "inference":  # a forward graph also returns what it saves, which is no alias
+        view_updated_inputs(module.graph)
+    if record is not None:
+        record.stages.append(
+            Stage("fx", module.print_readable(print_output=False, include_stride=True), "py")
+        )
+        record.inputs_of = {
+            n.name: tuple(s.name for s in n.all_input_nodes) for n in module.graph.nodes
+        }
+    try:
+        program = _Assembler(module, session, record, is_guarded=kind != "backward").assemble()
+        if record is not None:
+            record.stages.append(Stage("program", program.code, "py"))
+    finally:
+        if record is not None:  # a failure's stages are the ones most wanted
+            record.changed(record)
+    forward = program.forward
+    return boxed(lambda arguments: forward(arguments))  # a bound method takes no attribute
+
+
+def boxed(run: BoxedCall) -> BoxedCall:
+    """Tell AOTAutograd of the calling convention."""
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _shape_env(module: fx.GraphModule) -> Any:
+    tensors = (tensor for node in module.graph.nodes for tensor in tensors_in(node.meta.get("val")))
+    modes = (getattr(tensor, "fake_mode", None) for tensor in tensors)
+    return next((mode.shape_env for mode in modes if mode and mode.shape_env), None) or ShapeEnv()
+
+
+class _Assembler:
+    """`is_guarded` says that Dynamo checks the arguments' strides."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        session: Session,
+        record: GraphRecord | None,
+        *,
+        is_guarded: bool,
+    ) -> None:
+        self.module, self.record = module, record
+        self.partitioner = Partitioner(module.graph)
+        self.regions = RegionCompiler(session, _shape_env(module), record)
+        self.graph = fx.Graph()
+        self.values: dict[fx.Node, fx.Node] = {}
+        # What surely has the strides that were traced.
+        self.laid_out = set(module.graph.find_nodes(op="placeholder") if is_guarded else ())
+        self.sizes: dict[sympy.Expr, fx.Node] = {}
+
+    def assemble(self) -> fx.GraphModule:
+        arguments = self.graph.placeholder("arguments")
+        numbered = enumerate(self.module.graph.find_nodes(op="placeholder"))
+        for number, node in sorted(numbered, key=lambda pair: not is_number(pair[1])):
+            self._define(
+                node,
+                self.graph.create_node(
+                    "call_function", operator.getitem, (arguments, number), name=node.name
+                ),
+            )
+        self.graph.call_method("clear", (arguments,))
+        steps = self._steps()
+        matmuls, waiting = GemmCompiler(self.partitioner, steps, self.regions), None
+        for number, step in enumerate(steps):
+            if isinstance(step, Region):
+                self._run_region(step, waiting)
+                waiting = None
+            elif (template := matmuls.compile(number)) is not None:
+                if template.has_epilogue:  # the next region, with which it runs
+                    waiting = template
+                else:
+                    self._run_matmul(template)
+            elif step not in self.values and not _is_arithmetic(step):
+                self._define(step, self._aten_call(step))
+                self._note_fallback(step, self.partitioner.objections[step])
+        return fx.GraphModule(self.module, self.graph)
+
+    def _steps(self) -> list[fx.Node | Region]:
+        steps, options = list(self.partitioner.steps()), self.regions.session.options
+        # A check reads the inputs again, and a matmul's epilogue has no input to overwrite.
+        if options.check or options.autotune or options.gemm_template:
+            return steps
+        donated = donations(self.partitioner, steps)
+        return [
+            replace(step, donated=donated[number]) if isinstance(step, Region) else step
+            for number, step in enumerate(steps)
+        ]
+
+    def _aten_call(self, node: fx.Node) -> fx.Node:
+        if node.target not in _MATMULS:
+            return self.graph.node_copy(node, self._value)
+        self.laid_out.add(node)
+        arguments, keywords = fx.node.map_arg((node.args, node.kwargs), self._value)
+        return self.graph.create_node(
+            "call_function", _MATMULS[node.target], arguments, keywords, node.name
+        )
+
+    def _define(self, node: fx.Node, value: fx.Node) -> None:
+        self.values[node], fake = value, node.meta.get("val")
+        if is_number(node):
+            self.sizes.setdefault(sympy_of(fake), value)
+        elif isinstance(fake, torch.Tensor) and fake.layout == torch.strided:
+            for method, numbers in (("size", fake.shape), ("stride", fake.stride())):
+                for dim, number in enumerate(numbers):
+                    # Asked at once, as a later question would keep the tensor alive.
+                    if (size := sympy_of(number)).is_Symbol and size not in self.sizes:
+                        self.sizes[size] = self.graph.call_method(method, (value, dim))
+
+    def _size(self, size: sympy.Expr) -> Any:
+        if size.is_Integer:
+            return int(size)
+        if size not in self.sizes:
+            if size.is_Symbol:
+                raise CompileError(f"nothing in the graph gives the size {size}")
+            symbols = sorted(size.free_symbols, key=str)
+            values = self.graph.call_function(
+                evaluator([size], symbols), tuple(map(self._size, symbols))
+            )
+            self.sizes[size] = self.graph.call_function(operator.getitem, (values, 0))
+        return self.sizes[size]
+
+    def _value(self, node: fx.Node) -> Any:
+        """Views and size arithmetic are made when something first needs them."""
+        if node not in self.values and (base := self._base_with_known_layout(node)):
+            view = node.meta["val"]
+            shape, strides = (
+                tuple(self._size(sympy_of(n)) for n in ns) for ns in (view.shape, view.stride())
+            )
+            self.values[node] = self.graph.call_function(
+                reinterpreted, (self.values[base], shape, strides, 0)
+            )
+        chain = [node]
+        while chain[-1] not in self.values and chain[-1] in self.partitioner.views:
+            chain += tensor_inputs(chain[-1])
+        for link in reversed(chain):
+            if link not in self.values:
+                if is_size_query(link) and link.args[0] not in self.values:
+                    return self._size(sympy_of(link.meta["val"]))
+                self.values[link] = self.graph.node_copy(link, self._value)
+        return self.values[node]
+
+    def _base_with_known_layout(self, node: fx.Node) -> fx.Node | None:
+        """What `node` views from its start, if one step can make that view."""
+        base, view = self.partitioner.base_of(node), node.meta.get("val")
+        if base not in self.laid_out or not isinstance(view, torch.Tensor):
+            return None
+        if may_leave_graph(node):
+            return None  # only a true view shares the version counter that autograd checks
+        numbers = [sympy_of(number) for number in (*view.shape, *view.stride())]
+        is_known = all(self.sizes.keys() >= number.free_symbols for number in numbers)
+        starts_alike = (
+            sympy_of(view.storage_offset()) == 0 == sympy_of(base.meta["val"].storage_offset())
+        )
+        return base if is_known and starts_alike and view.dtype == base.meta["val"].dtype else None
+
+    def _run_matmul(self, template: Template, *arguments: Any) -> fx.Node:
+        operands = fx.node.map_arg(template.operands, self._value)
+        results = self.graph.call_function(template.run, (*operands, *arguments))
+        if not template.has_epilogue:
+            self._define(template.node, self.graph.call_function(operator.getitem, (results, 0)))
+        return results
+
+    def _run_region(self, region: Region, matmul: Template | None) -> None:
+        compiled = self.regions.compile(region)
+        try:
+            sizes = [] if compiled is None else [self._size(size) for size in compiled.sizes]
+        except CompileError as error:
+            self.regions.report(region, error)
+            compiled = None
+        if compiled is None:
+            if matmul is not None:
+                self._define(matmul.node, self.graph.node_copy(matmul.node, self._value))
+                self._note_fallback(matmul.node, "its epilogue failed to compile")
+            self._run_eagerly(region)
+            return
+        numbers = numbers_of(region)
+        sources = [*region.inputs, *(numbers[position] for position in compiled.by_value)]
+        if matmul is None:
+            results = self.graph.call_function(compiled.run, (*sizes, *map(self._value, sources)))
+        else:
+            values = (None if source is matmul.node else self._value(source) for source in sources)
+            results = self._run_matmul(matmul, *sizes, *values)
+        for number, node in enumerate(region.outputs):
+            self.values[node] = self.graph.create_node(
+                "call_function", operator.getitem, (results, number), name=node.name
+            )
+        self.laid_out.update(region.outputs)
+        self.values.update((node, self._value(node.args[0])) for node in region.updates)
+
+    def _run_eagerly(self, region: Region) -> None:
+        copies: dict[fx.Node, fx.Node] = {}
+        for node in sorted(region.nodes, key=is_update):
+            copies[node] = self.graph.node_copy(node, lambda n: copies.get(n) or self._value(n))
+            if node not in self.partitioner.views:
+                self._note_fallback(node, "its region failed to compile")
+        self.values.update((node, copies[node]) for node in (*region.outputs, *region.updates))
+
+    def _note_fallback(self, node: fx.Node, reason: str) -> None:
+        if (
+            node.op == "call_function"
+            and node.target is not operator.getitem
+            and not is_number(node)
+        ):
+            computes = tensors_in(node.meta.get("val")) and not getattr(
+                node.target, "is_view", False
+            )
+            if computes:
+                log.debug("%s stays with ATen: %s", node.target, reason)
+                if self.record is not None:
+                    self.record.fallbacks.append(Fallback(str(node.target), reason, node.name))
+
+
+def _is_arithmetic(node: fx.Node) -> bool:
+    """On sizes, with no effect of its own."""
+    on_numbers = all(map(is_number, node.all_input_nodes)) and not isinstance(
+        node.target, torch._ops.OpOverload
+    )
+    return node.op == "call_function" and is_number(node) and (on_numbers or is_size_query(node))

@@ -1,0 +1,219 @@
+"""Compiles the regions of one graph. Equal regions compile once."""
+
+import functools
+import logging
+import time
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from mlirfuse.driver.debugging.checking import checked
+from mlirfuse.driver.debugging.reproducer import write_reproducer
+from mlirfuse.driver.eager import eager_runner
+from mlirfuse.driver.session import Session
+from mlirfuse.driver.variants.binaries import stage_observer
+from mlirfuse.driver.variants.kernel import FusedKernel
+from mlirfuse.driver.variants.region import CompiledRegion, Expected, Signature
+from mlirfuse.errors import CompileError, FallbackWarning, OptionError
+from mlirfuse.frontend.dynamo.sources import user_line
+from mlirfuse.frontend.importer.region import import_region
+from mlirfuse.frontend.importer.rules.table import rule_for
+from mlirfuse.frontend.importer.symbols import SymbolTable, evaluator, sympy_of
+from mlirfuse.frontend.partition.partitioner import Region
+from mlirfuse.frontend.partition.support import is_number, tensors_in
+from mlirfuse.ir.context import mlir_context
+from mlirfuse.ir.planned import target_of
+from mlirfuse.ir.views.host import host_of, read_host
+from mlirfuse.ir.views.kernel_reader import kernels_in
+from mlirfuse.passes.manager.pipeline import Pipeline
+from mlirfuse.progress import compiling
+from mlirfuse.records import GraphRecord, KernelRecord, RegionRecord, Stage
+
+log = logging.getLogger(__name__)
+
+Sizes = Mapping[sympy.Symbol, int]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """`run` takes the values of `sizes`, the region's inputs, and the numbers at `by_value`."""
+
+    run: Callable[..., tuple[torch.Tensor, ...]]
+    sizes: tuple[sympy.Symbol, ...]
+    by_value: tuple[int, ...]
+    record: RegionRecord | None
+    region: CompiledRegion
+
+
+def numbers_of(region: Region) -> list[fx.Node]:
+    return [source for node in region.nodes for source in node.all_input_nodes if is_number(source)]
+
+
+def _is_view(node: fx.Node) -> bool:
+    """Many regions may read through one view, so it belongs to none of them."""
+    rule = rule_for(node.target)
+    return rule is not None and rule.is_view
+
+
+def _structure(region: Region) -> Hashable:
+    numbering = {node: f"%{n}" for n, node in enumerate((*region.inputs, *region.nodes))}
+
+    def layout(node: fx.Node) -> str:
+        return str([(t.dtype, t.device, t.shape, t.stride()) for t in tensors_in(node.meta["val"])])
+
+    def call(node: fx.Node) -> str:
+        return str(
+            fx.node.map_arg(
+                (node.args, node.kwargs), lambda n: numbering.get(n) or f"${n.meta['val']}"
+            )
+        )
+
+    body = tuple((node.target, call(node), layout(node)) for node in region.nodes)
+    return (
+        tuple(map(layout, region.inputs)),
+        body,
+        tuple(numbering[node] for node in region.outputs),
+        region.donated,
+    )
+
+
+class RegionCompiler:
+    def __init__(self, session: Session, shape_env: Any, record: GraphRecord | None) -> None:
+        self.session, self.shape_env, self.record = session, shape_env, record
+        self._compiled: dict[Hashable, Compiled | None] = {}
+
+    def compile(self, region: Region) -> Compiled | None:
+        """None if it failed, which has then been reported."""
+        key = _structure(region)
+        if key not in self._compiled:
+            try:
+                name = f"region_{len(self._compiled)}"
+                with compiling(f"{name}, of {len(region.nodes)} operators"):
+                    self._compiled[key] = self._compile(region, name)
+            except Exception as error:
+                self.report(region, error)
+                self._compiled[key] = None
+        compiled = self._compiled[key]
+        if compiled is not None and compiled.record is not None:
+            use = tuple(n.name for n in region.nodes if not _is_view(n))
+            if use not in compiled.record.uses[-1:]:  # a matmul may have asked for it already
+                compiled.record.uses.append(use)
+        return compiled
+
+    def report(self, region: Region, error: Exception, sizes: Sizes | None = None) -> None:
+        """Raise under `strict`, or for the user's own mistake. Otherwise warn."""
+        if isinstance(error, OptionError):
+            raise error
+        file, line = next((place for place in map(user_line, region.nodes) if place[0]), (None, 0))
+        where = f"the region at {file}:{line}" if file else "a region"
+        message = f"mlirfuse could not compile {where}: {type(error).__name__}: {error}"
+        try:
+            script = write_reproducer(region, error, self.session.options, sizes or {})
+            message += f"\nTo reproduce it: python {script}"
+        except Exception as second:  # which must not hide the first
+            message += f"\nNo reproducer could be written: {second}"
+        if self.session.options.strict:
+            raise CompileError(message) from error
+        warnings.warn(f"{message}\nIt runs eagerly instead.", FallbackWarning, stacklevel=1)
+
+    def _compile(self, region: Region, name: str) -> Compiled:
+        options, device = self.session.options, self.session.device_for(region.device)
+        symbols, record = (
+            SymbolTable(self.shape_env, self.session.user_hints),
+            self._new_record(name),
+        )
+        keeps_stages = self.session.keeps_stages
+        observer = None if record is None or not keeps_stages else stage_observer(record.stages)
+        with mlir_context():
+            start = time.perf_counter()
+            imported = import_region(region, name, symbols)
+            module = imported.module
+            target_of(module, str(device.target))
+            if observer is not None:
+                observer("torch", module, time.perf_counter() - start)
+            start = time.perf_counter()
+            Pipeline.named("import").run(module)
+            if observer is not None:
+                observer("linalg", module, time.perf_counter() - start)
+            Pipeline.named("fusion").run(module, observer)
+            program = read_host(host_of(module))
+            on_kernel = None if record is None else functools.partial(self._add_kernel, record)
+            kernels = {
+                f.name: FusedKernel(f, device, options, on_kernel, keeps_stages=keeps_stages)
+                for f in kernels_in(module)
+            }
+        log.debug("%s: %d operators became %s", name, len(region.nodes), ", ".join(kernels))
+        for refusal in program.refusals:
+            log.debug("%s: not fused: %s", name, refusal)
+
+        fakes = [node.meta["val"] for node in region.inputs]
+        tensors = {
+            n: Expected(fakes[n].dtype, symbols.shape(fakes[n]), strides)
+            for n, strides in imported.strides.items()
+        }
+        numbers = numbers_of(region)
+        passed = {sympy_of(node.meta["val"]) for node in imported.numbers}
+        needed = [*symbols.values, *({sympy_of(node.meta["val"]) for node in numbers} - passed)]
+        sizes = tuple(sorted({size for value in needed for size in value.free_symbols}, key=str))
+        scalars = {n: "{}.item()" for n in range(len(region.inputs)) if n not in imported.strides}
+        scalars |= dict.fromkeys(range(len(region.inputs), program.argument_count), "{}")
+        dtypes = [node.meta["val"].dtype for node in region.outputs]
+        of_sizes = evaluator(list(symbols.values), sizes)
+        extents, updates = tuple(symbols.extents), bool(region.updates)
+        signature = Signature(len(sizes), of_sizes, tensors, scalars, dtypes, extents, updates)
+        eager = eager_runner(region, sizes, imported.numbers)
+        failed = _once(functools.partial(self.report, region), sizes)
+        compiled = CompiledRegion(
+            name, program, kernels, signature, device, eager, failed, autotune=options.autotune
+        )
+        if record is not None:
+            record.refusals += program.refusals
+            record.stages.append(Stage("host", compiled.source, "py"))
+        self._compile_ahead(compiled, {size: symbols.hint(size) for size in sizes})
+        run = compiled.run
+        if options.check:
+            exact = eager_runner(region, sizes, imported.numbers, wide=True)
+            run = checked(f"{name} ({', '.join(kernels)})", region, len(sizes), run, eager, exact)
+        by_value = tuple(map(numbers.index, imported.numbers))
+        return Compiled(run, sizes, by_value, record, compiled)
+
+    def _compile_ahead(
+        self, region: CompiledRegion, hints: Mapping[sympy.Symbol, int | None]
+    ) -> None:
+        known = [hint for hint in hints.values() if hint is not None]
+        if len(known) < len(hints):
+            return
+        if not self.session.user_hints.keys().isdisjoint(hints):
+            region.prepare(known)
+        elif region.device.loads_in_background and not region.autotune:
+            region.anticipate(known)
+
+    def _new_record(self, name: str) -> RegionRecord | None:
+        if self.record is None:
+            return None
+        self.record.regions.append(record := RegionRecord(name))
+        return record
+
+    def _add_kernel(self, region: RegionRecord, kernel: KernelRecord) -> None:
+        assert self.record is not None
+        region.kernels.append(kernel)
+        self.record.changed(self.record)
+
+
+def _once(
+    report: Callable[[Exception, Sizes], None], sizes: Sequence[sympy.Symbol]
+) -> Callable[[Exception, Sequence[int]], None]:
+    """A region warns of its first failure only, however many shapes meet it."""
+    reported: list[bool] = []
+
+    def failed(error: Exception, values: Sequence[int]) -> None:
+        if not reported:
+            report(error, dict(zip(sizes, values, strict=True)))
+            reported.append(True)
+
+    return failed

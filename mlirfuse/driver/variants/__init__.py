@@ -1,0 +1,1 @@
+"""Picks, compiles and tunes the variant of each kernel for a call's sizes."""

@@ -1,0 +1,46 @@
+"""Times kernels on made-up buffers, since the real ones may be updated in place."""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+from mlirfuse.dtypes import size_of
+from mlirfuse.ir.views.nodes import Buffer
+from mlirfuse.records import Timing
+from mlirfuse.runtime.device import Device, Launch
+
+ROUNDS = 9
+_FLOATS = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+def made_up(
+    device: Device, buffers: Sequence[Buffer], symbol_sets: Sequence[Sequence[int]]
+) -> list[torch.Tensor]:
+    """Storage that is large enough for each set of symbols, with ordinary numbers in it."""
+    tensors = []
+    for buffer in buffers:
+        count = max(map(buffer.size.evaluate, symbol_sets)) * size_of(buffer.dtype)
+        tensors.append(raw := device.allocate((count,), (1,), torch.uint8).fill_(1))
+        if buffer.dtype in _FLOATS:
+            raw.view(_FLOATS[buffer.dtype]).uniform_(0.5, 1, generator=torch.Generator(raw.device))
+    return tensors
+
+
+def trial(launch: Launch, scalars: int, tensors: Sequence[torch.Tensor]) -> Callable[[], object]:
+    """The caller keeps `tensors` alive."""
+    return functools.partial(launch, *[1] * scalars, *(tensor.data_ptr() for tensor in tensors))
+
+
+def median_seconds(device: Device, runs: Sequence[Callable[[], object]]) -> list[float]:
+    """The runs take turns, so that a drift in the device's speed meets them all alike."""
+    rounds = [[device.time(run) for run in runs] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def against_floor(device: Device, run: Callable[[], object], bytes_moved: int) -> Timing:
+    """The floor is torch's plain copy, reading and writing as many bytes in all."""
+    words = max(1, bytes_moved // (2 * torch.float32.itemsize))
+    source, copy = (device.allocate((words,), (1,), torch.float32).fill_(1) for _ in range(2))
+    return Timing(*median_seconds(device, [run, lambda: copy.copy_(source)]))

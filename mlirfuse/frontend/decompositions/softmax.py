@@ -1,0 +1,46 @@
+"""Softmax as reductions and pointwise work, also along a size that may turn out to be zero."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from mlirfuse.frontend.importer.terms import at_least_f32
+from mlirfuse.frontend.partition.support import is_statically_empty
+
+
+def _peak_through_aten(x: torch.Tensor, dim: int) -> torch.Tensor:
+    if x.shape[dim]:
+        return x.amax(dim, keepdim=True)
+    return x.sum(dim, keepdim=True).fill_(-math.inf)
+
+
+@functools.cache
+def _peak_operator() -> Callable[..., torch.Tensor]:
+    """`amax`, but it takes an empty row. Defined on first use, as importing has no side effects."""
+    define = torch.library.custom_op(
+        "mlirfuse::peak", mutates_args=(), schema="(Tensor x, int dim) -> Tensor"
+    )
+    operator = define(_peak_through_aten)
+    operator.register_fake(lambda x, dim: x.sum(dim, keepdim=True))
+    return operator
+
+
+def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
+    """With one reciprocal for a row, as eager has it."""
+    if not x.is_floating_point() or is_statically_empty(x):
+        return NotImplemented
+    wide = at_least_f32(x.contiguous())
+    has_elements = not x.dim() or guard_or_false(x.shape[dim] > 0)
+    peak = wide.amax(dim, keepdim=True) if has_elements else _peak_operator()(wide, dim)
+    weights = (wide - peak).exp()
+    result = weights * weights.sum(dim, keepdim=True).reciprocal()
+    return result if half_to_float else result.to(x.dtype)
+
+
+def softmax_decompositions() -> dict[Any, Callable[..., Any]]:
+    _peak_operator()
+    return {torch.ops.aten._softmax.default: _softmax}

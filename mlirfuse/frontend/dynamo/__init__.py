@@ -1,0 +1,1 @@
+"""What we ask of Dynamo about the frame that it captured."""

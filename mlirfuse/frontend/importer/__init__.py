@@ -1,0 +1,1 @@
+"""Imports FX nodes into MLIR."""

@@ -1,0 +1,147 @@
+"""Imports a region as a function on tensors, with its symbols, strides and source lines."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch_mlir import ir
+
+from mlirfuse.frontend.dynamo.sources import operator_name, user_line
+from mlirfuse.frontend.importer.rules.base import Site
+from mlirfuse.frontend.importer.rules.table import positional_arguments, rule_for
+from mlirfuse.frontend.importer.symbols import SymbolTable, sympy_of
+from mlirfuse.frontend.importer.terms import ELEMENT_TYPES, Term
+from mlirfuse.frontend.partition.partitioner import Region
+from mlirfuse.frontend.partition.support import fake, is_number
+from mlirfuse.ir.affine import SYMBOL, map_attribute
+from mlirfuse.ir.builders.tensors import Tensor, TensorBuilder, tensor_type
+from mlirfuse.ir.builders.values import mlir_type, number_attribute
+from mlirfuse.ir.functions import DESTINATION, DONATED, SHAPE, STRIDES, Attributes, Function
+from mlirfuse.ir.locations import source_location
+from mlirfuse.ir.torch_dialect import load_torch_dialects
+from mlirfuse.ir.views.nodes import NodeTable, Parameter
+from mlirfuse.sizes import Expr
+
+
+@dataclass(frozen=True)
+class Imported:
+    """The function takes the region's inputs and then `numbers`, the values of those nodes."""
+
+    module: ir.Module
+    numbers: tuple[fx.Node, ...]
+    strides: dict[int, tuple[Expr, ...]]
+
+
+def import_region(region: Region, name: str, symbols: SymbolTable) -> Imported:
+    """Call it inside `mlir_context`."""
+    load_torch_dialects(ir.Context.current)
+    module = ir.Module.create()
+    with ir.InsertionPoint(module.body):
+        function = Function.create(
+            name, [], [], {"torch.assume_strict_symbolic_shapes": ir.UnitAttr.get()}
+        )
+    with ir.InsertionPoint(function.block):
+        importer = _Importer(region, function, symbols)
+        results = importer.run()
+    importer.builder.declare_symbols(len(symbols.values))
+    for argument in importer.arguments:  # the symbols must lead, and arguments can only be appended
+        argument.replace_all_uses_with(
+            moved := function.block.add_argument(argument.type, argument.location)
+        )
+        results = [(moved if value == argument else value, a) for value, a in results]
+    for argument in reversed(importer.arguments):
+        function.block.erase_argument(argument.arg_number)
+    attributes = [
+        {SYMBOL: symbol.attribute()} for symbol in symbols.symbols()
+    ] + importer.argument_attributes
+    function.op.attributes["arg_attrs"] = ir.ArrayAttr.get(
+        [ir.DictAttr.get(dict(a)) for a in attributes]
+    )
+    function.finish(results)
+    return Imported(module, tuple(importer.numbers.values()), importer.strides)
+
+
+class _Importer:
+    def __init__(self, region: Region, function: Function, symbols: SymbolTable) -> None:
+        self.region, self.function, self.symbols = region, function, symbols
+        self.builder = TensorBuilder(function)
+        self.arguments: list[ir.Value] = []
+        self.argument_attributes: list[Attributes] = []
+        self.strides: dict[int, tuple[Expr, ...]] = {}
+        self.numbers: dict[sympy.Expr, fx.Node] = {}
+        self._number_terms: dict[sympy.Expr, Term] = {}
+        self.values: dict[fx.Node, Any] = {}
+
+    def run(self) -> list[tuple[ir.Value, Attributes]]:
+        for node in self.region.inputs:
+            self.values[node] = self._input(node.meta["val"])
+        for node in self.region.nodes:
+            with source_location(operator_name(node), *user_line(node)):
+                self.values[node] = self._operator(node)
+        results: list[tuple[ir.Value, Attributes]] = [
+            (
+                self.values[node].tensor.raw,
+                {STRIDES: map_attribute(self.symbols.strides(node.meta["val"]))},
+            )
+            for node in self.region.outputs
+        ]
+        for node in self.region.updates:
+            position = number_attribute(self.region.inputs.index(node.args[0]), "i64")
+            results.append((self.values[node].tensor.raw, {DESTINATION: position}))
+        return results
+
+    def _argument(self, kind: ir.Type, attributes: Attributes) -> ir.Value:
+        self.argument_attributes.append(attributes)
+        self.arguments.append(self.function.block.add_argument(kind, ir.Location.current))
+        return self.arguments[-1]
+
+    def _input(self, value: torch.Tensor) -> Term:
+        if value.device != self.region.device:
+            return self._scalar(floats=value.is_floating_point()).to(value.dtype)
+        shape, element = self.symbols.shape(value), ELEMENT_TYPES[value.dtype]
+        strides = self.strides[len(self.argument_attributes)] = self.symbols.strides(value)
+        attributes = {SHAPE: map_attribute(shape), STRIDES: map_attribute(strides)}
+        if len(self.argument_attributes) in self.region.donated:
+            attributes[DONATED] = ir.UnitAttr.get()
+        raw = self._argument(tensor_type(shape, element), attributes)
+        return Term(self.builder, Tensor(raw, shape, element), value.dtype)
+
+    def _scalar(self, *, floats: bool) -> Term:
+        """A new argument that is passed by value, in full precision."""
+        dtype = torch.float64 if floats else torch.int64
+        raw = self._argument(mlir_type(ELEMENT_TYPES[dtype]), {})
+        parameter = NodeTable().add(Parameter(ELEMENT_TYPES[dtype], (), 0))
+        return Term(
+            self.builder, self.builder.generic((), [], [], [parameter], lambda _: raw)[0], dtype
+        )
+
+    def _operator(self, node: fx.Node) -> Any:
+        if node.target is operator.getitem:
+            return self.values[node.args[0]][node.args[1]]
+        rule = rule_for(node.target)
+        assert rule is not None and isinstance(node.target, torch._ops.OpOverload)
+
+        def passed_by_value(number: Any) -> Term:
+            value = sympy_of(number)
+            if value not in self.numbers:
+                numbers = (n for n in node.all_input_nodes if is_number(n))
+                self.numbers[value] = next(n for n in numbers if sympy_of(n.meta["val"]) == value)
+                self._number_terms[value] = self._scalar(floats=isinstance(number, torch.SymFloat))
+            return self._number_terms[value]
+
+        given = positional_arguments(node.target, node.args, node.kwargs)
+        arguments, keywords = fx.node.map_arg(
+            given, lambda n: n.meta["val"] if is_number(n) else self.values[n]
+        )
+        result = node.meta["val"]
+        site = Site(self.builder, self.symbols, result, fake(given[0]), passed_by_value)
+        built = rule.build(site, *arguments, **keywords)
+        if isinstance(built, Term):
+            return self._conformed(built, result)
+        return [self._conformed(term, model) for term, model in zip(built, result, strict=True)]
+
+    def _conformed(self, term: Term, model: torch.Tensor) -> Term:
+        return term.to(model.dtype).expand(self.symbols.shape(model))

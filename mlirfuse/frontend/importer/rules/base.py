@@ -1,0 +1,91 @@
+"""What a rule is, and what it is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from mlirfuse.frontend.importer.symbols import Size, SymbolTable
+from mlirfuse.frontend.importer.terms import Term, computation_type
+from mlirfuse.ir.builders.tensors import Shape, TensorBuilder
+from mlirfuse.sizes import Expr
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+@dataclass(frozen=True)
+class Site:
+    """The operator being imported: its fake result and arguments, and the means to build."""
+
+    builder: TensorBuilder
+    symbols: SymbolTable
+    result: Any
+    fake_arguments: Sequence[Any]
+    passed_by_value: Callable[[Any], Term]  # a symbolic number, as a tensor with no dimensions
+
+    @property
+    def first_result(self) -> torch.Tensor:
+        tensor: torch.Tensor = (
+            self.result if isinstance(self.result, torch.Tensor) else self.result[0]
+        )
+        return tensor
+
+    @property
+    def shape(self) -> Shape:
+        return self.symbols.shape(self.first_result)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.first_result.dtype
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.first_result.device.type == "cpu"
+
+    def size(self, size: Size) -> Expr:
+        return self.symbols.size(size)
+
+    def term(self, operand: Any, dtype: torch.dtype) -> Term:
+        """A tensor or a number, converted to `dtype`."""
+        if isinstance(operand, (int, float)):
+            return Term.constant(self.builder, operand, dtype)
+        return (operand if isinstance(operand, Term) else self.passed_by_value(operand)).to(dtype)
+
+    def computing(self, operand: Any, dtype: torch.dtype) -> Term:
+        """Converted to `dtype`, and then widened for arithmetic."""
+        return self.term(operand, dtype).to(computation_type(dtype))
+
+    def index(self, value: Expr, shape: Shape = ()) -> Term:
+        if value.constant is not None:
+            return Term.constant(self.builder, value.constant, torch.int64)
+        return Term(self.builder, self.builder.index(shape, value), torch.int64)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`build` takes the site and the operator's arguments, and gives a term or several.
+
+    `objection` takes the fake arguments and says why they have to stay with ATen, if they do.
+    """
+
+    build: Callable[..., Any]
+    objection: Callable[..., str | None] | None = None
+    is_view: bool = False
+    reduces: bool = False
+
+
+@dataclass
+class Rules:
+    """Keyed by an overload, or by a packet for all of its functional overloads."""
+
+    table: dict[Any, Rule] = field(default_factory=dict)
+
+    def of(
+        self, *operators: Any, **traits: Any
+    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        def register(build: Callable[..., Any]) -> Callable[..., Any]:
+            self.table.update(dict.fromkeys(operators, Rule(build, **traits)))
+            return build
+
+        return register

@@ -1,0 +1,53 @@
+"""The combiners of reductions and scans. Each is associative and commutative."""
+
+import math
+
+import torch
+
+from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
+from mlirfuse.ir.views.nodes import Combiner, NodeTable
+from mlirfuse.ir.views.ranking import LAST_RANK, best_of
+
+
+def _lowest(dtype: torch.dtype, *, reverse: bool) -> float:
+    if dtype.is_floating_point:
+        return math.inf if reverse else -math.inf
+    return torch.iinfo(dtype).max if reverse else torch.iinfo(dtype).min
+
+
+def plain(kind: str, dtype: torch.dtype) -> Combiner:
+    """`kind` is add, mul, max or min."""
+    floats = dtype.is_floating_point
+    if kind in ("add", "mul"):
+        name, identity = f"{kind}{'f' if floats else 'i'}", float(kind == "mul")
+    else:
+        name, identity = (
+            f"{kind}{'imumf' if floats else 'si'}",
+            _lowest(dtype, reverse=kind == "min"),
+        )
+    return NodeTable().combiner_of(f"arith.{name}", identity, ELEMENT_TYPES[dtype])
+
+
+def with_index(kind: str, dtype: torch.dtype, *, first_wins: bool) -> Combiner:
+    """The maximum or minimum and its index."""
+    table, element = NodeTable(), ELEMENT_TYPES[dtype]
+    identity = (
+        table.constant(_lowest(dtype, reverse=kind == "min"), element),
+        table.constant(LAST_RANK if first_wins else -1, "i64"),
+    )
+    return best_of(table, identity, largest=kind == "max", first_wins=first_wins)
+
+
+def log_add_exp(dtype: torch.dtype) -> Combiner:
+    table, element = NodeTable(), ELEMENT_TYPES[dtype]
+    a, b = table.argument(0, element), table.argument(1, element)
+    high, low = table.op("arith.maximumf", a, b), table.op("arith.minimumf", a, b)
+    # Equal infinities have no difference.
+    gap = table.op(
+        "arith.select",
+        table.compare("eq", a, b),
+        table.constant(0, element),
+        table.op("arith.subf", low, high),
+    )
+    result = table.op("arith.addf", high, table.op("math.log1p", table.op("math.exp", gap)))
+    return Combiner((table.constant(-math.inf, element),), (result,))

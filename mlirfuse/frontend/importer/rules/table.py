@@ -1,0 +1,42 @@
+"""All rules in one table."""
+
+from typing import Any
+
+import torch
+
+from mlirfuse.frontend.importer.rules import (
+    arithmetic,
+    creation,
+    division,
+    functions,
+    gathers,
+    reductions,
+    views,
+)
+from mlirfuse.frontend.importer.rules.base import Rule
+
+RULES: dict[Any, Rule] = {
+    operator: rule
+    for module in (arithmetic, creation, division, functions, gathers, reductions, views)
+    for operator, rule in module.RULES.table.items()
+}
+
+
+def rule_for(operator: object) -> Rule | None:
+    if not isinstance(operator, torch._ops.OpOverload):
+        return None
+    if any(argument.is_out for argument in operator._schema.arguments):
+        return None
+    keys = operator, operator.overloadpacket, operator._schema.name
+    return next((RULES[key] for key in keys if key in RULES), None)
+
+
+def positional_arguments(
+    operator: torch._ops.OpOverload, arguments: Any, keywords: Any
+) -> tuple[list[Any], dict[str, Any]]:
+    """Rules take by position all that the schema lets be positional."""
+    arguments, keywords = list(arguments), dict(keywords)
+    for parameter in operator._schema.arguments[len(arguments) :]:
+        if not parameter.kwarg_only and keywords:
+            arguments.append(keywords.pop(parameter.name, parameter.default_value))
+    return arguments, keywords

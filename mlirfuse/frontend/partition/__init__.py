@@ -1,0 +1,1 @@
+"""Decides which nodes become kernels, and cuts the graph into regions."""

@@ -1,0 +1,57 @@
+"""Finds the tensors that a region may overwrite: those of the graph's own that it reads last."""
+
+import operator
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from mlirfuse.frontend.partition.partitioner import (
+    Partitioner,
+    Region,
+    is_size_query,
+    tensor_inputs,
+)
+
+aten = torch.ops.aten
+
+# A schema doesn't always own up to an alias, so only these are trusted to give new memory and to
+# keep no hold on their operands.
+_TRUSTED = {
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.baddbmm.default,
+    aten.convolution.default,
+    aten.convolution_backward.default,
+}
+
+
+def donations(
+    partitioner: Partitioner, steps: Sequence[fx.Node | Region]
+) -> dict[int, tuple[int, ...]]:
+    """For each region's number among the steps, the positions of its inputs that die there."""
+    owned: set[fx.Node] = set()
+    last_use: dict[fx.Node, int] = {}
+    for number, step in enumerate(steps):
+        if isinstance(step, Region):
+            last_use.update(dict.fromkeys(map(partitioner.base_of, step.inputs), number))
+            owned.update(step.outputs)
+        elif step.target is operator.getitem and step.args[0] in owned:
+            owned.add(step)
+        elif step.target in _TRUSTED:
+            last_use.update(dict.fromkeys(map(partitioner.base_of, tensor_inputs(step)), number))
+            owned.add(step)
+        elif not is_size_query(step):
+            owned.difference_update(map(partitioner.base_of, tensor_inputs(step)))
+
+    def dying(number: int, region: Region) -> tuple[int, ...]:
+        uses = Counter(map(partitioner.base_of, region.inputs))
+        return tuple(
+            position
+            for position, node in enumerate(region.inputs)
+            if node in owned and last_use[node] == number and uses[node] == 1
+        )
+
+    return {n: dying(n, step) for n, step in enumerate(steps) if isinstance(step, Region)}

@@ -1,0 +1,329 @@
+"""Cuts a graph into regions for our kernels, with ATen calls between them.
+
+ATen calls keep their order. A fusible node runs when an ATen call or the graph's result needs it,
+or sooner if it can share a region with work that reads the same data.
+"""
+
+import heapq
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from mlirfuse.frontend.importer.rules.table import rule_for
+from mlirfuse.frontend.importer.symbols import sympy_of
+from mlirfuse.frontend.partition.support import is_number, is_update, mutates, objection, tensors_in
+from mlirfuse.ir.affine import UNHINTED_SIZE
+from mlirfuse.passes.fusion.materialize import RECOMPUTE_OPS, RECOMPUTE_TRAFFIC
+
+# Fusion's time grows faster than a region's length, so longer ones are cut.
+LONGEST_REGION = 600
+
+
+@dataclass(frozen=True)
+class Region:
+    """Nodes in the graph's order. `outputs` get buffers, and `updates` overwrite inputs.
+
+    An output may take the memory of an input whose position is in `donated`.
+    """
+
+    nodes: tuple[fx.Node, ...]
+    inputs: tuple[fx.Node, ...]
+    outputs: tuple[fx.Node, ...]
+    updates: tuple[fx.Node, ...]
+    donated: tuple[int, ...] = ()
+
+    @property
+    def device(self) -> torch.device:
+        return _device(self.nodes[-1])
+
+
+def _device(node: fx.Node) -> torch.device:
+    return tensors_in(node.meta["val"])[0].device
+
+
+def _elements(node: fx.Node) -> int:
+    """At the sizes that were traced."""
+    tensor, count = tensors_in(node.meta["val"])[0], 1
+    for extent in tensor.shape:
+        hint = extent if isinstance(extent, int) else extent.node.hint
+        count *= UNHINTED_SIZE if hint is None else hint
+    return count
+
+
+def _bytes(node: fx.Node, at_most: int) -> int:
+    return min(_elements(node), at_most) * tensors_in(node.meta["val"])[0].dtype.itemsize
+
+
+def tensor_inputs(node: fx.Node) -> list[fx.Node]:
+    return [source for source in node.all_input_nodes if not is_number(source)]
+
+
+def is_size_query(node: fx.Node) -> bool:
+    """It asks a tensor for what the symbols already say, and so doesn't need that tensor."""
+    name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+    return name in ("sym_size", "sym_numel", "sym_stride")
+
+
+class Partitioner:
+    """`steps` gives what to run, in order. `objections` says why each ATen call is one."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.nodes = list(graph.nodes)
+        self.position = {node: number for number, node in enumerate(self.nodes)}
+        self.objections: dict[fx.Node, str] = {}
+        self.views: set[fx.Node] = set()
+        self.reductions: set[fx.Node] = set()
+        self.waits_for: dict[fx.Node, int] = {}  # the last ATen call that a fusible node needs
+        self.given_symbols = set(
+            free_symbols(
+                [
+                    n.meta.get("val")
+                    for n in self.nodes
+                    if n.op == "placeholder" and (is_number(n) or tensors_in(n.meta.get("val")))
+                ]
+            )
+        )
+        for node in self.nodes:
+            self._classify(node)
+        self.anchors = {node for node in self.waits_for if is_update(node)}
+        for node in self.nodes:
+            crossing = (
+                s
+                for s in tensor_inputs(node)
+                if s in self.waits_for and not self._stays_inside(s, node)
+            )
+            self.anchors.update(
+                base for base in map(self.base_of, crossing) if base in self.waits_for
+            )
+        self.overwritten = {node.args[0] for node in self.nodes if mutates(node) and node.args}
+        self.ready: set[fx.Node] = set()  # what exists as a tensor
+        self.done: set[fx.Node] = set()  # what some region has computed
+
+    def _classify(self, node: fx.Node) -> None:
+        source = node.args[0] if node.target is operator.getitem else None
+        if isinstance(source, fx.Node) and source in self.waits_for:
+            is_view, reduces = source in self.views, source in self.reductions
+        elif (reason := objection(node)) is None and (rule := rule_for(node.target)):
+            is_view, reduces = rule.is_view, rule.reduces
+        else:
+            self.objections[node] = reason or ""
+            return
+        self.views.update([node] * is_view)
+        self.reductions.update([node] * reduces)
+        self.waits_for[node] = max(
+            (
+                self.waits_for.get(s, self.position[s])
+                for s in node.all_input_nodes
+                if not self._is_given(s)
+            ),
+            default=-1,
+        )
+
+    def _is_given(self, node: fx.Node) -> bool:
+        """Whether the graph's arguments alone settle it."""
+        if is_number(node):
+            return bool(sympy_of(node.meta["val"]).free_symbols <= self.given_symbols)
+        return node.op == "placeholder"
+
+    def _stays_inside(self, source: fx.Node, user: fx.Node) -> bool:
+        if user in self.waits_for:
+            return _device(source) == _device(user)
+        return is_size_query(user)
+
+    def base_of(self, node: fx.Node) -> fx.Node:
+        while node in self.views:
+            (node,) = tensor_inputs(node)
+        return node
+
+    def steps(self) -> Iterator[fx.Node | Region]:
+        """Views outside regions are left out: whoever runs a step makes those that it needs."""
+        pending: list[fx.Node] = []
+        for node in self.nodes:
+            if node in self.waits_for:
+                pending += [node] * (node in self.anchors)
+                continue
+            if mutates(node):  # nothing may be left to compute from the old contents
+                here = self.position[node]
+                live = (
+                    n for n in self.waits_for if self.position[n] < here and n not in self.views
+                )
+                pending += [
+                    n
+                    for n in live
+                    if any(
+                        self.position[u] > here and u.target is not operator.getitem
+                        for u in self._readers(n)
+                    )
+                ]
+            if node.op == "output" or (
+                tensor_inputs(node)
+                and node.target is not operator.getitem
+                and not is_size_query(node)
+            ):
+                yield from self._flush(pending, self.position[node])
+                pending = []
+            self.ready.add(node)
+            yield node
+
+    def _readers(self, node: fx.Node) -> Iterator[fx.Node]:
+        """The users, looking through views."""
+        stack = list(node.users)
+        while stack:
+            user = stack.pop()
+            if user in self.views:
+                stack += user.users
+            else:
+                yield user
+
+    def _by_device(self, wanted: list[fx.Node]) -> list[set[fx.Node]]:
+        """Scalars on the CPU feed kernels on the GPU, so they come first and their updates last."""
+        shared = {
+            _device(node)
+            for node in filter(is_update, wanted)
+            for reader in self._readers(tensor_inputs(node)[0])
+            if reader in self.waits_for and _device(reader) != _device(node)
+        }
+        groups: dict[tuple[bool, str], set[fx.Node]] = {}
+        for node in wanted:
+            is_late = is_update(node) and _device(node) in shared
+            groups.setdefault((is_late, str(_device(node))), set()).add(node)
+        return [groups[key] for key in sorted(groups)]
+
+    def _flush(self, wanted: list[fx.Node], now: int) -> Iterator[Region]:
+        for group in self._by_device(wanted):
+            roots = group - self.ready
+            members = self._cone(roots, set())
+            self._pull_forward(members, roots, now)
+            ordered = sorted(members, key=self.position.__getitem__)
+            while ordered:
+                cut = next(
+                    (
+                        n
+                        for n in range(LONGEST_REGION, len(ordered))
+                        if ordered[n].target is not operator.getitem
+                    ),
+                    len(ordered),
+                )
+                piece, ordered = ordered[:cut], ordered[cut:]
+                if region := self._region(piece, roots, must_export=bool(ordered)):
+                    yield region
+
+    def _cone(self, roots: Iterable[fx.Node], members: set[fx.Node]) -> set[fx.Node]:
+        """Add to `members` all that the roots need and that is not there yet."""
+        stack = list(roots)
+        while stack:
+            node = stack.pop()
+            if node not in members and node not in self.ready:
+                members.add(node)
+                stack += [
+                    s
+                    for s in tensor_inputs(node)
+                    if s in self.waits_for and _device(s) == _device(node)
+                ]
+                if node in self.reductions:
+                    stack += [user for user in node.users if user.target is operator.getitem]
+        return members
+
+    def _pull_forward(self, members: set[fx.Node], roots: set[fx.Node], now: int) -> None:
+        """Take in later anchors that read the region's data and wait for no ATen call."""
+        sources = {
+            source
+            for node in members
+            for source in (node, *tensor_inputs(node))
+            if _device(source) == _device(node)
+        }
+        queue = sorted(
+            (self.position[user], user) for user in self._users_worth_following(sources, members)
+        )
+        seen = {user for _, user in queue} | members
+        while queue:
+            node = heapq.heappop(queue)[1]
+            if node not in self.waits_for or self.waits_for[node] >= now or node in self.ready:
+                continue
+            if node in self.anchors and node not in members:
+                grown = self._cone([node], set(members))
+                if self._can_run(grown - members, grown):
+                    members |= grown
+                    roots.add(node)
+            for user in set(self._users_worth_following([node], members | {node})) - seen:
+                seen.add(user)
+                heapq.heappush(queue, (self.position[user], user))
+
+    def _users_worth_following(
+        self, sources: Iterable[fx.Node], members: set[fx.Node]
+    ) -> set[fx.Node]:
+        """Sharing a small operand, such as a mask or a table, saves nothing."""
+
+        def is_worth_it(source: fx.Node, user: fx.Node) -> bool:
+            if user not in self.waits_for or user in members or _device(user) != _device(source):
+                return False
+            is_fresh = source in members and self.waits_for[source] >= 0
+            return is_fresh or source in self.reductions or _elements(user) <= _elements(source)
+
+        return {user for source in sources for user in source.users if is_worth_it(source, user)}
+
+    def _can_run(self, added: set[fx.Node], members: set[fx.Node]) -> bool:
+        for node in added:
+            foreign = (s for s in tensor_inputs(node) if s not in members)
+            if any(self.base_of(source) not in self.ready for source in foreign):
+                return False
+            if is_update(node):
+                readers = self._readers(node.args[0])
+                if any(reader not in members and reader not in self.done for reader in readers):
+                    return False
+        return True
+
+    def _region(
+        self, nodes: list[fx.Node], roots: set[fx.Node], *, must_export: bool
+    ) -> Region | None:
+        members = self._cone(nodes, set())  # views that an earlier piece also had
+        nodes = sorted(members, key=self.position.__getitem__)
+        self.done |= members
+        exported = {node for node in nodes if node in roots or node in self.anchors}
+        wanted = {
+            n for n in nodes if any(u not in self.done and u in self.waits_for for u in n.users)
+        }
+        cheap = set() if must_export else self._cheap(nodes, exported)
+        for node in reversed(nodes):
+            if node in wanted and node not in exported:
+                if node in cheap or node in self.views:
+                    wanted.update(tensor_inputs(node))
+                else:
+                    exported.add(node)
+        self.ready |= exported
+        inputs = dict.fromkeys(s for node in nodes for s in tensor_inputs(node) if s not in members)
+        outputs = tuple(n for n in nodes if n in exported and not is_update(n))
+        updates = tuple(filter(is_update, nodes))
+        return Region(tuple(nodes), tuple(inputs), outputs, updates) if exported else None
+
+    def _cheap(self, nodes: list[fx.Node], exported: set[fx.Node]) -> set[fx.Node]:
+        """The nodes that a later region had better compute again than read."""
+        cheap: set[fx.Node] = set()
+        reads: dict[fx.Node, frozenset[fx.Node]] = {}
+        ops: dict[fx.Node, int] = {}
+        for node in nodes:
+            sources = tensor_inputs(node)
+            own = frozenset().union(*(reads.get(source, [source]) for source in sources))
+            count = sum(ops.get(source, 0) for source in sources) + (node not in self.views)
+            if node in self.views:
+                reads[node], ops[node] = own, count
+                continue
+            if node in exported or node in self.reductions or not self.overwritten.isdisjoint(own):
+                continue
+            elements = _elements(node)
+            is_epilogue = any(
+                read in self.reductions and _elements(read) >= elements for read in own
+            )
+            traffic = sum(_bytes(read, elements) for read in own)
+            if (
+                not is_epilogue
+                and count <= RECOMPUTE_OPS
+                and traffic <= RECOMPUTE_TRAFFIC * _bytes(node, elements)
+            ):
+                cheap.add(node)
+                reads[node], ops[node] = own, count
+        return cheap

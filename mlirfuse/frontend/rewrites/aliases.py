@@ -1,0 +1,62 @@
+"""Which nodes of a graph share memory, and what that asks of the graph's results."""
+
+import operator
+
+import torch
+from torch import fx
+
+from mlirfuse.frontend.partition.support import is_update
+
+
+def _is_view(node: fx.Node) -> bool:
+    source = node.args[0] if node.target is operator.getitem else node
+    return getattr(getattr(source, "target", None), "is_view", False)
+
+
+def may_alias(node: fx.Node) -> bool:
+    """Whether its result might share memory with its operands."""
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+        return True
+    return "unsafe" in str(target) or any(r.alias_info for r in target._schema.returns)
+
+
+def may_leave_graph(node: fx.Node) -> bool:
+    """Whether the graph might return the node's memory, or save it for the backward pass."""
+    stack, seen = [node], set()
+    while stack:
+        for user in filter(may_alias, stack.pop().users):
+            if user.op == "output":
+                return True
+            if user not in seen:
+                seen.add(user)
+                stack.append(user)
+    return False
+
+
+def view_updated_inputs(graph: fx.Graph) -> None:
+    """Make a result that views an updated input a view of that input, and not of its new value.
+
+    With dynamic shapes, AOTAutograd rebuilds such a result on the input from the strides that the
+    graph returns. Those of the new value are wrong for an input with gaps in it.
+    """
+    output = graph.output_node()
+    updated = {
+        node.args[1]: node.args[0]
+        for node in filter(is_update, graph.nodes)
+        if getattr(node.args[0], "op", None) == "placeholder"
+    }
+    for result in output.all_input_nodes if updated else ():
+        chain, base = [], result
+        while _is_view(base) and base not in updated:
+            chain.append(base)
+            base = base.all_input_nodes[0]
+        if not chain or base not in updated:
+            continue
+        view = updated[base]
+        with graph.inserting_before(output):
+            for link in reversed(chain):
+                copy = graph.node_copy(link)
+                copy.update_arg(0, view)
+                view = copy
+        output.replace_input_with(result, view)

@@ -1,0 +1,89 @@
+"""Cuts the joint graph into a forward and a backward one, saving as little as it can between."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch import config
+from torch._functorch.compile_utils import fx_graph_cse
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils.checkpoint import CheckpointPolicy
+
+from mlirfuse.frontend.decompositions.random import is_draw
+from mlirfuse.frontend.rewrites.aliases import may_alias
+
+aten = torch.ops.aten
+
+_DRAWS_QUICKLY = {"cuda"}
+
+
+def forward_and_backward(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
+    _cancel_transposes(joint.graph)
+    _spell_as_permutations(joint.graph)
+    _drop_idle_copies(joint.graph)
+    _redraw_random_numbers(joint.graph)
+    joint.graph = fx_graph_cse(joint.graph) if config.cse else joint.graph
+    _repeat_biases(joint.graph)
+    with config.patch(cse=False):
+        return min_cut_rematerialization_partition(joint, *arguments, **keywords)
+
+
+def _cancel_transposes(graph: fx.Graph) -> None:
+    """So that a gradient and its transpose, which two matmuls read, are padded only once."""
+    for node in graph.find_nodes(op="call_function", target=aten.t.default):
+        (inner,) = node.all_input_nodes
+        if inner.target is aten.t.default:
+            for user in [u for u in node.users if u.target is aten.constant_pad_nd.default]:
+                user.replace_input_with(node, inner.all_input_nodes[0])
+
+
+def _spell_as_permutations(graph: fx.Graph) -> None:
+    """The cut takes `permute` for a view that it may compute again, but not `transpose`."""
+    for node in graph.find_nodes(op="call_function", target=aten.transpose.int):
+        source, first, second = node.args
+        if order := list(range(node.meta["val"].dim())):
+            order[first], order[second] = order[second], order[first]
+            node.target, node.args = aten.permute.default, (source, order)
+
+
+def _drop_idle_copies(graph: fx.Graph) -> None:
+    """Autograd copies what an in-place operator overwrites, and the cut would save both."""
+    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
+        source = node.all_input_nodes[0]
+        copy, original = node.meta["val"], source.meta["val"]
+        is_fresh = isinstance(source.target, torch._ops.OpOverload) and not may_alias(source)
+        is_plain = copy.layout == original.layout == torch.strided
+        is_idle = is_plain and statically_known_true(sym_eq(copy.stride(), original.stride()))
+        if is_fresh and is_idle and not any(map(may_alias, node.users)):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+
+
+def _redraw_random_numbers(graph: fx.Graph) -> None:
+    """A GPU draws a dropout mask again while it waits for memory, so only the seed is saved."""
+    for node in graph.nodes:
+        if is_draw(node) and node.meta["val"].device.type in _DRAWS_QUICKLY:
+            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+def _repeat_biases(graph: fx.Graph) -> None:
+    """Add a convolution's bias afresh for each reader.
+
+    The cut saves whatever reads a pointwise value long after others, as a gate on channels does.
+    """
+    for convolution in graph.find_nodes(op="call_function", target=aten.convolution.default):
+        biased = next(iter(convolution.users), convolution)
+        is_bias = biased.target is aten.add.Tensor and _is_row(biased.args[1])
+        if is_bias and not any(map(may_alias, biased.users)):
+            for reader in list(biased.users)[1:]:
+                with graph.inserting_before(reader):
+                    bias, copy = graph.node_copy(biased.args[1]), graph.node_copy(biased)
+                    copy.update_arg(1, bias)
+                    reader.replace_input_with(biased, copy)
+
+
+def _is_row(operand: Any) -> bool:
+    """Whether it is a vector, viewed so that it broadcasts."""
+    is_view = isinstance(operand, fx.Node) and operand.target is aten.view.default
+    return is_view and operand.args[0].meta["val"].dim() == 1

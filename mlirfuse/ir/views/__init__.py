@@ -1,0 +1,1 @@
+"""Python views of functions, for analyses to read."""

@@ -1,0 +1,122 @@
+"""Fuses a function on tensors into kernels and a host function that calls them."""
+
+import re
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from mlirfuse.ir.builders.values import number_attribute
+from mlirfuse.ir.functions import (
+    DONATED,
+    Function,
+    functions_in,
+    strings_attribute,
+)
+from mlirfuse.ir.locations import operators_at
+from mlirfuse.ir.planned import target_of
+from mlirfuse.ir.views.host import HOST, SAVED_BYTES
+from mlirfuse.ir.views.kernel import AXES, OPS
+from mlirfuse.ir.views.kernel_writer import write_kernel
+from mlirfuse.ir.views.program import Input, Program
+from mlirfuse.passes.fusion.grouping import Grouping
+from mlirfuse.passes.fusion.host import write_host
+from mlirfuse.passes.fusion.merging import CPU_LIMITS, GPU_LIMITS, Limits
+from mlirfuse.passes.fusion.nest import Nest
+from mlirfuse.passes.fusion.outlining import forwarded, outline
+from mlirfuse.passes.fusion.reuse import choose_reuses, with_reuses
+from mlirfuse.passes.fusion.tracing import Tracer
+from mlirfuse.passes.manager.base import Pass
+from mlirfuse.passes.normalize.normalize import normalize_foreign
+from mlirfuse.targets import GpuTarget
+
+_OPERATORS_IN_NAME = 4
+
+
+@dataclass(frozen=True)
+class Group(Pass):
+    """Fuse each function on tensors into kernels, and fix the layout of every buffer.
+
+    Views fold into the addresses of loads. Ops merge over a common set of axes while that saves
+    bytes or launches. What is left of the function allocates buffers and calls the kernels, and its
+    `fuse.refusals` say why neighbouring kernels stayed apart. A result may take the place of an
+    argument that is marked `fuse.donated`. `target` is as for `fuse-plan`: a GPU gains by some
+    merges that a CPU does not.
+    """
+
+    name = "fuse-group"
+    target: str = ""
+
+    def run(self, module: ir.Module) -> None:
+        normalize_foreign(module)
+        limits = GPU_LIMITS if isinstance(target_of(module, self.target), GpuTarget) else CPU_LIMITS
+        taken = {function.name for function in functions_in(module)}
+        for function in functions_in(module):
+            if AXES not in function.op.attributes and HOST not in function.op.attributes:
+                with ir.InsertionPoint(function.op), function.op.location:
+                    _Fusion(function, taken, limits).write()
+                function.op.erase()
+
+
+class _Fusion:
+    def __init__(self, function: Function, taken_names: set[str], limits: Limits) -> None:
+        self.function, self.taken_names = function, taken_names
+        self.program = Program(function)
+        self.traced = Tracer(self.program)
+        tensors = (tensor for tensor in self.program.arguments if isinstance(tensor, Input))
+        self.inputs = {self.traced.homes[tensor].buffer for tensor in tensors}
+        self.grouping = Grouping(self.program.symbols, self.inputs, limits)
+        self.nests = self.grouping.run(self.traced.nests, self.traced.updates)
+
+    def write(self) -> None:
+        needed = self.inputs | {layout.buffer for layout in self.traced.results}
+        live = {}
+        for nest in reversed(self.nests):
+            final = forwarded(nest, self.inputs, needed)
+            if final.stores:
+                live[nest] = final
+                needed |= {load.buffer for load in final.loads}
+        pairs = zip(self.program.arguments, self.function.arguments, strict=True)
+        donated = (
+            a for a, (_, attributes) in pairs if isinstance(a, Input) and DONATED in attributes
+        )
+        buffers = [self.traced.homes[argument].buffer for argument in donated]
+        reuses = choose_reuses(list(reversed(live.values())), buffers, self.inputs)
+        names, calls = {}, []
+        for nest, final in reversed(live.items()):
+            outlined, names[nest] = (
+                outline(with_reuses(final, reuses), self.grouping.symbols),
+                self._name(nest),
+            )
+            attributes = {
+                OPS: strings_attribute(operators_at(nest.locations)),
+                SAVED_BYTES: number_attribute(self._saved_bytes(nest, final), "i64"),
+            }
+            with ir.Location.fused(list(nest.locations)):
+                write_kernel(outlined.kernel, names[nest], attributes)
+            calls.append((names[nest], outlined))
+        refusals = [
+            f"{names[r.first]} and {names[r.second]}: {r.reason}"
+            for r in self.grouping.refusals
+            if r.first in names and r.second in names
+        ]
+        name, symbols = self.function.name, self.grouping.symbols
+        write_host(name, symbols, self.program, self.traced, calls, refusals, reuses)
+
+    def _name(self, nest: Nest) -> str:
+        operators = [name.rpartition(".")[2] for name in operators_at(nest.locations)]
+        words = [re.sub(r"\W|^_+|native_", "", word, flags=re.ASCII) for word in operators]
+        stem = "_".join(["fused", *list(dict.fromkeys(words))[:_OPERATORS_IN_NAME]])
+        numbered = (f"{stem}_{number}" for number in range(len(self.taken_names) + 1))
+        name = next(name for name in numbered if name not in self.taken_names)
+        self.taken_names.add(name)
+        return name
+
+    def _saved_bytes(self, nest: Nest, final: Nest) -> int:
+        """Against one kernel for each of the nest's stored tensors, at the hinted sizes."""
+        traffic = nest.space.traffic
+        apart = sum(
+            traffic(store)
+            + sum(map(traffic, Nest(nest.space, (), frozenset(), (store,), ()).loads))
+            for store in nest.stores
+        )
+        return max(0, apart - sum(map(traffic, (*final.loads, *final.stores))))

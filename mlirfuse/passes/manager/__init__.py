@@ -1,0 +1,1 @@
+"""Pipelines that mix our passes with upstream's."""

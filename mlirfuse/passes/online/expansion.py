@@ -1,0 +1,145 @@
+"""Expands a summand that depends on earlier reductions into terms that do not.
+
+An element `x` that is shifted by a reduction of itself is written as `d = x - reference`, where the
+reference can be found for any piece of the row. A summand then becomes a polynomial in such `d`,
+their exponentials and plain elements, with finite coefficients that are the same all along a row.
+"""
+
+from dataclasses import dataclass
+
+from mlirfuse.ir.views.kernel import Kernel
+from mlirfuse.ir.views.nodes import Argument, Node, NodeTable, Reduction, Scalar, in_order
+from mlirfuse.passes.online.finiteness import Finiteness, Shift
+
+MOST_TERMS = 8
+# Higher powers of a deviation could overflow where the user's normalised form does not.
+HIGHEST_POWER = 2
+
+
+class NoOnlineForm(Exception):  # noqa: N818 - an answer, not an error
+    """The summand depends on earlier reductions in a way that cannot be corrected afterwards."""
+
+
+@dataclass(frozen=True)
+class Term:
+    """The product of `deviations`, of the exponentials of `exponents`, and of plain `factors`."""
+
+    deviations: tuple[Shift, ...] = ()
+    exponents: tuple[Shift, ...] = ()
+    factors: tuple[Node, ...] = ()
+
+
+# Maps each term to its coefficient. None is one.
+Polynomial = dict[Term, Node | None]
+
+
+class Expander:
+    """In coefficients, argument `i` stands for the reference of shift `i` of `references`."""
+
+    def __init__(self, kernel: Kernel, table: NodeTable, dtype: str) -> None:
+        self.kernel, self.table, self.dtype = kernel, table, dtype
+        self.references: dict[Shift, Node] = {}
+        self._position = {node: number for number, node in enumerate(kernel.nodes)}
+        self._finiteness = Finiteness(kernel)
+
+    def expand_summand(self, summand: Node) -> Polynomial:
+        polynomial = self._expand(summand)
+        for term in polynomial:
+            # A bare factor may be there to keep the sum in range, as in sum((x / amax) ** 2).
+            # And a deviation changes its sign from piece to piece, where a factor may be infinite.
+            if term.factors and (term.deviations or not term.exponents):
+                raise NoOnlineForm
+        return polynomial
+
+    def _expand(self, node: Node) -> Polynomial:
+        if self.kernel.is_per_row(node):
+            if not self._finiteness.holds(node):
+                raise NoOnlineForm
+            return {Term(): node}
+        if not self.kernel.ready_after[node]:
+            return {Term(factors=(node,)): None}
+        match node:
+            case Scalar(name="arith.subf", operands=(x, by)) if shift := self._shift(x, by):
+                remainder = self.table.op("arith.subf", self._reference(shift), by)
+                return {Term(deviations=(shift,)): None, Term(): remainder}
+            case Scalar(name="arith.addf", operands=(a, b)):
+                return self._sum(self._expand(a), self._expand(b))
+            case Scalar(name="arith.subf", operands=(a, b)):
+                return self._sum(self._expand(a), self._negated(b))
+            case Scalar(name="arith.negf", operands=(a,)):
+                return self._negated(a)
+            case Scalar(name="arith.mulf", operands=(a, b)):
+                return self._product(self._expand(a), self._expand(b))
+            case Scalar(name="arith.divf", operands=(a, b)) if self._finiteness.holds_for_inverse(
+                b
+            ):
+                inverse = self.table.op("arith.divf", self.table.constant(1, b.dtype), b)
+                return self._product(self._expand(a), {Term(): inverse})
+            case Scalar(name="math.exp", operands=(a,)):
+                return self._exponential(self._expand(a))
+        raise NoOnlineForm
+
+    def _shift(self, element: Node, by: Node) -> Shift | None:
+        if self.kernel.ready_after[element] or not self.kernel.is_per_row(by):
+            return None
+        reductions = (
+            n for n in in_order([by]) if isinstance(n, Reduction) and n.operands == (element,)
+        )
+        ops = {reduction.combiner.single_op for reduction in reductions} & {
+            "arith.maximumf",
+            "arith.addf",
+        }
+        shift = Shift(element, "arith.maximumf" in ops)
+        # Where its own statistic is infinite, an element's deviations are not finite either.
+        return shift if ops and self._finiteness.holds(by, shift) else None
+
+    def _reference(self, shift: Shift) -> Node:
+        placeholder = Argument(shift.element.dtype, (), len(self.references))
+        return self.references.setdefault(shift, self.table.add(placeholder))
+
+    def _negated(self, node: Node) -> Polynomial:
+        return self._product(self._expand(node), {Term(): self.table.constant(-1, node.dtype)})
+
+    def _sum(self, a: Polynomial, b: Polynomial) -> Polynomial:
+        total = dict(a)
+        for term, coefficient in b.items():
+            if term in total:
+                one = self.table.constant(1, self.dtype)
+                total[term] = self.table.op("arith.addf", total[term] or one, coefficient or one)
+            else:
+                total[term] = coefficient
+        if len(total) > MOST_TERMS:
+            raise NoOnlineForm
+        return total
+
+    def _product(self, a: Polynomial, b: Polynomial) -> Polynomial:
+        def ordered(shifts: tuple[Shift, ...]) -> tuple[Shift, ...]:
+            return tuple(sorted(shifts, key=lambda shift: self._position[shift.element]))
+
+        total: Polynomial = {}
+        for left, x in a.items():
+            for right, y in b.items():
+                term = Term(
+                    ordered(left.deviations + right.deviations),
+                    ordered(left.exponents + right.exponents),
+                    tuple(sorted(left.factors + right.factors, key=self._position.__getitem__)),
+                )
+                if len(term.deviations) > HIGHEST_POWER:
+                    raise NoOnlineForm
+                total = self._sum(
+                    total, {term: self.table.op("arith.mulf", x, y) if x and y else x or y}
+                )
+        return total
+
+    def _exponential(self, exponent: Polynomial) -> Polynomial:
+        """Only of one deviation from a maximum, which cannot overflow, plus a constant."""
+        constant = exponent.pop(Term(), None)
+        match list(exponent.items()):
+            case [
+                (
+                    Term(deviations=(Shift(by_maximum=True) as shift,), exponents=(), factors=()),
+                    None,
+                )
+            ]:
+                return {Term(exponents=(shift,)): constant and self.table.op("math.exp", constant)}
+        raise NoOnlineForm

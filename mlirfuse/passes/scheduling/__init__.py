@@ -1,0 +1,1 @@
+"""The passes that choose a kernel's plan and carry it out."""

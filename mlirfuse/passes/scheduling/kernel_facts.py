@@ -1,0 +1,76 @@
+"""Sums a kernel up for the planner."""
+
+from mlirfuse.dtypes import size_of
+from mlirfuse.ir.views.kernel import Kernel
+from mlirfuse.ir.views.nodes import (
+    COSTLY_OPS,
+    Access,
+    Index,
+    Load,
+    Partial,
+    Random,
+    Scalar,
+    Store,
+    in_order,
+)
+from mlirfuse.passes.online.derivation import online_form
+from mlirfuse.schedule.facts import AccessFacts, KernelFacts
+from mlirfuse.sizes import Kind
+
+
+def _uses(kernel: Kernel) -> list[int]:
+    """By how many sweeps each access is used."""
+    computed = [set(kernel.computed_in(sweep)) for sweep in kernel.sweeps]
+    return [sum(node in nodes for nodes in computed) for node in kernel.accesses]
+
+
+def facts_of(kernel: Kernel) -> KernelFacts:
+    online = online_form(kernel) or kernel
+
+    def access_facts(node: Access | Random, sweeps: int, online_sweeps: int) -> AccessFacts:
+        return AccessFacts(
+            buffer=kernel.buffers.index(node.buffer) if isinstance(node, Access) else None,
+            itemsize=size_of(node.dtype),
+            offset=node.offset,
+            writes=isinstance(node, Store),
+            gathered=frozenset(atom.number for atom in kernel.gathered_axes(node)),
+            conditional=bool(node.guards or node.offset.of_kind(Kind.INDIRECT)),
+            sweeps=sweeps,
+            online_sweeps=online_sweeps,
+        )
+
+    states = [
+        sum(
+            max(4, size_of(value.dtype))
+            for reduction in reductions
+            for value in reduction.combiner.identity
+        )
+        for reductions in [
+            kernel.scans,
+            *(sweep.reductions for sweep in (*kernel.sweeps, *online.sweeps)),
+        ]
+    ]
+    reductions = [reduction for sweep in kernel.sweeps for reduction in sweep.reductions]
+    positions = [e for n in kernel.nodes if not isinstance(n, Partial) for e in n.exprs]
+    elements = [node for node in kernel.nodes if not kernel.reduced or not kernel.is_per_row(node)]
+    innermost = (n for n in elements if kernel.axes_of[n].issuperset(kernel.axes[-1:]))
+    wide = any(n.dtype == "f64" or (n.dtype == "i64" and isinstance(n, Load)) for n in innermost)
+    return KernelFacts(
+        axes=kernel.axes,
+        parallel_rank=kernel.parallel_rank,
+        accesses=tuple(map(access_facts, kernel.accesses, _uses(kernel), _uses(online))),
+        index_values=(*positions, *(buffer.size for buffer in kernel.buffers)),
+        sweeps=len(kernel.sweeps),
+        online_sweeps=len(online.sweeps),
+        reductions=sum(len(sweep.reductions) for sweep in kernel.sweeps),
+        state_bytes=max(states),
+        picks_indices=any(isinstance(n, Index) for f in reductions for n in f.operands[1:]),
+        scans=len(kernel.scans),
+        nested_scans=any(n in kernel.scans for s in kernel.scans for n in in_order(s.operands)),
+        column_totals=sum(partial.keeps_columns for partial in kernel.partials),
+        partials=len(kernel.partials),
+        costly_ops=sum(isinstance(n, Scalar) and n.name in COSTLY_OPS for n in elements),
+        costly_repeats=len(kernel.costly_repeats),
+        ops=sum(isinstance(node, (Scalar, Index)) for node in elements),
+        widest=8 if wide else 4,
+    )

@@ -1,0 +1,263 @@
+"""Chooses a CPU plan, and how its work is dealt out at particular sizes."""
+
+from dataclasses import dataclass, replace
+
+from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.plan import (
+    Choice,
+    Plan,
+    Promotion,
+    ceil_div,
+    power_of_two_above,
+    power_of_two_below,
+)
+from mlirfuse.schedule.size_class import alignment
+from mlirfuse.targets import CpuTarget
+
+CACHE_LINE = 64
+# The blocks of one level that the next level adds up. Short chains keep long sums accurate.
+BLOCKS_PER_LEVEL = 32
+LONGEST_SEGMENT = 2048  # elements; threads share a row by segments, so they must be many
+# The longest row whose costly values are kept: 1 MB each, which the last cache level holds.
+LONGEST_CACHED_ROW = 1 << 18
+# The accumulators for this many columns stay in the first-level cache.
+WIDEST_COLUMN_TILE = 1024
+# Narrower strips of a matrix defeat the prefetchers.
+NARROWEST_COLUMN_TILE = 128
+# A core gets a fifth more from memory through several streams than through one, if each runs on
+# for this many bytes. With an odd number, they don't meet in the same sets of the cache.
+STREAMS, SHORTEST_STREAM = 5, 16 << 10
+ROWS_AT_ONCE = 8  # streams that the prefetchers follow with ease
+# Waking the pool takes a few microseconds, which is about this many simple operations.
+WORK_PER_THREAD = 1 << 16
+SMALLEST_PART = 1 << 14  # elements
+# Several pieces of work for each core even out a number of threads that doesn't divide them.
+PIECES_PER_CORE = 8
+# Totals across rows are kept for groups of at least this many rows, to bound their memory.
+FEWEST_ROWS_PER_TOTAL = 32
+MOST_ROWS_PER_TOTAL = 256  # and of at most this many, for accuracy
+# Beyond this many ops, one vector's arithmetic already fills the pipelines.
+LONG_BODY = 48
+# Storing past the caches spares reading each line first: a fifth to a third of a norm's time.
+SMALLEST_STREAMED_RESULT = 8 << 20
+
+
+@dataclass(frozen=True)
+class Division:
+    """Row tiles are dealt into `row_groups`, and each row into `parts`."""
+
+    row_tiles: int
+    row_groups: int
+    splits: int
+    most_threads: int
+
+
+def choose(sizes: Sizes, target: CpuTarget) -> Choice:
+    facts = sizes.facts
+    vector = target.vector_bytes // facts.widest
+    if not sizes.reduced:
+        choice = _pointwise(sizes, vector)
+    elif sizes.rows_are_contiguous and not _has_short_rows(sizes, vector):
+        choice = _rows(sizes, vector, target)
+    else:
+        choice = _columns(sizes, vector, target)
+    plan = replace(choice.plan, streaming=_should_stream(choice.plan, sizes, target))
+    tiles, length = _row_tiles(plan, sizes), sizes.count(plan.inner)
+    fits_cache = sizes.points // max(1, tiles) * sizes.bytes_read_per_point <= target.cache
+    keeps_to_one_core = facts.scans or (facts.sweeps > 1 and fits_cache)
+    few = tiles < target.cores * (1 if keeps_to_one_core else PIECES_PER_CORE)
+    long = sizes.points >= 2 * SMALLEST_PART * max(1, tiles) and length > 2 * plan.unroll
+    if few and long and _may_split(sizes) and target.cores > 1:
+        keep = Promotion.NOWHERE
+        plan = replace(plan, split=True, promotion=keep, online=facts.online_sweeps < facts.sweeps)
+        return Choice(plan, f"{choice.reason}; they are few, so threads share each")
+    return Choice(plan, choice.reason)
+
+
+def _should_stream(plan: Plan, sizes: Sizes, target: CpuTarget) -> bool:
+    """Whether the results are too large to stay in cache, and lie in whole lines."""
+    stores, axis = (
+        [w for w in sizes.patterns if w.facts.writes and w.is_full and not w.facts.conditional],
+        plan.vector_axis,
+    )
+    aligned = axis is not None and all(
+        alignment(w, axis, plan.vector) >= min(plan.vector, CACHE_LINE // w.facts.itemsize)
+        for w in stores
+    )
+    # A line that is left half written while others are begun goes to memory in pieces.
+    by_turns = plan.across or plan.apart
+    aligned &= not by_turns or all(plan.vector * w.facts.itemsize >= CACHE_LINE for w in stores)
+    written = sum(map(sizes.traffic, stores))
+    return aligned and written >= max(SMALLEST_STREAMED_RESULT, 2 * target.cores * target.cache)
+
+
+def _may_split(sizes: Sizes) -> bool:
+    facts = sizes.facts
+    return not (facts.partials or facts.nested_scans or (facts.scans and facts.reductions))
+
+
+def general_plan(sizes: Sizes, target: CpuTarget) -> Plan:
+    """A plan that is legal at every size."""
+    rows, inner = (
+        (sizes.parallel, sizes.reduced)
+        if sizes.reduced
+        else (sizes.parallel[:-1], sizes.parallel[-1:])
+    )
+    vector = target.vector_bytes // sizes.facts.widest if inner else 1
+    return Plan(rows, inner, vector=vector, unroll=2, levels=3, split=_may_split(sizes))
+
+
+def _has_short_rows(sizes: Sizes, vector: int) -> bool:
+    """Whether adding up a vector's lanes would cost more than the row itself."""
+    if not sizes.parallel or sizes.facts.partials:
+        return False
+    many = sizes.extents[sizes.parallel[-1]] >= vector
+    writes_rows = any(pattern.facts.writes and pattern.is_full for pattern in sizes.patterns)
+    return many and sizes.count(sizes.reduced) <= vector // (4 if writes_rows else 2)
+
+
+def _widened(vector: int, sizes: Sizes, extent: int, *, lines: int) -> int:
+    """A vector of several registers, whose instructions interleave and so hide their latency.
+
+    It fills at most so many cache lines. Indices and scans would only run out of registers.
+    """
+    facts = sizes.facts
+    if facts.scans or facts.picks_indices:
+        return vector
+    most = min(lines * CACHE_LINE // facts.widest, 4 * vector)
+    return max(vector, min(most, power_of_two_below(extent // 4)))
+
+
+def _tile(sizes: Sizes, register: int) -> tuple[int, int]:
+    """The lanes of a vector along the last axis, and how many vectors to take at once."""
+    facts, extent = sizes.facts, sizes.extents[-1]
+    is_chained = (
+        facts.costly_ops and register * facts.widest < CACHE_LINE and not facts.column_totals
+    )
+    vector = _widened(register, sizes, extent, lines=2 if is_chained else 1)
+    registers = 4 if facts.ops <= LONG_BODY else 2
+    return vector, power_of_two_below(min(registers * register, extent) // vector)
+
+
+def _levels(chain: int) -> int:
+    levels = 1
+    while chain > BLOCKS_PER_LEVEL ** (levels - 1) and levels < 4:
+        levels += 1
+    return levels
+
+
+def segment_length(plan: Plan) -> int:
+    """Elements of a row that are swept with one set of accumulators."""
+    step = plan.vector * plan.unroll
+    return step * min(BLOCKS_PER_LEVEL, LONGEST_SEGMENT // step)
+
+
+def _pointwise(sizes: Sizes, vector: int) -> Choice:
+    axes, crossing = sizes.parallel, sizes.crossing_axis
+    if not axes:
+        return Choice(Plan(), "one element")
+    if crossing is not None and sizes.extents[-1] >= vector:
+        depth = min(vector, power_of_two_below(sizes.extents[crossing]))
+        rows = tuple(number for number in axes if number != crossing)
+        plan = Plan(
+            rows,
+            (crossing,),
+            True,
+            vector,
+            unroll=depth,
+            transposed=True,
+            rows_per_tile=NARROWEST_COLUMN_TILE // 2 // vector,
+        )
+        return Choice(
+            plan, "operands lie in opposite layouts, so tiles are transposed in registers"
+        )
+    vector, unroll = _tile(sizes, vector)
+    plan = Plan(axes[:-1], axes[-1:], vector=vector, unroll=min(2, unroll))
+    return Choice(plan, "pointwise along rows")
+
+
+def _rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
+    choice = _sweep_of_rows(sizes, vector, target)
+    per_line = ceil_div(sizes.extents[-1], segment_length(choice.plan))
+    levels = max(2, _levels(sizes.count(sizes.reduced[:-1]) * per_line))
+    return Choice(replace(choice.plan, levels=levels), choice.reason)
+
+
+def _sweep_of_rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
+    facts, length = sizes.facts, sizes.count(sizes.reduced)
+    wide, unroll = _tile(sizes, vector)
+    plan = Plan(sizes.parallel, sizes.reduced, vector=wide, unroll=unroll)
+    if facts.costly_repeats and length <= LONGEST_CACHED_ROW:
+        return Choice(
+            replace(plan, promotion=Promotion.CACHE), "rows and their costly values stay in cache"
+        )
+    overflows = length * sizes.bytes_read_per_point > target.cache
+    is_long = sizes.extents[-1] >= 4 * ROWS_AT_ONCE * wide
+    spares_work = is_long and facts.costly_ops and facts.online_sweeps + 2 <= facts.sweeps
+    if facts.online_sweeps < facts.sweeps and (overflows or spares_work):
+        if is_long:  # states are merged once for each tile
+            plan = replace(
+                plan, vector=_widened(vector, sizes, length, lines=1), unroll=ROWS_AT_ONCE
+            )
+        return Choice(replace(plan, online=True), "one sweep does the work of several")
+    if facts.sweeps == 1 and not facts.scans and (streams := _streams(sizes)) > 1:
+        return Choice(replace(plan, unroll=streams, apart=True), "a thread reads several streams")
+    return Choice(plan, "a thread sweeps whole rows")
+
+
+def _streams(sizes: Sizes) -> int:
+    """Into how many streams to cut each operand, where memory is the limit."""
+    operands = [pattern for pattern in sizes.patterns if pattern.is_full]
+    if not operands or sizes.facts.costly_ops:
+        return 1
+    line = sizes.extents[-1] * min(pattern.facts.itemsize for pattern in operands)
+    return min(STREAMS // len(operands), line // SHORTEST_STREAM)
+
+
+def _columns(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
+    facts, length, register = sizes.facts, sizes.count(sizes.reduced), vector
+    if not sizes.rows_are_contiguous:
+        vector = _widened(register, sizes, 2 * sizes.extents[sizes.parallel[-1]], lines=1)
+    width = min(
+        WIDEST_COLUMN_TILE, max(vector, power_of_two_above(sizes.extents[sizes.parallel[-1]]))
+    )
+    fitting = power_of_two_below(target.cache // 2 // max(1, length * sizes.bytes_read_per_point))
+    in_cache = fitting >= min(width, NARROWEST_COLUMN_TILE)
+    if facts.sweeps > 1 and in_cache:
+        width = min(width, max(vector, fitting))
+    online = facts.online_sweeps < facts.sweeps and not in_cache
+    most = ROWS_AT_ONCE if facts.ops <= LONG_BODY else ROWS_AT_ONCE // 2
+    depth = min(most * register // vector, register, power_of_two_below(sizes.extents[-1]))
+    plan = Plan(
+        sizes.parallel,
+        sizes.reduced,
+        True,
+        vector,
+        unroll=depth,
+        transposed=sizes.rows_are_contiguous,
+        rows_per_tile=width // vector,
+    )
+    plan = replace(plan, online=online, levels=_levels(ceil_div(length, depth * BLOCKS_PER_LEVEL)))
+    return Choice(plan, f"vectors lie across the rows, in tiles of {width}")
+
+
+def _row_tiles(plan: Plan, sizes: Sizes) -> int:
+    if not plan.across:
+        return sizes.count(plan.outer)
+    width = sizes.extents[plan.outer[-1]]
+    return sizes.count(plan.outer[:-1]) * ceil_div(width, plan.rows_per_tile * plan.vector)
+
+
+def division_of(plan: Plan, sizes: Sizes, target: CpuTarget) -> Division:
+    tiles, pieces = _row_tiles(plan, sizes), PIECES_PER_CORE * target.cores
+    splits, groups = 1, tiles
+    if plan.split:
+        largest = min(sizes.points // max(1, tiles) // SMALLEST_PART, sizes.count(plan.inner) // 32)
+        splits = min(
+            power_of_two_above(ceil_div(pieces, max(1, tiles))), power_of_two_below(largest)
+        )
+    if sizes.facts.partials:
+        most = tiles // FEWEST_ROWS_PER_TOTAL if sizes.facts.column_totals else tiles
+        groups = max(1, min(pieces, max(most, min(tiles, 2))), tiles // MOST_ROWS_PER_TOTAL)
+    work = sizes.points * (1 + sizes.facts.ops // 8)
+    return Division(tiles, groups, splits, max(1, min(groups * splits, work // WORK_PER_THREAD)))

@@ -1,0 +1,122 @@
+"""Chooses a GPU plan. Pointwise kernels and scans are planned here, the rest next door."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.gpu import columns as gpu_columns
+from mlirfuse.schedule.gpu import rows as gpu_rows
+from mlirfuse.schedule.gpu import tiles as gpu_tiles
+from mlirfuse.schedule.gpu.threads import (
+    BLOCK,
+    BUSY_THREADS_PER_SM,
+    LARGE_BLOCK,
+    SMALL_BLOCK,
+    STREAMING_REGISTERS,
+    steps_of,
+    streaming_unroll,
+    vector_bytes,
+    vectorized,
+    with_registers,
+)
+from mlirfuse.schedule.plan import (
+    LINE,
+    SECTOR,
+    WARP,
+    Choice,
+    Plan,
+    Promotion,
+    ceil_div,
+    power_of_two_above,
+    power_of_two_below,
+)
+from mlirfuse.targets import GpuTarget
+
+# With more elements to a thread, a pointwise kernel only loses occupancy.
+POINTWISE_ELEMENTS = 16
+# A block that looks back holds its tile until all earlier ones have loaded theirs. To cover that
+# wait, a multiprocessor needs twice the usual bytes in flight.
+LOOK_BACK_UNROLL = 2
+
+
+def choices(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
+    """The best first. A plan may need more shared memory than there is, or be illegal otherwise."""
+    for choice in _preferred(sizes, target):
+        yield choice
+        yield replace(choice, plan=replace(choice.plan, blocks=1))
+
+
+def _preferred(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
+    if not sizes.reduced:
+        if sizes.crossing_axis is not None:
+            yield from gpu_tiles.pointwise(sizes, sizes.crossing_axis)
+        yield _pointwise(sizes, target)
+    elif 0 in sizes.extents:
+        yield Choice(general_plan(sizes), "the kernel is empty")
+    else:
+        plan = Plan(sizes.parallel, sizes.reduced, across=not sizes.rows_are_contiguous)
+        plan = vectorized(plan, sizes)
+        if sizes.facts.scans:
+            yield _scan(plan, sizes, target)
+            return
+        yield from gpu_tiles.reduction(sizes, target)
+        if plan.across:
+            yield gpu_columns.choose(plan, sizes, target)
+        else:
+            yield from gpu_rows.choices(plan, sizes, target)
+
+
+def general_plan(sizes: Sizes) -> Plan:
+    """A plan that is legal at every size."""
+    if not sizes.reduced:
+        return Plan((), sizes.parallel, unroll=4, threads_per_row=BLOCK, blocks=2, split=True)
+    split = not sizes.facts.scans
+    return Plan(
+        sizes.parallel, sizes.reduced, unroll=4, threads_per_row=BLOCK, blocks=2, split=split
+    )
+
+
+def _pointwise(sizes: Sizes, target: GpuTarget) -> Choice:
+    plan = Plan(
+        (), sizes.parallel, threads_per_row=SMALL_BLOCK, split=True, promotion=Promotion.REGISTERS
+    )
+    plan = vectorized(plan, sizes)
+    waves = steps_of(plan, sizes)[1] // (target.sms * target.threads)
+    most = POINTWISE_ELEMENTS // max(2, plan.vector)
+    unroll = min(streaming_unroll(plan, sizes), power_of_two_below(waves), most)
+    return Choice(replace(plan, unroll=unroll), "pointwise: one tile to a block")
+
+
+def _scan(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
+    facts, (rows, steps), width = sizes.facts, steps_of(plan, sizes), vector_bytes(plan, sizes)
+    busy, unroll = target.sms * BUSY_THREADS_PER_SM, min(4, streaming_unroll(plan, sizes))
+    if plan.across:
+        # Each column of a vector is a scan of its own, so sharing one costs that many shuffles.
+        threads = min(power_of_two_below(busy // rows), BLOCK // ceil_div(SECTOR, width))
+        threads, unroll = (
+            min(threads, power_of_two_above(steps)),
+            unroll if threads == 1 else 2,
+        )
+    else:
+        neighbours = min(LINE // width, WARP, steps)
+        threads = min(BLOCK, power_of_two_above(max(neighbours, ceil_div(steps, unroll))))
+    tile_rows = (BLOCK if plan.across else max(threads, SMALL_BLOCK)) // threads
+    plan = replace(
+        plan,
+        unroll=min(unroll, ceil_div(steps, threads)),
+        threads_per_row=threads,
+        rows_per_tile=tile_rows,
+    )
+    is_light = facts.state_bytes <= 4 and not facts.reductions
+    plan = with_registers(plan, STREAMING_REGISTERS * (1 if is_light else 2))
+    tiles = ceil_div(steps, threads * plan.unroll)
+    if tiles == 1:
+        return Choice(replace(plan, promotion=Promotion.REGISTERS), "a row is one tile")
+    if 2 * rows * threads < busy and tiles > 4 and threads > 1 and not facts.reductions:
+        if is_light and not plan.across and rows * tiles * threads > LOOK_BACK_UNROLL * busy:
+            plan = replace(
+                plan, unroll=LOOK_BACK_UNROLL * unroll, threads_per_row=LARGE_BLOCK, blocks=2
+            )
+        reason = "the rows are few and long, so each block scans one tile and looks back"
+        return Choice(replace(plan, split=True, promotion=Promotion.REGISTERS), reason)
+    return Choice(plan, "each block scans its rows tile by tile")

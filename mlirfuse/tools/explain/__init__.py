@@ -1,0 +1,1 @@
+"""Reports of what the compiler did, as text and as a page."""

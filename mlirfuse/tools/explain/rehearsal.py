@@ -1,0 +1,132 @@
+"""Compiles and runs a function once, leaving the user's state as it was."""
+
+import collections
+import contextlib
+import copy
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo import pgo
+from torch._dynamo.eval_frame import OptimizedModule, innermost_fn, reset_code
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.autograd.graph import GradientEdge
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from mlirfuse.driver.api import compile_in
+from mlirfuse.driver.session import Session
+from mlirfuse.records import GraphRecord
+
+
+def rehearse(
+    session: Session, fn: Callable[..., Any], arguments: Sequence[Any], *, dynamic: bool | None
+) -> None:
+    """Run forward, and backward if a result requires gradients."""
+    fn = fn._orig_mod if isinstance(fn, OptimizedModule) else innermost_fn(fn)
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with _frames_forgotten(session) as watched, _buffers_copied(fn), torch.random.fork_rng(gpus):
+        arguments = _copies(arguments)
+        first_node = torch.autograd._get_sequence_nr()
+        results = compile_in(watched, _twin(fn), dynamic=dynamic, fullgraph=False)(*arguments)
+        _run_backward(results, first_node)
+
+
+@contextlib.contextmanager
+def _frames_forgotten(session: Session) -> Iterator[Session]:
+    """Dynamo notes the sizes that it saw, and keeps graphs on each frame that it entered."""
+    frames: list[types.CodeType] = []
+
+    def new_record(kind: str) -> GraphRecord:
+        assert session.new_record is not None
+        if kind != "backward":
+            frames.append(InstructionTranslator.current_tx().f_code)
+        return session.new_record(kind)
+
+    try:
+        with (
+            mock.patch.object(pgo, "_CODE_STATE", collections.defaultdict(pgo.CodeState)),
+            torch._dynamo.config.patch(recompile_limit=sys.maxsize),
+        ):
+            yield replace(session, new_record=new_record)
+    finally:
+        for code in frames:
+            reset_code(code)
+
+
+def _twin(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """The same callable on a code object of its own, which is where Dynamo's cache lives."""
+    if isinstance(fn, types.MethodType) and _is_users(fn.__func__):
+        return types.MethodType(_twin(fn.__func__), fn.__self__)
+    if isinstance(fn, torch.nn.Module) and _is_users(getattr(fn.forward, "__func__", None)):
+        module = copy.copy(fn)
+        module.forward = types.MethodType(_twin(fn.forward.__func__), module)
+        return module
+
+    def call(*arguments: Any) -> Any:
+        return fn(*arguments)
+
+    function = fn if _is_users(fn) else call
+    twin = types.FunctionType(
+        function.__code__.replace(),
+        function.__globals__,
+        argdefs=function.__defaults__,
+        closure=function.__closure__,
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def _is_users(fn: object) -> bool:
+    """Dynamo enters torch's own functions only from a caller."""
+    return isinstance(fn, types.FunctionType) and not (fn.__module__ or "").startswith("torch.")
+
+
+def _buffers_copied(fn: Callable[..., Any]) -> contextlib.AbstractContextManager[object]:
+    module = getattr(fn, "__self__", fn)
+    if not isinstance(module, torch.nn.Module):
+        return contextlib.nullcontext()
+    buffers: contextlib.AbstractContextManager[object] = _reparametrize_module(
+        module, _copies(dict(module.named_buffers())), tie_weights=True
+    )
+    return buffers
+
+
+def _copies(values: Any) -> Any:
+    """With the same strides, offsets and sharing of storage, all of which steer the compiler."""
+    shared: dict[Any, Any] = {}
+    copies: dict[int, torch.Tensor] = {}
+
+    def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in copies:
+            twin = copy.deepcopy(tensor.detach(), shared).requires_grad_(tensor.requires_grad)
+            twin = twin if tensor.is_leaf else twin.clone()  # a leaf refuses in-place updates
+            vars(twin).update(vars(tensor))  # where `mark_dynamic` leaves its marks
+            copies[id(tensor)] = twin
+        return copies[id(tensor)]
+
+    return tree_map_only(torch.Tensor, copy_of, values)
+
+
+def _run_backward(results: Any, first_node: int) -> None:
+    """Only through the autograd nodes from `first_node` on, and into no tensor's `.grad`."""
+    roots = [t for t in tree_leaves(results) if isinstance(t, torch.Tensor) and t.grad_fn]
+    pending, seen, ends = [root.grad_fn for root in roots], set(), []
+    while pending:
+        node = pending.pop()
+        if node in seen or node._sequence_nr() < first_node:
+            continue
+        seen.add(node)
+        for source, number in node.next_functions:
+            if source is None:
+                continue
+            if source.next_functions and source._sequence_nr() >= first_node:
+                pending.append(source)
+            else:
+                ends.append(GradientEdge(source, number))
+    if ends:
+        torch.autograd.grad(roots, ends, list(map(torch.ones_like, roots)), allow_unused=True)
