@@ -2,21 +2,27 @@
 
 import functools
 import gc
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
+from mlirfuse.driver.calls.checks import with_eager_fallback, with_gradient_check, with_overlap_check
 from mlirfuse.driver.graph import BoxedCall, compile_graph
 from mlirfuse.driver.session import Session
 from mlirfuse.frontend.decompositions import decompositions
 from mlirfuse.frontend.dynamo.hints import hinted_symbols
 from mlirfuse.frontend.dynamo.scalar_inputs import updates_of_scalars_kept
+from mlirfuse.frontend.dynamo.separate_inputs import inputs_kept_separate
 from mlirfuse.frontend.rewrites.joint import forward_and_backward
 from mlirfuse.options import Options
+
+log = logging.getLogger(__name__)
 
 
 def backend(
@@ -51,6 +57,9 @@ def compile_captured(
     """Compile a graph from Dynamo: its forward pass now, and its backward pass on first use."""
     hints = hinted_symbols(module, session.options.hints or {}, names_checked=names_checked)
     session = replace(session, user_hints=hints)
+    # Tracing doesn't see that one has no memory. Dynamo's guards do, so no other graph gets one.
+    if any(isinstance(x, torch.Tensor) and x._is_zerotensor() for x in example_inputs):
+        return _left_to_eager(module, "an argument is a ZeroTensor")
     replayer = None
     if session.options.cuda_graphs and not session.options.check:  # a check waits for the device
         from mlirfuse.driver.cuda_graphs import Replayer  # imports most of Inductor
@@ -60,7 +69,9 @@ def compile_captured(
     def compiler(kind: str, graph: fx.GraphModule, _: Sequence[Any]) -> BoxedCall:
         with _without_collections():
             run = compile_graph(graph, session, kind)
-        return run if replayer is None else replayer.replayed(graph, run, kind)
+        if replayer is not None:
+            run = replayer.replayed(graph, run, kind)
+        return (with_gradient_check if kind == "backward" else with_overlap_check)(graph, run)
 
     compile_with_autograd = aot_autograd(
         fw_compiler=functools.partial(compiler, "forward"),
@@ -70,6 +81,17 @@ def compile_captured(
         partition_fn=forward_and_backward,
         keep_inference_input_mutations=True,
     )
-    with _without_collections(), updates_of_scalars_kept(module):
-        compiled: Callable[..., Any] = compile_with_autograd(module, example_inputs)
-    return compiled
+    try:
+        with _without_collections(), updates_of_scalars_kept(module), inputs_kept_separate():
+            compiled = compile_with_autograd(module, example_inputs)
+    except RuntimeError as error:
+        # AOTAutograd writes the whole input, where the user may have written one row of it.
+        if "refers to a single memory location" not in str(error):
+            raise
+        return _left_to_eager(module, "it updates an expanded argument")
+    return with_eager_fallback(module, compiled, example_inputs)
+
+
+def _left_to_eager(module: fx.GraphModule, reason: str) -> Callable[..., Any]:
+    log.debug("a graph runs eagerly, as %s", reason)
+    return lambda *arguments: module(*arguments)

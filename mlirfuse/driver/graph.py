@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from mlirfuse.driver.calls.lazy_tensors import materialized
 from mlirfuse.driver.debugging.recording import open_record
 from mlirfuse.driver.gemm import GemmCompiler, Template
 from mlirfuse.driver.regions import RegionCompiler, numbers_of
@@ -24,7 +25,7 @@ from mlirfuse.frontend.partition.partitioner import (
     is_size_query,
     tensor_inputs,
 )
-from mlirfuse.frontend.partition.support import is_number, is_update, tensors_in
+from mlirfuse.frontend.partition.support import is_number, is_opaque, is_update, tensors_in
 from mlirfuse.frontend.rewrites.aliases import may_leave_graph, view_updated_inputs
 from mlirfuse.frontend.rewrites.divisors import keep_divisors_wide
 from mlirfuse.records import Fallback, GraphRecord, Stage
@@ -137,6 +138,8 @@ class _Assembler:
         ]
 
     def _aten_call(self, node: fx.Node) -> fx.Node:
+        if is_opaque(node):  # its fake implementation need not say that a result is lazy
+            return self.graph.call_function(materialized, (self.graph.node_copy(node, self._value),))
         if node.target not in _MATMULS:
             return self.graph.node_copy(node, self._value)
         self.laid_out.add(node)

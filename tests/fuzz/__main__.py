@@ -7,6 +7,7 @@ import argparse
 import collections
 import faulthandler
 import gc
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -21,9 +22,10 @@ import torch
 import torch._dynamo  # before the workers fork, so that each starts at once
 
 import mlirfuse.driver.api  # noqa: F401
+from fuzz import programs
 from fuzz.graphs import random_case
 
-LONGEST_GRAPH_SECONDS = 120
+KINDS = {"values": random_case, **programs.KINDS}
 FRAMES_SHOWN = 4
 
 
@@ -45,10 +47,11 @@ def _work(pipe, threads, replan):
     torch.set_num_threads(threads)
     gc.freeze()  # or every collection walks all of torch
     while True:
-        seed, device = pipe.recv()
+        seed, device, kind = pipe.recv()
         try:
             rounds = 0 if seed % replan else RANDOM_ROUNDS
-            compiled = run_case(random_case(Random(seed)), device, rounds)
+            case = KINDS[kind](Random(seed))
+            compiled = run_case(case, device, rounds) if kind == "values" else case.run(device)
             pipe.send((None, len(compiled.kernels), compiled.fallbacks))
         except Exception as error:
             pipe.send((_described(error), 0, []))
@@ -63,8 +66,8 @@ class Worker:
         theirs.close()
         self.task = self.deadline = None
 
-    def give(self, task):
-        self.task, self.deadline = task, time.monotonic() + LONGEST_GRAPH_SECONDS
+    def give(self, task, seconds):
+        self.task, self.deadline = task, time.monotonic() + seconds
         self.pipe.send(task)
 
     def outcome(self):
@@ -87,12 +90,14 @@ def _arguments():
     parser.add_argument(
         "--device", nargs="+", default=["cpu"], help="taken in turn: cpu, emulator, cuda, a target"
     )
+    parser.add_argument("--kind", nargs="+", choices=KINDS, default=list(KINDS), help="in turn")
     parser.add_argument("--graphs", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--threads", type=int, default=1, help="of each job")
     parser.add_argument("--replan", type=int, default=1, help="one in so many gets random plans")
     parser.add_argument("--seed", type=int, default=0, help="graph n has the seed SEED + n")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start none after this")
+    parser.add_argument("--timeout", type=float, default=120, help="seconds for one graph")
     return parser.parse_args()
 
 
@@ -100,18 +105,19 @@ def main():
     options = _arguments()
     torch.set_num_threads(1)  # a pool of threads doesn't survive a fork
     seeds = range(options.seed, options.seed + options.graphs)
-    tasks = collections.deque((n, options.device[n % len(options.device)]) for n in seeds)
+    turns = list(itertools.product(options.device, options.kind))
+    tasks = collections.deque((n, *turns[n % len(turns)]) for n in seeds)
     end, counts = time.monotonic() + options.seconds, collections.Counter()
     idle, busy, left_to_aten = [], [], collections.Counter()
     while busy or (tasks and time.monotonic() < end):
         while tasks and len(busy) < options.jobs and time.monotonic() < end:
             busy.append(idle.pop() if idle else Worker(options.threads, options.replan))
-            busy[-1].give(tasks.popleft())
+            busy[-1].give(tasks.popleft(), options.timeout)
         multiprocessing.connection.wait([worker.pipe for worker in busy], timeout=1)
         for worker in list(busy):
             if (outcome := worker.outcome()) is None:
                 continue
-            (failure, variants, fallbacks), (seed, device) = outcome, worker.task
+            (failure, variants, fallbacks), (seed, device, kind) = outcome, worker.task
             counts.update(graphs=1, failed=bool(failure), variants=variants)
             left_to_aten.update(set(fallbacks))
             busy.remove(worker)
@@ -119,9 +125,9 @@ def main():
                 idle.append(worker)
                 continue
             worker.stop()  # its memory or its CUDA context may be spoilt
-            lines = [f"---- seed {seed} on {device}", *filter(None, failure.splitlines())]
+            lines = [f"---- {kind}, seed {seed} on {device}", *filter(None, failure.splitlines())]
             print(*(f"# {line}" for line in lines), sep="\n")
-            print(random_case(Random(seed)).script(device), flush=True)
+            print(KINDS[kind](Random(seed)).script(device), flush=True)
     print(f"# {dict(counts)}; graphs that left an operator to ATen: {dict(left_to_aten)}")
     return bool(counts["failed"])
 

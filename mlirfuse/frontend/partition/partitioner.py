@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from mlirfuse.frontend.importer.rules.table import rule_for
 from mlirfuse.frontend.importer.symbols import sympy_of
 from mlirfuse.frontend.partition.support import is_number, is_update, mutates, objection, tensors_in
+from mlirfuse.frontend.rewrites.aliases import shares_memory
 from mlirfuse.ir.affine import UNHINTED_SIZE
 from mlirfuse.passes.fusion.materialize import RECOMPUTE_OPS, RECOMPUTE_TRAFFIC
 
@@ -77,6 +78,7 @@ class Partitioner:
         self.objections: dict[fx.Node, str] = {}
         self.views: set[fx.Node] = set()
         self.reductions: set[fx.Node] = set()
+        self.aliased: set[fx.Node] = set()  # what the result of an ATen call may view
         self.waits_for: dict[fx.Node, int] = {}  # the last ATen call that a fusible node needs
         self.given_symbols = set(
             free_symbols(
@@ -107,10 +109,13 @@ class Partitioner:
         source = node.args[0] if node.target is operator.getitem else None
         if isinstance(source, fx.Node) and source in self.waits_for:
             is_view, reduces = source in self.views, source in self.reductions
-        elif (reason := objection(node)) is None and (rule := rule_for(node.target)):
+        elif (reason := self._objection(node)) is None and (rule := rule_for(node.target)):
             is_view, reduces = rule.is_view, rule.reduces
         else:
             self.objections[node] = reason or ""
+            self.aliased.update(
+                self.base_of(s) for s in tensor_inputs(node) if shares_memory(node, s)
+            )
             return
         self.views.update([node] * is_view)
         self.reductions.update([node] * reduces)
@@ -122,6 +127,12 @@ class Partitioner:
             ),
             default=-1,
         )
+
+    def _objection(self, node: fx.Node) -> str | None:
+        """A region takes its inputs for separate, and could write one before it reads another."""
+        if is_update(node) and node.args[0] in self.aliased:
+            return "the input that it updates is also visible through the result of an ATen call"
+        return objection(node)
 
     def _is_given(self, node: fx.Node) -> bool:
         """Whether the graph's arguments alone settle it."""

@@ -43,6 +43,12 @@ def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
+def is_opaque(node: fx.Node) -> bool:
+    """A custom or higher-order operator, which may do more than its schema says."""
+    is_operator = isinstance(node.target, torch._ops.OperatorBase)
+    return is_operator and node.target.namespace not in ("aten", "prims")
+
+
 def is_update(node: fx.Node) -> bool:
     """A write to one of the graph's inputs."""
     return node.target is aten.copy_.default

@@ -1,11 +1,14 @@
 """Which nodes of a graph share memory, and what that asks of the graph's results."""
 
 import operator
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 
-from mlirfuse.frontend.partition.support import is_update
+from mlirfuse.frontend.partition.support import is_opaque, is_update, mutates, tensors_in
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -19,6 +22,44 @@ def may_alias(node: fx.Node) -> bool:
     if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
         return True
     return "unsafe" in str(target) or any(r.alias_info for r in target._schema.returns)
+
+
+def shares_memory(node: fx.Node, source: fx.Node) -> bool:
+    """Whether a result of `node` might be memory of its operand `source`."""
+    results = tensors_in(node.meta.get("val"))
+    if node.target is operator.getitem or _is_view(node) or is_opaque(node):
+        return bool(results)
+    operands = tensors_in(source.meta.get("val"))
+    return any(torch._C._is_alias_of(result, operand) for result in results for operand in operands)
+
+
+def aliases_of(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes, and all that might view them."""
+    found, stack = set(), list(nodes)
+    while stack:
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack += [user for user in node.users if shares_memory(user, node)]
+    return found
+
+
+def _whole_tensor(description: Any) -> Any:
+    """AOTAutograd describes the parts of a tensor subclass by way of the whole."""
+    while type(description).__name__.startswith("SubclassGetAttr"):
+        description = description.base
+    return description
+
+
+def updated_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """Those that the graph writes, and those that AOTAutograd writes with the graph's results."""
+    results = map(_whole_tensor, graph.output_node().meta.get("desc") or ())
+    written_after = {r.mutated_input for r in results if isinstance(r, InputMutationAOTOutput)}
+    return {
+        node
+        for node in graph.find_nodes(op="placeholder")
+        if _whole_tensor(node.meta.get("desc")) in written_after
+        or any(mutates(user) and user.args[0] is node for user in node.users)
+    }
 
 
 def may_leave_graph(node: fx.Node) -> bool:

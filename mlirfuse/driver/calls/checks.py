@@ -1,0 +1,94 @@
+"""Wraps compiled graphs, so that a call which breaks an assumption still gets eager's result."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.autograd import forward_ad
+
+from mlirfuse.driver.calls.lazy_tensors import materialized
+from mlirfuse.driver.calls.overlap import OverlapCheck
+from mlirfuse.driver.graph import BoxedCall, boxed
+from mlirfuse.frontend.rewrites.aliases import updated_inputs
+
+log = logging.getLogger(__name__)
+
+
+class _OverlapError(Exception):
+    """Leaves AOTAutograd's wrappers, before the graph has computed or written anything."""
+
+
+def with_eager_fallback(
+    captured: fx.GraphModule, compiled: Callable[..., Any], example_inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    """Dynamo's graph still has the user's own in-place operators, so it serves any arguments."""
+
+    def call(*arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            log.debug("a graph runs eagerly, as forward-mode differentiation is on")
+        else:
+            try:
+                return compiled(*arguments)
+            except _OverlapError:
+                log.debug("a graph runs eagerly, as an argument that it updates overlaps one")
+        return captured.forward(*arguments)
+
+    if not any(isinstance(example, list) for example in example_inputs):
+        return call
+
+    def call_with_lists(*arguments: Any) -> Any:
+        """Compiled autograd passes a list, which the compiled graph empties."""
+        try:
+            return compiled(*(list(a) if isinstance(a, list) else a for a in arguments))
+        except _OverlapError:
+            return captured.forward(*arguments)
+
+    return call_with_lists
+
+
+def with_overlap_check(module: fx.GraphModule, run: BoxedCall) -> BoxedCall:
+    """For a forward or inference graph, inside `with_eager_fallback`."""
+    inputs, updated = module.graph.find_nodes(op="placeholder"), updated_inputs(module.graph)
+    if not updated:
+        return run
+    overlaps = OverlapCheck(
+        [node.meta.get("val") for node in inputs],
+        {position for position, node in enumerate(inputs) if node in updated},
+    )
+
+    def run_if_separate(arguments: list[Any]) -> Any:
+        if overlaps(arguments):
+            raise _OverlapError
+        return run(arguments)
+
+    return boxed(run_if_separate)
+
+
+def with_gradient_check(module: fx.GraphModule, run: BoxedCall) -> BoxedCall:
+    """For a backward graph. No guard covers the gradients that autograd passes to it."""
+    gradients = [
+        position
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        if node.name.startswith("tangents") and isinstance(node.meta.get("val"), torch.Tensor)
+    ]
+
+    def run_on_plain_gradients(arguments: list[Any]) -> Any:
+        if any(_is_transformed(arguments[position]) for position in gradients):
+            log.debug("a backward graph runs eagerly, as a gradient is batched or dual")
+            return fx.Interpreter(module).boxed_run(arguments)
+        for position in gradients:
+            arguments[position] = materialized(arguments[position])
+        return run(arguments)
+
+    return boxed(run_on_plain_gradients)
+
+
+def _is_transformed(gradient: torch.Tensor | None) -> bool:
+    """Whether it is batched by `vmap` or has a forward-mode tangent. Only ATen passes those on."""
+    if gradient is None:
+        return False
+    if not torch._C._has_storage(gradient):
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(gradient).tangent is not None
