@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
@@ -16,9 +15,11 @@ from mlirfuse.driver.calls.checks import with_eager_fallback, with_gradient_chec
 from mlirfuse.driver.graph import BoxedCall, compile_graph
 from mlirfuse.driver.session import Session
 from mlirfuse.frontend.decompositions import decompositions
+from mlirfuse.frontend.dynamo.eager import eager_function
 from mlirfuse.frontend.dynamo.hints import hinted_symbols
 from mlirfuse.frontend.dynamo.scalar_inputs import updates_of_scalars_kept
 from mlirfuse.frontend.dynamo.separate_inputs import inputs_kept_separate
+from mlirfuse.frontend.dynamo.untraceable import tracing_objection
 from mlirfuse.frontend.rewrites.joint import forward_and_backward
 from mlirfuse.options import Options
 
@@ -57,9 +58,8 @@ def compile_captured(
     """Compile a graph from Dynamo: its forward pass now, and its backward pass on first use."""
     hints = hinted_symbols(module, session.options.hints or {}, names_checked=names_checked)
     session = replace(session, user_hints=hints)
-    # Tracing doesn't see that one has no memory. Dynamo's guards do, so no other graph gets one.
-    if any(isinstance(x, torch.Tensor) and x._is_zerotensor() for x in example_inputs):
-        return _left_to_eager(module, "an argument is a ZeroTensor")
+    if reason := tracing_objection(module, example_inputs):
+        return _left_to_eager(module, reason)
     replayer = None
     if session.options.cuda_graphs and not session.options.check:  # a check waits for the device
         from mlirfuse.driver.cuda_graphs import Replayer  # imports most of Inductor
@@ -94,4 +94,4 @@ def compile_captured(
 
 def _left_to_eager(module: fx.GraphModule, reason: str) -> Callable[..., Any]:
     log.debug("a graph runs eagerly, as %s", reason)
-    return lambda *arguments: module(*arguments)
+    return eager_function(module)

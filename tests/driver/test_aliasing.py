@@ -9,6 +9,7 @@ import torch
 from harness import DEVICES, Compiled, numbers, on
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
 
 from mlirfuse.driver.calls.overlap import OverlapCheck
 
@@ -20,7 +21,7 @@ torch.library.register_fake("aliasing_test::transposed", lambda x: torch.empty_l
 VIEWS = {
     "bytes": lambda x: x.view(torch.uint8)[:, 3::4].t(),
     "as_strided": lambda x: x.as_strided((32, 32), (1, 32)),
-    "as_strided of a view": lambda x: x[1:].as_strided((32, 32), (1, 32), 0),
+    "as_strided of a view": lambda x: x[0].as_strided((32, 32), (1, 32)),
     "complex": lambda x: torch.view_as_real(torch.view_as_complex(x.view(32, 16, 2)))
     .view(32, 32)
     .t(),
@@ -65,7 +66,7 @@ def test_a_view_from_before_an_update_sees_it():
 def test_an_input_that_is_set_to_another():
     def fn(x, y):
         old = x * 2
-        x.set_(y)
+        x.data = y
         y.add_(1)
         return old + x
 
@@ -73,7 +74,37 @@ def test_an_input_that_is_set_to_another():
         x, y = numbers(8), numbers(8) * 3
         return f(x, y), x.clone(), y.add_(1), x
 
-    assert_close(effect(Compiled(fn, fullgraph=False)), effect(fn))
+    assert_close(effect(Compiled(fn)), effect(fn))
+
+
+@pytest.mark.parametrize(
+    ("fn", "part"),
+    [
+        (lambda x: x.add_(1).as_strided((3, 3), (1, 32), 64) * 2, lambda a: a[2:8]),
+        (lambda x: x.add_(1).as_strided((3, 3), (1, 64)) * 2, lambda a: a[:2]),
+        (lambda x: x.as_strided((3, 3), (1, 32)).add_(1) * 2, lambda a: a[:, ::2]),
+    ],
+)
+def test_as_strided_sees_the_memory_around_an_updated_input(fn, part):
+    assert_same_effect(Compiled(fn), fn, lambda a, _: [part(a)])
+
+
+def test_as_strided_of_an_input_that_is_only_read_keeps_its_kernel():
+    def fn(x):
+        return x.as_strided((3, 3), (1, 32), 64) * 2
+
+    compiled = Compiled(fn)
+    assert_same_effect(compiled, fn, lambda a, _: [a[2:, ::2]])
+    assert compiled.kernels
+
+
+def test_a_list_has_one_tensor_twice():
+    def fn(x, y):
+        torch._foreach_add_([x, y], 1)
+
+    compiled = Compiled(fn)
+    for pair in (lambda a, b: (a, b), lambda a, _: (a, a), lambda a, _: (a, a[:])):
+        assert_same_effect(compiled, fn, pair)
 
 
 def shift(target, source):
@@ -182,6 +213,17 @@ def test_an_update_that_autograd_records_overlaps():
     compiled = Compiled(shift)
     for offset in (10, 3):
         assert_close(gradient(compiled, offset), gradient(shift, offset))
+
+
+def test_a_checkpoint_keeps_its_dropout_mask_when_arguments_overlap():
+    def fn(x, target, source):
+        shift(target, source)
+        return checkpoint(torch.nn.functional.dropout, x, use_reentrant=False)
+
+    x, shared = torch.ones(256, requires_grad=True), numbers(9)
+    y = Compiled(fn)(x, shared[1:], shared[:-1])
+    y.sum().backward()
+    assert_close(x.grad, y.detach())
 
 
 def test_the_check_misses_no_shared_byte():

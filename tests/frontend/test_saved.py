@@ -28,7 +28,7 @@ def before_and_after(x, scale):
 
 
 def by_as_strided(x, scale):
-    y = x * scale.as_strided((6,), (2,), 8).clone()
+    y = x * scale[1].as_strided((6,), (2,)).clone()
     scale.mul_(2)
     return y
 

@@ -37,7 +37,7 @@ VALUES = (
 TRAINING = (
     "F.dropout({x}, 0.5)",
     "{x} * torch.randint_like({y}, 3)",
-    "checkpoint(lambda x, y: F.dropout(x * y, 0.5), {x} + 0, {y} + 0, use_reentrant=False)",
+    "checkpoint(lambda x, y: F.dropout(x * y, 0.5), {x} + 0, w + 0, use_reentrant=False)",
 )
 PARTS = ("", "", "", "[1:]", "[:, ::2]", "[-1]", ".diagonal()")
 # The operand is new memory, since eager's own kernels race on operands that partly overlap.

@@ -1,5 +1,6 @@
 """Wraps compiled graphs, so that a call which breaks an assumption still gets eager's result."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from torch.autograd import forward_ad
 from mlirfuse.driver.calls.lazy_tensors import materialized
 from mlirfuse.driver.calls.overlap import OverlapCheck
 from mlirfuse.driver.graph import BoxedCall, boxed
+from mlirfuse.frontend.dynamo.eager import eager_function
 from mlirfuse.frontend.rewrites.aliases import updated_inputs
 
 log = logging.getLogger(__name__)
@@ -25,27 +27,25 @@ def with_eager_fallback(
 ) -> Callable[..., Any]:
     """Dynamo's graph still has the user's own in-place operators, so it serves any arguments."""
 
+    eager = functools.cache(lambda: eager_function(captured))
+    # Compiled autograd passes a list, which the compiled graph empties.
+    takes_lists = any(isinstance(example, list) for example in example_inputs)
+
     def call(*arguments: Any) -> Any:
         if forward_ad._current_level >= 0:
             log.debug("a graph runs eagerly, as forward-mode differentiation is on")
-        else:
-            try:
-                return compiled(*arguments)
-            except _OverlapError:
-                log.debug("a graph runs eagerly, as an argument that it updates overlaps one")
-        return captured.forward(*arguments)
-
-    if not any(isinstance(example, list) for example in example_inputs):
-        return call
-
-    def call_with_lists(*arguments: Any) -> Any:
-        """Compiled autograd passes a list, which the compiled graph empties."""
+            return eager()(*arguments)
         try:
-            return compiled(*(list(a) if isinstance(a, list) else a for a in arguments))
+            return compiled(*(map(_own_list, arguments) if takes_lists else arguments))
         except _OverlapError:
-            return captured.forward(*arguments)
+            log.debug("a graph runs eagerly, as an argument that it updates shares memory")
+        return eager()(*arguments)
 
-    return call_with_lists
+    return call
+
+
+def _own_list(argument: Any) -> Any:
+    return list(argument) if isinstance(argument, list) else argument
 
 
 def with_overlap_check(module: fx.GraphModule, run: BoxedCall) -> BoxedCall:

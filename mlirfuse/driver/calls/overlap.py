@@ -1,8 +1,9 @@
 """Tells whether an argument that a graph updates shares memory with another, or with itself."""
 
+import functools
 import operator
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
@@ -16,11 +17,11 @@ class OverlapCheck:
     """`traced` has the fake value of each argument, and `updated` the positions that are written.
 
     Dynamo's guards fix the static sizes and strides, and keep a dense tensor dense. So a call
-    mostly reads addresses, and it compares them only if they are not those of the last call.
+    mostly reads addresses and sorts them, and looks closer only where two address ranges meet.
     """
 
     def __init__(self, traced: Sequence[Any], updated: Collection[int]) -> None:
-        static, dense, strided = [], [], []
+        static, dense, gapped = [], [], []
         for position, fake in enumerate(traced):
             if not isinstance(fake, torch.Tensor) or fake.layout != torch.strided:
                 continue
@@ -29,85 +30,116 @@ class OverlapCheck:
             elif is_non_overlapping_and_dense_or_false(fake):
                 dense.append(position)
             else:
-                strided.append(position)
-        self._positions = static + dense + strided
-        self._static_spans = [_span(traced[position]) for position in static]
-        self._dense = slice(len(static), len(static) + len(dense))
-        self._strided = slice(self._dense.stop, None)
+                gapped.append(position)
+        self._positions = static + dense + gapped
+        self._static_spans = [_Layout.of(traced[position]).span() for position in static]
+        self._dense, self._gapped = dense, gapped
         self._updated = {n for n, position in enumerate(self._positions) if position in updated}
-        self._updated_with_gaps = [
-            n
-            for n in self._updated
-            if not is_non_overlapping_and_dense_or_false(traced[self._positions[n]])
-        ]
+        self._updated_gapped = [position for position in gapped if position in updated]
+        self._always = any(_Layout.of(traced[n]).may_overlap() for n in static if n in updated)
         self._last_separate: object = None
 
     def __call__(self, arguments: Sequence[Any]) -> bool:
-        tensors = [arguments[position] for position in self._positions]
-        starts = list(map(_address, tensors))
-        layouts = [(t.shape, t.stride()) for t in tensors[self._dense.start :]]
-        if (starts, layouts) == self._last_separate:
+        at = arguments.__getitem__
+        starts = list(map(_address, map(at, self._positions)))
+        spans = self._static_spans
+        if self._dense:
+            spans = [*spans, *map(_nbytes, map(at, self._dense))]
+        if self._gapped:
+            spans = [*spans, *(_Layout.of(at(position)).span() for position in self._gapped)]
+            if any(_Layout.of(at(position)).may_overlap() for position in self._updated_gapped):
+                return True
+        elif (starts, spans) == self._last_separate:
             return False
-        spans = [
-            *self._static_spans,
-            *map(_nbytes, tensors[self._dense]),
-            *map(_span, tensors[self._strided]),
-        ]
         ends = list(map(operator.add, starts, spans))
         ranges_meet = any(map(operator.gt, sorted(ends), sorted(starts)[1:]))
-        if ranges_meet and self._an_update_is_shared(tensors, starts, ends):
+        if self._always or (ranges_meet and self._shares_an_update(arguments, starts, ends)):
             return True
-        if any(_may_overlap_itself(tensors[n]) for n in self._updated_with_gaps):
-            return True
-        self._last_separate = starts, layouts
+        self._last_separate = starts, spans
         return False
 
-    def _an_update_is_shared(
-        self, tensors: list[torch.Tensor], starts: list[int], ends: list[int]
+    def _shares_an_update(
+        self, arguments: Sequence[Any], starts: list[int], ends: list[int]
     ) -> bool:
-        """Sweeps the address ranges from the lowest, keeping those that have not ended."""
-        read: list[int] = []
-        written: list[int] = []
-        for n in sorted(range(len(tensors)), key=starts.__getitem__):
-            if not 0 < starts[n] < ends[n]:  # it has no memory
-                continue
-            rivals = written = [other for other in written if ends[other] > starts[n]]
-            if n in self._updated:
-                read = [other for other in read if ends[other] > starts[n]]
-                rivals = written + read
-            if not all(_interleave(tensors[n], tensors[other]) for other in rivals):
-                return True
-            (written if n in self._updated else read).append(n)
+        for cluster in _clusters(starts, ends):
+            if len(cluster) > 1 and not self._updated.isdisjoint(cluster):
+                layouts = tuple(
+                    _Layout.of(arguments[self._positions[n]], starts[n] - starts[cluster[0]])
+                    for n in cluster
+                )
+                if _collide(layouts, tuple(n in self._updated for n in cluster)):
+                    return True
         return False
 
 
-def _steps(tensor: torch.Tensor) -> list[tuple[int, int]]:
-    """The stride in bytes and the size of each dimension along which the address changes."""
-    pairs = zip(map(int, tensor.stride()), map(int, tensor.shape), strict=True)
-    return [(stride * tensor.itemsize, size) for stride, size in pairs if size > 1]
+class _Layout(NamedTuple):
+    """Where a tensor's elements lie. `start` is in bytes."""
+
+    start: int
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, start: int = 0) -> "_Layout":
+        return cls(start, tensor.itemsize, tensor.shape, tensor.stride())
+
+    def steps(self) -> list[tuple[int, int]]:
+        """The stride in bytes and the size of each dimension that has several elements."""
+        pairs = zip(map(int, self.strides), map(int, self.shape), strict=True)
+        return [(stride * self.itemsize, size) for stride, size in pairs if size > 1]
+
+    def span(self, period: int | None = None) -> int:
+        """Bytes from the first to past the last, leaving out the steps that `period` divides."""
+        steps = ((stride, size) for stride, size in self.steps() if not period or stride % period)
+        last = sum(stride * (size - 1) for stride, size in steps)
+        return last + self.itemsize if all(self.shape) else 0
+
+    def may_overlap(self) -> bool:
+        """Whether two of its own elements might have one address."""
+        covered = self.itemsize
+        for stride, size in sorted(self.steps()) if all(self.shape) else ():
+            if stride < covered:
+                return True
+            covered += stride * (size - 1)
+        return False
 
 
-def _span(tensor: torch.Tensor, period: int | None = None) -> int:
-    """Bytes from the first to past the last, leaving out the steps that `period` divides."""
-    steps = [(stride, size) for stride, size in _steps(tensor) if not period or stride % period]
-    last = sum(stride * (size - 1) for stride, size in steps)
-    return last + tensor.itemsize if tensor.numel() else 0
+def _clusters(starts: list[int], ends: list[int]) -> Iterator[list[int]]:
+    """Groups the address ranges that meet, directly or through others, each from its lowest."""
+    cluster: list[int] = []
+    end = 0
+    for n in sorted(range(len(starts)), key=starts.__getitem__):
+        if not 0 < starts[n] < ends[n]:  # it has no memory
+            continue
+        if starts[n] >= end:
+            yield cluster
+            cluster = []
+        cluster.append(n)
+        end = max(end, ends[n])
+    yield cluster
 
 
-def _interleave(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether each keeps to its own part of some period, as two blocks of columns do."""
-    distance = second.data_ptr() - first.data_ptr()
-    return any(
-        _span(first, period) <= distance % period <= period - _span(second, period)
-        for period, _ in _steps(first) + _steps(second)
-        if period
-    )
+@functools.lru_cache(maxsize=1024)
+def _collide(layouts: tuple[_Layout, ...], updated: tuple[bool, ...]) -> bool:
+    """Whether an updated one might share a byte with another. They are sorted by their starts."""
+    if _interleave(layouts):
+        return False
+    for n, first in enumerate(layouts):
+        end = first.start + first.span()
+        for second, is_updated in zip(layouts[n + 1 :], updated[n + 1 :], strict=True):
+            if second.start >= end:
+                break
+            if (updated[n] or is_updated) and not _interleave((first, second)):
+                return True
+    return False
 
 
-def _may_overlap_itself(tensor: torch.Tensor) -> bool:
-    covered = tensor.itemsize
-    for stride, size in sorted(_steps(tensor)) if tensor.numel() else ():
-        if stride < covered:
+def _interleave(layouts: Sequence[_Layout]) -> bool:
+    """Whether each keeps to its own part of some period, as a matrix's blocks of columns do."""
+    for period in {stride for layout in layouts[:2] for stride, _ in layout.steps() if stride}:
+        arcs = sorted((layout.start % period, layout.span(period)) for layout in layouts)
+        limits = [start for start, _ in arcs[1:]] + [arcs[0][0] + period]
+        if all(start + span <= limit for (start, span), limit in zip(arcs, limits, strict=True)):
             return True
-        covered += stride * (size - 1)
     return False

@@ -1,0 +1,62 @@
+"""Finds the graphs from Dynamo whose meaning AOTAutograd's tracing would change."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from mlirfuse.frontend.partition.support import tensors_in
+
+
+def tracing_objection(module: fx.GraphModule, example_inputs: Sequence[Any]) -> str | None:
+    """Why the graph has to run eagerly; None if it can be traced."""
+    # Dynamo's guards tell one from other tensors, so no other graph meets one.
+    if any(isinstance(x, torch.Tensor) and x._is_zerotensor() for x in example_inputs):
+        return "an argument is a ZeroTensor, which has no memory"
+    for node in module.graph.nodes:
+        name = _function_name(node)
+        if name == "set_":
+            return "it moves a tensor to other memory"
+        if name == "as_strided" and _strays_from_an_updated_input(node):
+            return "`as_strided` may reach the memory around an input that it updates"
+        if name.startswith("_foreach_") and name.endswith("_") and _reads_its_own_update(node):
+            return f"`{name}` meets a tensor that it has already updated"
+    return None
+
+
+def _function_name(node: fx.Node) -> str:
+    if node.op not in ("call_function", "call_method"):
+        return ""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _strays_from_an_updated_input(node: fx.Node) -> bool:
+    """Tracing keeps an input's new value in memory of its own, with no gaps and no offset."""
+    view = _example(node)
+    has_offset = len(node.args) > 3 or node.kwargs.get("storage_offset") is not None
+    for given in tensors_in(list(map(_example, node.graph.find_nodes(op="placeholder")))):
+        if torch._C._is_alias_of(given, view) and (given.is_inference() or given._version):
+            steps = zip(view.shape, view.stride(), strict=True)
+            last = view.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+            is_inside = guard_or_false(last < given.storage_offset() + given.numel())
+            if has_offset or not is_inside or not is_non_overlapping_and_dense_or_false(given):
+                return True
+    return False
+
+
+def _reads_its_own_update(node: fx.Node) -> bool:
+    """Eager goes through the lists in order, and tracing computes all from the old values."""
+    lists = [a for a in node.args if isinstance(a, (list, tuple))]
+    updated: set[fx.Node] = set()
+    for operands in zip(*lists, strict=False):
+        if not updated.isdisjoint(operands):
+            return True
+        updated.add(operands[0])
+    return False
