@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from mlirfuse.driver.graph import compile_graph
@@ -53,7 +54,42 @@ def wide(ops: int) -> Graph:
     return fn, [torch.randn(()), *(torch.randn(8 + n % 50) for n in range(ops // 2))]
 
 
-GRAPHS = {graph.__name__: graph for graph in (chain, layers, wide)}
+def butterflies(ops: int) -> Graph:
+    """Each stage reads the one before it at two places, as a Hadamard transform does."""
+
+    def fn(x: torch.Tensor) -> list[torch.Tensor]:
+        for stage in range(ops // 10):
+            x = x.view(-1, 2, 1 << stage % 10)
+            pair = [x[:, 0] + x[:, 1], x[:, 0] - x[:, 1]]
+            x = torch.stack(pair, 1).view(-1) * (0.7 + stage * 1e-6)
+        return [x]
+
+    return fn, [torch.randn(1024)]
+
+
+def reshapes(ops: int) -> Graph:
+    """Transposes and reshapes in turn, whose divisions never cancel."""
+
+    def fn(x: torch.Tensor) -> list[torch.Tensor]:
+        for step in range(ops // 4):
+            x = x.t().reshape(30, 77) + step
+        return [x]
+
+    return fn, [torch.randn(30, 77)]
+
+
+def shuffles(ops: int) -> Graph:
+    """Channel shuffles by groups that do not divide each other."""
+
+    def fn(x: torch.Tensor) -> list[torch.Tensor]:
+        for step in range(ops // 5):
+            x = F.channel_shuffle(x, (2, 3, 5)[step % 3]) + step
+        return [x]
+
+    return fn, [torch.randn(2, 60, 7, 7)]
+
+
+GRAPHS = {g.__name__: g for g in (chain, layers, wide, butterflies, reshapes, shuffles)}
 
 
 def measure(name: str, ops: int) -> str:
@@ -67,7 +103,7 @@ def measure(name: str, ops: int) -> str:
     torch.testing.assert_close(list(results), fn(*inputs))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
     each = (end - start) / ops * 1e3
-    return f"{name:8}{ops:6}{fused - start:10.2f}{end - fused:11.2f}{each:9.2f}{peak:9}"
+    return f"{name:12}{ops:6}{fused - start:10.2f}{end - fused:11.2f}{each:9.2f}{peak:9}"
 
 
 def main() -> None:
@@ -78,7 +114,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["MLIRFUSE_CACHE_DIR"] = cache
         measure("layers", 10)  # loads LLVM and the dialects
-        print("graph      ops  fusion s  kernels s    ms/op  peak MB")
+        print("graph          ops  fusion s  kernels s    ms/op  peak MB")
         for ops in options.ops:
             for name in options.graphs:
                 print(measure(name, ops), flush=True)

@@ -76,6 +76,12 @@ class Expr:
     def constant(self) -> int | None:
         return None if self.atoms else self.terms[0][1] if self.terms else 0
 
+    @property
+    def length(self) -> int:
+        """How many terms it has when written out, those inside quotients included."""
+        quotients = (a for m, _ in self.terms for a in m if a.kind is Kind.QUOTIENT)
+        return len(self.terms) + sum(atom.dividend.length for atom in quotients)
+
     def of_kind(self, kind: Kind) -> list[Atom]:
         return sorted(atom for atom in self.atoms if atom.kind is kind)
 
@@ -211,6 +217,10 @@ class Expr:
             return symbols[atom.number] if atom.kind is Kind.SYMBOL else other(atom)
 
         return sum(math.prod(map(value, monomial)) * factor for monomial, factor in self.terms)
+
+    def magnitude(self, symbols: Sequence[int]) -> int:
+        """The most that a sum of its terms can reach."""
+        return sum(abs(t.evaluate(symbols, lambda a: a.bound.evaluate(symbols))) for t in self)
 
     def __iter__(self) -> Iterator[Expr]:
         """The terms, each as an expression."""

@@ -47,7 +47,7 @@ class KernelFacts:
     def at(self, symbols: Sequence[int], misaligned: Container[int] = ()) -> "Sizes":
         """`misaligned` are the buffers whose address is no multiple of 16."""
         accesses = tuple(self._pattern(access, symbols, misaligned) for access in self.accesses)
-        largest = max((_magnitude(value, symbols) for value in self.index_values), default=0)
+        largest = max((value.magnitude(symbols) for value in self.index_values), default=0)
         extents = tuple(atom.bound.evaluate(symbols) for atom in self.axes)
         narrow = max(largest, 2 * math.prod(extents)) <= LARGEST_32_BIT_INDEX
         return Sizes(self, extents, accesses, 32 if narrow else 64)
@@ -72,10 +72,6 @@ class KernelFacts:
         return AccessPattern(
             access, strides, start, math.gcd(*jumps), access.buffer not in misaligned
         )
-
-
-def _magnitude(value: Expr, symbols: Sequence[int]) -> int:
-    return sum(abs(term.evaluate(symbols, lambda a: a.bound.evaluate(symbols))) for term in value)
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,10 @@ from mlirfuse.sizes import (
 
 # Data atoms are numbered from here while tracing, clear of any one op's own.
 _FIRST_INDIRECT = 1000
+# A reshape after a transpose can triple the terms of an index. Past this many, a tensor is stored.
+LONGEST_INDEX = 24
+# The terms also grow while their sum stays small. They may reach this many times the extent.
+LARGEST_INDEX_SWELL = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -181,12 +185,31 @@ class Tracer:
     def _value(self, tensor: Definition, place: Shape, guards: Shape) -> Node:
         key = tensor, place, guards
         if key not in self._values:
+            if tensor not in self.homes and self._is_tangled(tensor, place):
+                self._store_now(tensor)
             if tensor in self.homes:
                 self._values[key] = self._load(self.homes[tensor], place, guards)
             else:
                 self._values[key] = self._compute(tensor, place, guards)
                 self._locations[tensor] = tensor.location
         return self._values[key]
+
+    def _is_tangled(self, tensor: Definition, place: Shape) -> bool:
+        """Whether the views after the tensor have made an index that more views would blow up."""
+        if all(not index.of_kind(Kind.QUOTIENT) for index in place) or not tensor.operands:
+            return False
+        hints = self.space.hints
+        elements = [product(t.shape).evaluate(hints) for t in (tensor, tensor.operands[0])]
+        if isinstance(tensor, View) and elements[0] > elements[1]:
+            return False  # what it broadcasts is smaller, and is asked next
+        largest = LARGEST_INDEX_SWELL * max(1, elements[0])
+        return any(i.length > LONGEST_INDEX or i.magnitude(hints) > largest for i in place)
+
+    def _store_now(self, tensor: Definition) -> None:
+        """Give the tensor a nest of its own, ahead of the one that is being traced."""
+        interrupted = self._values, self._locations
+        self.nests.append(self._trace_map(tensor, None))
+        self._values, self._locations = interrupted
 
     def _load(self, home: Layout, place: Shape, guards: Shape) -> Node:
         offset = offset_of(place, home.strides)

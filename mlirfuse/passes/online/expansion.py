@@ -41,6 +41,7 @@ class Expander:
         self.references: dict[Shift, Node] = {}
         self._position = {node: number for number, node in enumerate(kernel.nodes)}
         self._finiteness = Finiteness(kernel)
+        self._expanded: dict[Node, Polynomial] = {}
 
     def expand_summand(self, summand: Node) -> Polynomial:
         polynomial = self._expand(summand)
@@ -52,6 +53,12 @@ class Expander:
         return polynomial
 
     def _expand(self, node: Node) -> Polynomial:
+        """Once for each node, however many paths lead to it."""
+        if node not in self._expanded:
+            self._expanded[node] = self._polynomial(node)
+        return dict(self._expanded[node])
+
+    def _polynomial(self, node: Node) -> Polynomial:
         if self.kernel.is_per_row(node):
             if not self._finiteness.holds(node):
                 raise NoOnlineForm

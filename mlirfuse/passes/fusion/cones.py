@@ -1,0 +1,94 @@
+"""What it takes to compute a tensor where it is read, from the tensors that are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from mlirfuse.dtypes import BITS
+from mlirfuse.ir.builders.tensors import Shape
+from mlirfuse.ir.views.nodes import COSTLY_OPS, Argument, Scalar, in_order
+from mlirfuse.ir.views.program import (
+    Chunks,
+    Definition,
+    Elementwise,
+    Positions,
+    ReductionResult,
+    View,
+)
+from mlirfuse.sizes import indices_of
+
+# A tensor at one place. The number is a hash of the index maps on the way there.
+Evaluation = tuple[Definition, int]
+
+
+def is_free(tensor: Definition) -> bool:
+    """A view or a widening cast: storing it is never better than storing its operand."""
+    if isinstance(tensor, Elementwise) and isinstance(tensor.body, Scalar):
+        (operand, *others) = tensor.body.operands
+        widens = BITS[operand.dtype] < BITS[tensor.dtype]
+        return widens and not others and isinstance(operand, Argument)
+    return isinstance(tensor, View)
+
+
+@dataclass(frozen=True)
+class Cone:
+    """An op is paid for once at each place where it is read, so `evaluations` has it that often."""
+
+    reads: frozenset[Definition]
+    evaluations: frozenset[Evaluation]  # of the ops and of the reads
+    depth: int = 0
+    positional: bool = False  # uses its position for more than addressing
+    costly: bool = False
+
+    @staticmethod
+    def of_stored(tensor: Definition) -> Cone:
+        return Cone(frozenset([tensor]), frozenset([(tensor, 0)]))
+
+    @staticmethod
+    def of(tensor: Definition, operands: Sequence[Cone]) -> Cone:
+        evaluations = set() if is_free(tensor) or not tensor.operands else {(tensor, 0)}
+        for number, (operand, cone) in enumerate(zip(tensor.operands, operands, strict=True)):
+            place, guards = _place_of_operand(tensor, number)
+            if place is None or (list(place) == indices_of(operand.shape) and not guards):
+                evaluations |= cone.evaluations
+            else:
+                step = hash((place, guards))
+                evaluations |= {(op, hash((path, step))) for op, path in cone.evaluations}
+        positional = isinstance(tensor, (Positions, Chunks))
+        positional |= isinstance(tensor, View) and bool(tensor.guards)
+        return Cone(
+            reads=frozenset().union(*(cone.reads for cone in operands)),
+            evaluations=frozenset(evaluations),
+            depth=1 + max((cone.depth for cone in operands), default=0),
+            positional=positional or any(cone.positional for cone in operands),
+            costly=_is_costly(tensor) or any(cone.costly for cone in operands),
+        )
+
+    @cached_property
+    def op_count(self) -> int:
+        return sum(tensor not in self.reads for tensor, _ in self.evaluations)
+
+    @property
+    def reads_at_several_places(self) -> bool:
+        return len(self.evaluations) - self.op_count > len(self.reads)
+
+    @property
+    def holds_reduction(self) -> bool:
+        ops = (tensor for tensor, _ in self.evaluations if tensor not in self.reads)
+        return any(isinstance(op, ReductionResult) for op in ops)
+
+
+def _place_of_operand(tensor: Definition, number: int) -> tuple[Shape | None, Shape]:
+    """Where the tensor reads that operand, or None for its own place, and under which guards."""
+    if isinstance(tensor, View) and number == 0:
+        return tensor.indices, tensor.guards
+    return tensor.indices[number] if isinstance(tensor, Elementwise) else None, ()
+
+
+def _is_costly(tensor: Definition) -> bool:
+    """One value for the whole tensor is not: it leaves every loop anyway."""
+    nodes = in_order([tensor.body]) if isinstance(tensor, Elementwise) else []
+    has_costly_op = any(isinstance(node, Scalar) and node.name in COSTLY_OPS for node in nodes)
+    return has_costly_op and any(extent != 1 for extent in tensor.shape)
