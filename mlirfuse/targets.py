@@ -2,10 +2,11 @@
 
 import functools
 import os
+import platform
 import re
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from mlirfuse.errors import OptionError
 
@@ -28,6 +29,13 @@ class GpuTarget:
     def largest_cluster(self) -> int:
         return 8 if self.arch >= 90 else 1  # the portable limit
 
+    @property
+    def resident_blocks(self) -> int:
+        """The most on a multiprocessor. An unknown architecture gets the lowest known limit."""
+        if self.arch in _GPUS:
+            return _GPUS[self.arch].blocks
+        return min(gpu.blocks for gpu in _GPUS.values())
+
     def __str__(self) -> str:
         return f"{self.arch_name}:{_settings(self)}"
 
@@ -43,6 +51,10 @@ class CpuTarget:
     cores: int
     cache: int
     saturate_e4m3: int = 1
+
+    @property
+    def arch_name(self) -> str:
+        return self.isa
 
     @property
     def cpu(self) -> str:
@@ -72,15 +84,42 @@ CPU_LEVELS = {
     "avx512": ("x86-64-v4", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl"),
 }
 
-# For planning without the device: the A100, the A10 or RTX 3090, the L40 and the H100.
-_TYPICAL_GPUS = {
-    80: GpuTarget(80, sms=108, shared=164 << 10, threads=2048),
-    86: GpuTarget(86, sms=82, shared=100 << 10, threads=1536),
-    89: GpuTarget(89, sms=142, shared=100 << 10, threads=1536),
-    90: GpuTarget(90, sms=132, shared=228 << 10, threads=2048),
+
+class _Gpu(NamedTuple):
+    """NVIDIA's limits for a multiprocessor of one architecture, and a typical product's count."""
+
+    shared_kib: int
+    threads: int
+    blocks: int
+    sms: int
+
+
+_GPUS = {
+    80: _Gpu(164, 2048, 32, sms=108),  # A100
+    86: _Gpu(100, 1536, 16, sms=82),  # RTX 3090
+    87: _Gpu(164, 1536, 16, sms=16),  # Jetson AGX Orin
+    88: _Gpu(100, 1536, 16, sms=82),  # as sm_86
+    89: _Gpu(100, 1536, 24, sms=142),  # L40
+    90: _Gpu(228, 2048, 32, sms=132),  # H100
+    100: _Gpu(228, 2048, 32, sms=148),  # B200
+    101: _Gpu(228, 1536, 24, sms=20),  # CUDA 12's number for sm_110
+    103: _Gpu(228, 2048, 32, sms=148),  # B300
+    110: _Gpu(228, 1536, 24, sms=20),  # Jetson Thor
+    120: _Gpu(100, 1536, 24, sms=170),  # RTX 5090
+    121: _Gpu(100, 1536, 24, sms=48),  # DGX Spark
 }
-OLDEST_GPU = min(_TYPICAL_GPUS)
+OLDEST_GPU = min(_GPUS)
 _TYPICAL_CACHE = 512 << 10
+
+# Far beyond any machine, and small enough that what is computed from them fits a kernel's integers.
+_SETTING_RANGES = {
+    "sms": (1, 1 << 16),
+    "shared": (1, 1 << 30),
+    "threads": (1, 1 << 16),
+    "cores": (1, 1 << 16),
+    "cache": (1, 1 << 40),
+    "saturate_e4m3": (0, 1),
+}
 
 
 @functools.cache
@@ -115,8 +154,9 @@ def parse_target(text: str) -> Target:
     gpu = re.fullmatch(r"sm_(\d{2,3})", name)
     if gpu is None or int(gpu[1]) < OLDEST_GPU:
         raise OptionError(f"unknown target '{text}': use 'cpu', or a GPU from 'sm_{OLDEST_GPU}' on")
-    typical = _TYPICAL_GPUS[max(arch for arch in _TYPICAL_GPUS if arch <= int(gpu[1]))]
-    return _configured(replace(typical, arch=int(gpu[1])), settings)
+    arch = int(gpu[1])
+    like = _GPUS[max(known for known in _GPUS if known <= arch)]
+    return _configured(GpuTarget(arch, like.sms, like.shared_kib << 10, like.threads), settings)
 
 
 T = TypeVar("T", CpuTarget, GpuTarget)
@@ -128,9 +168,23 @@ def _configured(target: T, settings: str) -> T:
         key, _, value = setting.partition("=")
         if key not in names:
             raise OptionError(f"the target has no setting '{key}': it has {', '.join(names)}")
-        if key == "isa" and value not in ("host", *CPU_LEVELS):
-            raise OptionError(f"isa must be host, {', '.join(CPU_LEVELS)}, not '{value}'")
-        if key != "isa" and not (value.isdecimal() and (int(value) or key == "saturate_e4m3")):
-            raise OptionError(f"the target's {key} must be a positive number, not '{value}'")
-        target = replace(target, **{key: value if key == "isa" else int(value)})  # type: ignore[arg-type]
+        target = replace(target, **{key: _isa(value) if key == "isa" else _number(key, value)})  # type: ignore[arg-type]
     return target
+
+
+def _isa(name: str) -> str:
+    if name not in ("host", *CPU_LEVELS):
+        raise OptionError(f"isa must be host, {', '.join(CPU_LEVELS)}, not '{name}'")
+    # Code is always for this process's triple, and LLVM aborts on another family's instructions.
+    if name not in ("host", "portable") and platform.machine() != "x86_64":
+        raise OptionError(f"isa={name} needs an x86_64 host, and this is {platform.machine()}")
+    return name
+
+
+def _number(key: str, text: str) -> int:
+    least, most = _SETTING_RANGES[key]
+    if not re.fullmatch(r"\d{1,20}", text) or not least <= int(text) <= most:
+        raise OptionError(
+            f"the target's {key} must be a number from {least} to {most}, not '{text}'"
+        )
+    return int(text)

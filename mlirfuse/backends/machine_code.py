@@ -25,9 +25,11 @@ if TYPE_CHECKING:
 
 _LOWERED_OPS = ("llvm.", "nvvm.", "builtin.module", "gpu.module")
 _GPU_TRIPLE = "nvptx64-nvidia-cuda"
-# PTX 8.0 has clusters, and every CUDA 12 driver reads it. LLVM raises it for newer GPUs.
-_PTX_VERSION = "+ptx80"
-_LAST_ARCH_OF_PTX_VERSION = 90
+# We write PTX for these architectures alone, and the driver compiles it for any later one. LLVM
+# aborts on an architecture that it doesn't know, and from sm_100 on it pairs products and sums
+# into `f32x2` instructions, which ptxas contracts in spite of their `.rn`.
+# Every CUDA 12 driver reads PTX 8.0. The float8 conversions of sm_89 came with 8.1.
+_PTX_VERSIONS = {80: "+ptx80", 89: "+ptx81", 90: "+ptx80"}
 
 
 @functools.cache
@@ -80,14 +82,22 @@ def cpu_assembly(llvm_ir: str, cpu: str, features: str) -> str:
         return str(machine.emit_assembly(module))
 
 
+def ptx_arch(arch: str) -> int:
+    """The architecture whose PTX serves `arch`, such as 90 for "sm_120"."""
+    number = re.fullmatch(r"sm_(\d{2,3})", arch)
+    if number is None or int(number[1]) < min(_PTX_VERSIONS):
+        raise CompileError(f"{arch!r} is not a GPU architecture from 'sm_{min(_PTX_VERSIONS)}' on")
+    return max(written for written in _PTX_VERSIONS if written <= int(number[1]))
+
+
 def ptx(llvm_ir: str, arch: str) -> str:
     """PTX for `arch`, such as "sm_90". Products and sums carry `.rn`, so ptxas won't fuse them."""
-    number = re.fullmatch(r"sm_(\d+)[af]?", arch)
-    if number is None:
-        raise CompileError(f"{arch!r} is not a GPU architecture such as 'sm_90'")
-    version = _PTX_VERSION if int(number[1]) <= _LAST_ARCH_OF_PTX_VERSION else ""
-    target = llvm_binding().Target.from_triple(_GPU_TRIPLE)
-    machine = target.create_target_machine(arch, version, opt=2, codemodel="default")
+    written = ptx_arch(arch)
+    machine = (
+        llvm_binding()
+        .Target.from_triple(_GPU_TRIPLE)
+        .create_target_machine(f"sm_{written}", _PTX_VERSIONS[written], opt=2, codemodel="default")
+    )
     with _optimized(llvm_ir, machine) as module:
         return ptxas_faults.avoided_in(str(machine.emit_assembly(module)))
 

@@ -188,3 +188,5 @@ def test_errors_name_their_cause():
         loaded("define void @other() { ret void }")
     with pytest.raises(CompileError, match="'hopper' is not a GPU architecture"):
         machine_code.ptx("", "hopper")
+    with pytest.raises(CompileError, match="from 'sm_80' on"):
+        machine_code.ptx("", "sm_10")
