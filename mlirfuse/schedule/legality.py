@@ -69,7 +69,7 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
     facts = sizes.facts
     if not WARP <= plan.threads <= MOST_THREADS:
         yield f"a block of {plan.threads} threads: lanes × rows must be {WARP} to {MOST_THREADS}"
-    if plan.threads * plan.blocks > target.threads:
+    if plan.threads * plan.blocks > target.threads or plan.blocks > target.resident_blocks:
         yield f"{plan.blocks} blocks of {plan.threads} threads do not fit a multiprocessor"
     if plan.cluster > target.largest_cluster:
         yield f"{target.arch_name} has no clusters"

@@ -67,7 +67,9 @@ extents = st.integers(1, 11).flatmap(lambda bits: st.integers(2, 1 << bits))
 @given(
     st.tuples(extents, extents, extents),
     st.sets(st.integers(0, 2), min_size=1).map(sorted),
-    st.sampled_from(["cpu:isa=avx2,cores=16", "sm_80", "sm_90"]).map(parse_target),
+    st.sampled_from(["cpu:isa=avx2,cores=16", "sm_80", "sm_86", "sm_90", "sm_120"]).map(
+        parse_target
+    ),
 )
 def test_chosen_and_general_plans_are_legal(shape, dimensions, target):
     sizes = plain_reduction(shape, dimensions)

@@ -42,8 +42,10 @@ LOOK_BACK_UNROLL = 2
 def choices(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     """The best first. A plan may need more shared memory than there is, or be illegal otherwise."""
     for choice in _preferred(sizes, target):
-        yield choice
-        yield replace(choice, plan=replace(choice.plan, blocks=1))
+        plan = choice.plan
+        fitting = min(plan.blocks, target.resident_blocks, target.threads // plan.threads)
+        for blocks in (max(1, fitting), 1):
+            yield replace(choice, plan=replace(plan, blocks=blocks))
 
 
 def _preferred(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
