@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from mlirfuse import resources
+from mlirfuse.backends.nvidia import libdevice
 from mlirfuse.driver.cache import disk as disk_cache
 from mlirfuse.driver.cache import fingerprint
 from mlirfuse.driver.cache.disk import DiskCache
@@ -56,16 +57,24 @@ def test_keys_tell_parts_apart_and_agree_between_processes(cache):
     assert finish(start(cache, "print(cache.key('abc'))"))[1] == cache.key("abc")
 
 
-@pytest.mark.parametrize("changed", ["a.py", "a.mlir", "a.pipeline", "version"])
+@pytest.mark.parametrize("changed", ["a.py", "a.mlir", "a.pipeline", "version", "libdevice"])
 def test_the_fingerprint_follows_the_compiler(tmp_path, monkeypatch, changed):
     monkeypatch.setattr("mlirfuse.__file__", str(tmp_path / "__init__.py"))
     monkeypatch.setattr(resources, "folder", lambda name: tmp_path)
     monkeypatch.setattr("importlib.metadata.version", lambda _: (tmp_path / "version").read_text())
+    monkeypatch.setattr(libdevice, "bitcode", (tmp_path / "libdevice").read_bytes)
     (tmp_path / "version").write_text("1")
+    (tmp_path / "libdevice").write_text("1")
     (tmp_path / changed).write_text("1")
     before = fingerprint.compiler_fingerprint.__wrapped__()
     (tmp_path / changed).write_text("2")
     assert fingerprint.compiler_fingerprint.__wrapped__() != before
+
+
+def test_the_fingerprint_needs_no_libdevice(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
+    libdevice.bitcode.cache_clear()
+    assert len(fingerprint.compiler_fingerprint.__wrapped__()) == 64
 
 
 def test_the_environment_is_read_at_each_call(tmp_path, monkeypatch):

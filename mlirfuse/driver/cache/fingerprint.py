@@ -9,6 +9,8 @@ from pathlib import Path
 
 import mlirfuse
 from mlirfuse import resources
+from mlirfuse.backends.nvidia import libdevice
+from mlirfuse.errors import CompileError
 
 _TOOLCHAIN = ("torch-mlir", "llvmlite")
 
@@ -28,11 +30,20 @@ def compiler_fingerprint() -> str:
     return digest(
         [
             *(metadata.version(name).encode() for name in _TOOLCHAIN),
+            _libdevice(),
             *_sources(Path(mlirfuse.__file__).parent, ".py"),
             *_sources(resources.folder("dialects"), ".mlir"),
             *_sources(resources.folder("pipelines"), ".pipeline"),
         ]
     )
+
+
+def _libdevice() -> bytes:
+    """The library itself, since one from a CUDA toolkit has no package to give its version."""
+    try:
+        return libdevice.bitcode()
+    except CompileError:
+        return b""
 
 
 def _sources(root: Path, suffix: str) -> Iterator[bytes]:
