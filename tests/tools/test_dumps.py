@@ -1,7 +1,9 @@
 """Dumps, and mlirfuse-inspect on them."""
 
+import io
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,6 +65,26 @@ def test_every_mlir_stage_compiles_on_to_the_same_kernel(tmp_path, capfd, target
         assert out == kernel.asm, path.name
 
 
+@pytest.mark.parametrize(
+    ("target", "flag", "stages"),
+    [
+        ("cpu", "--gpu", "linalg plan emit lower"),
+        ("cpu", "--gpu=target=sm_90", "plan emit lower"),
+        ("cpu", "--cpu=target=cpu:isa=portable", "plan emit lower"),
+        ("sm_90", "--cpu", "linalg plan emit lower"),
+        ("sm_90", "--lower-cpu", "emit"),
+        ("sm_90", "--gpu=target=sm_80", "plan emit lower"),
+    ],
+)
+def test_a_dump_for_another_machine_names_its_target(tmp_path, capfd, target, flag, stages):
+    dumped(tmp_path, target=target)
+    for stage in stages.split():
+        (path,) = tmp_path.rglob(f"*-{stage}.mlir")
+        status, out, errors = opt.run([str(path), flag, "--emit=asm"]), *capfd.readouterr()
+        assert (status, out) == (1, "")
+        assert f" '{target}:" in errors.splitlines()[0]
+
+
 def test_the_environment_names_the_folder_and_a_cached_kernel_is_dumped(folder, monkeypatch):
     monkeypatch.setenv("MLIRFUSE_DUMP_DIR", str(folder))
     torch.compile(lambda x: scaled_softmax(x), backend="mlirfuse")(torch.ones(8, 200))
@@ -105,6 +127,24 @@ def test_bad_requests(inspect, arguments, message, tmp_path, monkeypatch):
     status, out, errors = inspect(*arguments)
     assert (status, out) == (1, "")
     assert message in errors
+
+
+def test_what_standard_output_cannot_encode_is_escaped(folder, monkeypatch):
+    (path,) = folder.rglob("*-asm.s")
+    path.write_text("/données/模型.py", encoding="utf-8")
+    stdout = io.TextIOWrapper(io.BytesIO(), "latin-1")
+    monkeypatch.setattr("sys.stdout", stdout)
+    assert inspector.run([str(folder), "--stage", "asm"]) == 0
+    assert stdout.buffer.getvalue() == b"/donn\xe9es/\\u6a21\\u578b.py"
+
+
+def test_standard_output_that_is_full_or_closed(folder, monkeypatch, capsys):
+    for tool, arguments in [(inspector, [str(folder)]), (opt, ["--list-passes"])]:
+        with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+            for stdout, reason in [(full, "No space left"), (None, "standard output is closed")]:
+                patch.setattr("sys.stdout", stdout)
+                assert tool.run(arguments) == 1
+                assert f"cannot write the output: {reason}" in capsys.readouterr().err
 
 
 def with_stage_file(name):

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounter
 
 import mlirfuse
+from mlirfuse.errors import OptionError
+from mlirfuse.targets import parse_target
 
 
 def attention(x, w):
@@ -124,3 +126,16 @@ def test_graph_breaks_in_a_callee_are_covered_every_time():
 def test_bad_settings(settings, message):
     with pytest.raises(mlirfuse.OptionError, match=message):
         mlirfuse.explain(torch.relu, torch.ones(4), **settings)
+
+
+def test_code_for_instructions_that_this_processor_lacks_is_not_run(monkeypatch):
+    portable = parse_target("cpu:isa=portable")
+    monkeypatch.setattr("mlirfuse.tools.explain.explain.host_cpu", lambda: portable)
+    report = mlirfuse.explain(torch.exp, torch.ones(999), target="cpu:isa=avx512", strict=True)
+    assert "zmm" in report.kernels[0].asm
+    assert not report.measure().timings
+
+
+def test_a_target_is_a_string():
+    with pytest.raises(OptionError, match="target must be a string"):
+        mlirfuse.explain(torch.exp, torch.ones(9), target=90)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mlirfuse.driver.session import Session
+from mlirfuse.errors import OptionError
 from mlirfuse.options import Options
 from mlirfuse.records import GraphRecord
 from mlirfuse.runtime.cpu_device import CpuDevice
@@ -47,6 +48,8 @@ def explain(
 def _devices_for(name: str | None) -> Callable[[torch.device], Device]:
     if name is None:
         return device_for
+    if not isinstance(name, str):
+        raise OptionError(f"target must be a string such as 'cpu' or 'sm_90', not {name!r}")
     target = parse_target(name)
     if isinstance(target, GpuTarget):
         gpu = AbsentGpu(target)

@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlirfuse.dumps import read_dumps
-from mlirfuse.errors import DumpError
+from mlirfuse.errors import DumpError, MlirfuseError
 from mlirfuse.records import Stage
 from mlirfuse.tools.explain.listings import difference
 from mlirfuse.tools.explain.report import Report
+from mlirfuse.tools.streams import write_stdout
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,8 +65,8 @@ def run(arguments: Sequence[str]) -> int:
     """Run the tool in this process, and give its exit status."""
     settings = _parser().parse_args(arguments)
     try:
-        sys.stdout.write(_output(Report(read_dumps(settings.folder)), settings))
-    except DumpError as error:
+        write_stdout(_output(Report(read_dumps(settings.folder)), settings))
+    except MlirfuseError as error:
         print(f"mlirfuse-inspect: error: {error}", file=sys.stderr)
         return 1
     return 0

@@ -12,13 +12,14 @@ from mlirfuse.tools.opt.diagnostics import Diagnostic, from_error, from_mlir, mi
 from mlirfuse.tools.opt.input import Source, display_name, read_source
 from mlirfuse.tools.opt.output import render, write_output
 from mlirfuse.tools.opt.passes import PassRunner, pass_listing, requested_pipeline
+from mlirfuse.tools.streams import write_stdout
 
 _PART_SEPARATOR = b"// -----\n"
 
 
 def drive(settings: Namespace) -> int:
     if settings.list_passes:
-        print(pass_listing())
+        write_stdout(f"{pass_listing()}\n")
         return 0
     runner = PassRunner(requested_pipeline(settings), settings)
     try:

@@ -2,13 +2,13 @@
 
 import io
 import os
-import sys
 from argparse import Namespace
 from pathlib import Path
 
 from torch_mlir import ir
 
 from mlirfuse.errors import OptionError
+from mlirfuse.tools.streams import write_stdout
 
 
 def module_text(module: ir.Module, settings: Namespace) -> str:
@@ -35,17 +35,16 @@ def render(module: ir.Module, settings: Namespace) -> bytes:
 
 def write_output(name: str, data: bytes) -> None:
     """Write to a file, which is replaced whole or not at all, or to standard output for "-"."""
+    if name == "-":
+        write_stdout(data)
+        return
     try:
-        if name == "-":
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
-        elif Path(name).exists() and not Path(name).is_file():
+        if Path(name).exists() and not Path(name).is_file():
             Path(name).write_bytes(data)  # a device or a pipe
         else:
             _replace(Path(name).resolve(), data)
     except OSError as error:
-        shown = "the output" if name == "-" else f"'{name}'"
-        raise OptionError(f"cannot write {shown}: {error.strerror}") from None
+        raise OptionError(f"cannot write '{name}': {error.strerror}") from None
 
 
 def _replace(path: Path, data: bytes) -> None:

@@ -12,15 +12,21 @@ from pathlib import Path
 
 from torch_mlir import ir
 
-from mlirfuse.errors import MlirfuseError, OptionError
+from mlirfuse.errors import LocatedError, MlirfuseError, OptionError
+from mlirfuse.ir.planned import stated_target
 from mlirfuse.passes.manager.options import options_of
 from mlirfuse.passes.manager.pipeline import Pipeline, Step
 from mlirfuse.passes.manager.registry import all_passes, pipeline_files
 from mlirfuse.passes.manager.syntax import PipelineError
-from mlirfuse.passes.manager.upstream import AnchorError, UnknownPassError
+from mlirfuse.passes.manager.upstream import AnchorError, UnknownPassError, UpstreamPass
+from mlirfuse.targets import CpuTarget, GpuTarget
 from mlirfuse.tools.opt.output import module_text
 
 _STDERR = 2
+_LOWERINGS = {
+    "lower-cpu": (CpuTarget, "a CPU: name one before planning, as in --cpu=target=cpu"),
+    "lower-gpu": (GpuTarget, "a GPU: name one before planning, as in --gpu=target=sm_90"),
+}
 
 
 def requested_pipeline(settings: Namespace) -> Pipeline:
@@ -66,6 +72,18 @@ def _native_stderr_dropped() -> Iterator[None]:
             os.close(saved)
 
 
+def _check_target(step: Step, module: ir.Module) -> None:
+    """The lowering for one kind of machine would pass over the other kind's code in silence."""
+    if not isinstance(step, UpstreamPass):
+        return
+    for pipeline, (kind, advice) in _LOWERINGS.items():
+        if step.use.position.source == str(pipeline_files()[pipeline]):
+            target = stated_target(module)
+            if target is not None and not isinstance(target, kind):
+                message = f"the module's target is '{target}', but {pipeline} needs {advice}"
+                raise LocatedError(message, module.operation.location)
+
+
 class PassRunner:
     """Runs a pipeline, printing the IR where asked and adding up the time of each pass."""
 
@@ -95,6 +113,7 @@ class PassRunner:
         return "\n".join(lines)
 
     def _run_step(self, step: Step, module: ir.Module) -> float:
+        _check_target(step, module)
         start = time.perf_counter()
         try:
             Pipeline((step,)).run(module)

@@ -3,28 +3,38 @@
 from torch_mlir import ir
 
 from mlirfuse.backends import machine_code
-from mlirfuse.errors import LocatedError
+from mlirfuse.errors import CompileError, LocatedError
 from mlirfuse.ir.functions import TARGET
-from mlirfuse.ir.planned import target_of
-from mlirfuse.targets import GpuTarget
+from mlirfuse.ir.planned import stated_target, target_of
+from mlirfuse.targets import CpuTarget, GpuTarget, Target
+from mlirfuse.tools.opt.isolation import isolated
 
 
 def translate(module: ir.Module, form: str) -> str:
     """`form` is "llvm", "ptx" or "asm". A GPU's assembly is PTX, one text for each gpu.module."""
     gpu_modules = [op.operation for op in module.body if op.operation.name == "gpu.module"]
-    units = [machine_code.llvm_ir(unit) for unit in map(_alone, gpu_modules)]
-    units = units or [machine_code.llvm_ir(module)]
-    if form == "llvm":
-        return "\n".join(units)
-    location = module.operation.location
+    location, stated = module.operation.location, stated_target(module)
+    if isinstance(stated, GpuTarget) and not gpu_modules:
+        raise LocatedError(f"the target is '{stated}', but the module has no gpu.module", location)
     target = target_of(module)
+    if isinstance(target, CpuTarget) and (form == "ptx" or (gpu_modules and form == "asm")):
+        raise LocatedError(
+            f"the target is '{target}', and PTX needs a GPU: {TARGET} = \"sm_90\"", location
+        )
+    units = [*map(_alone, gpu_modules)] or [module]
+    try:
+        return isolated(lambda: "\n".join(_text(unit, form, target) for unit in units))
+    except CompileError as error:
+        raise LocatedError(f"LLVM cannot compile for '{target}': {error}", location) from None
+
+
+def _text(unit: ir.Module, form: str, target: Target) -> str:
+    llvm_ir = machine_code.llvm_ir(unit)
+    if form == "llvm":
+        return llvm_ir
     if isinstance(target, GpuTarget):
-        if not gpu_modules:
-            raise LocatedError("the target is a GPU, but the module has no gpu.module", location)
-        return "\n".join(machine_code.ptx(unit, target.arch_name) for unit in units)
-    if gpu_modules or form == "ptx":
-        raise LocatedError(f'PTX needs a GPU target on the module: {TARGET} = "sm_90"', location)
-    return machine_code.cpu_assembly(units[0], target.cpu, target.llvm_features)
+        return machine_code.ptx(llvm_ir, target.arch_name)
+    return machine_code.cpu_assembly(llvm_ir, target.cpu, target.llvm_features)
 
 
 def _alone(gpu_module: ir.Operation) -> ir.Module:

@@ -7,8 +7,8 @@
 // LLVM: fmul float
 // ASM: square:
 // ASM: mul
-// PTX: error: PTX needs a GPU target
-// EARLY: emit-cpu.mlir: error: the module is not fully lowered
+// PTX: error: the target is 'cpu:{{.*}}', and PTX needs a GPU
+// EARLY: emit-cpu.mlir: error: LLVM cannot compile for 'cpu:{{.*}}': the module is not fully lowered
 func.func @square(%x: f32) -> f32 {
   %0 = arith.mulf %x, %x : f32
   return %0 : f32

@@ -149,6 +149,35 @@ def test_a_stack_overflow_in_mlir_is_a_message():
     assert result.stderr.startswith("mlirfuse-opt: error: MLIR or LLVM crashed on this input")
 
 
+def lowered_for(target, body):
+    function = f"llvm.func @f(%p: !llvm.ptr) {{ {body} llvm.return }}"
+    inner = f"gpu.module @m {{ {function} }}" if target.startswith("sm") else function
+    return f'module attributes {{fuse.target = "{target}"}} {{ {inner} }}'
+
+
+@pytest.mark.parametrize(
+    ("target", "body", "reason"),
+    [
+        ("sm_80", "nvvm.cluster.wait", "Cannot select: intrinsic %llvm.nvvm.barrier.cluster"),
+        ("cpu", "nvvm.cluster.wait", "Cannot select"),
+        ("cpu", 'llvm.call_intrinsic "llvm.nope"() : () -> ()', "llvm.nope"),
+        ("cpu", 'llvm.inline_asm has_side_effects "nonsense", "" : () -> ()', "nonsense"),
+    ],
+)
+def test_what_llvm_refuses_is_an_error_that_names_the_target(run, target, body, reason):
+    status, out, err = run(lowered_for(target, body), "--emit=asm")
+    assert (status, out) == (1, "")
+    assert err.startswith(f"in.mlir:1:1: error: LLVM cannot compile for '{target}:")
+    assert reason in err
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_90a", "sm_90:sms=0", "\\FF"])
+def test_a_bad_target_attribute(run, target):
+    status, _, err = run(lowered_for(target, ""), "--emit=asm")
+    assert status == 1
+    assert "unknown target" in err or "the target's sms" in err
+
+
 def test_start_up_loads_neither_torch_nor_llvmlite():
     result = run_process(GOOD, "-X", "importtime")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
