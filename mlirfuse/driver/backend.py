@@ -3,6 +3,7 @@
 import functools
 import gc
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -86,9 +87,9 @@ def compile_captured(
             compiled = compile_with_autograd(module, example_inputs)
     except RuntimeError as error:
         # AOTAutograd writes the whole input, where the user may have written one row of it.
-        if "refers to a single memory location" not in str(error):
+        if not re.search("refers to a single memory location|has internal overlap", str(error)):
             raise
-        return _left_to_eager(module, "it updates an expanded argument")
+        return _left_to_eager(module, "it updates a tensor that overlaps itself")
     return with_eager_fallback(module, compiled, example_inputs)
 
 

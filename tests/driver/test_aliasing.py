@@ -1,7 +1,6 @@
 """An updated input that is also visible another way: through a view, or as another argument."""
 
 import copy
-import itertools
 from random import Random
 
 import pytest
@@ -40,6 +39,7 @@ def assert_same_effect(compiled, fn, make_arguments, device="cpu"):
     assert_close(effect(compiled), effect(fn), rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:aliasing_test")
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_an_input_is_read_through_a_view_with_no_rule(view):
     def fn(x):
@@ -123,7 +123,8 @@ PAIRS = [
 
 
 @pytest.mark.parametrize("device", [device for device in DEVICES if device != "emulator"])
-@pytest.mark.parametrize(("dynamic", "first"), itertools.product([False, True], [0, 1]))
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("first", [0, 1])
 def test_arguments_overlap_in_some_calls(device, dynamic, first):
     compiled = Compiled(shift, device, dynamic=dynamic)
     for pair in PAIRS[first:] + PAIRS:
@@ -182,6 +183,14 @@ def test_an_updated_argument_overlaps_itself(dynamic, row_stride):
         assert_same_effect(compiled, fn, lambda a, _, s=stride: [a.as_strided((4, 8), (s, 1))])
 
 
+def test_an_update_through_windows_that_overlap():
+    def fn(x):
+        x[1:].unfold(0, 4, 2).zero_()
+        return x + 1
+
+    assert_same_effect(Compiled(fn), fn, lambda a, _: [a])
+
+
 def test_buffers_are_tied_after_the_first_call():
     class Counting(torch.nn.Module):
         def __init__(self):
@@ -213,6 +222,19 @@ def test_an_update_that_autograd_records_overlaps():
     compiled = Compiled(shift)
     for offset in (10, 3):
         assert_close(gradient(compiled, offset), gradient(shift, offset))
+
+
+def test_an_update_that_autograd_records_is_beside_a_saved_tensor():
+    def fn(target, beside, weight):
+        twice = beside * 2
+        target.copy_(weight + twice)
+        return twice * weight
+
+    def gradient(f):
+        buffer, weight = numbers(16), numbers(8).requires_grad_()
+        return torch.autograd.grad(f(buffer[:8], buffer[8:], weight).sum(), weight)
+
+    assert_close(gradient(Compiled(fn)), gradient(fn))
 
 
 def test_a_checkpoint_keeps_its_dropout_mask_when_arguments_overlap():

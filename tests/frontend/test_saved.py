@@ -45,6 +45,30 @@ def after_a_checkpoint(x, scale):
     return y
 
 
+def after_a_graph_break(x, scale):
+    y = x * scale.detach().clone()
+    torch._dynamo.graph_break()
+    scale.mul_(0.5)
+    return y
+
+
+class DelayedScaling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        scaled = gradient * ctx.scale
+        ctx.scale.add_(1)
+        return scaled, None
+
+
+def in_the_backward_pass(x, scale):
+    return DelayedScaling.apply(x * (scale + 1), scale)
+
+
 @pytest.mark.parametrize(
     ("fn", "budget", "step", "dynamic"),
     [
@@ -57,6 +81,9 @@ def after_a_checkpoint(x, scale):
         (recorded_by_autograd, 1.0, 1, False),
         (recorded_by_autograd, 0.0, 1, False),
         (after_a_checkpoint, 1.0, 1, False),
+        (after_a_graph_break, 1.0, 1, False),
+        (in_the_backward_pass, 1.0, 1, False),
+        (in_the_backward_pass, 0.0, 2, True),
     ],
 )
 def test_gradients_use_an_input_as_it_was_read(fn, budget, step, dynamic):
@@ -66,7 +93,7 @@ def test_gradients_use_an_input_as_it_was_read(fn, budget, step, dynamic):
         results.sum().backward()
         return results, x.grad, scale
 
-    compiled = Compiled(fn, dynamic=dynamic)
+    compiled = Compiled(fn, dynamic=dynamic, fullgraph=fn is not after_a_graph_break)
     with config.patch(activation_memory_budget=budget):
         assert_close(effect(compiled), effect(fn))
     assert compiled.kernels

@@ -13,7 +13,8 @@ from mlirfuse.driver.calls.lazy_tensors import materialized
 from mlirfuse.driver.calls.overlap import OverlapCheck
 from mlirfuse.driver.graph import BoxedCall, boxed
 from mlirfuse.frontend.dynamo.eager import eager_function
-from mlirfuse.frontend.rewrites.aliases import updated_inputs
+from mlirfuse.frontend.partition.support import mutates
+from mlirfuse.frontend.rewrites.aliases import may_leave_graph, updated_inputs
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,10 @@ def with_eager_fallback(
     return call
 
 
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
 def _own_list(argument: Any) -> Any:
     return list(argument) if isinstance(argument, list) else argument
 
@@ -53,17 +58,25 @@ def with_overlap_check(module: fx.GraphModule, run: BoxedCall) -> BoxedCall:
     inputs, updated = module.graph.find_nodes(op="placeholder"), updated_inputs(module.graph)
     if not updated:
         return run
-    overlaps = OverlapCheck(
-        [node.meta.get("val") for node in inputs],
-        {position for position, node in enumerate(inputs) if node in updated},
-    )
+    written = {position for position, node in enumerate(inputs) if node in updated}
+    overlaps = OverlapCheck([node.meta.get("val") for node in inputs], written)
+    # AOTAutograd writes these after it has saved tensors, whose version counter they may share.
+    late = [n for n in written if not any(map(mutates, inputs[n].users))]
+    saved = [n for n, node in enumerate(inputs) if late and _is_tensor(node) and may_leave_graph(node) and n not in written]
 
     def run_if_separate(arguments: list[Any]) -> Any:
-        if overlaps(arguments):
+        if overlaps(arguments) or (
+            saved and _storages(arguments, late) & _storages(arguments, saved)
+        ):
             raise _OverlapError
         return run(arguments)
 
     return boxed(run_if_separate)
+
+
+def _storages(arguments: list[Any], positions: list[int]) -> set[int]:
+    tensors = filter(torch._C._has_storage, map(arguments.__getitem__, positions))
+    return set(map(torch._C._storage_id, tensors))
 
 
 def with_gradient_check(module: fx.GraphModule, run: BoxedCall) -> BoxedCall:
@@ -71,7 +84,7 @@ def with_gradient_check(module: fx.GraphModule, run: BoxedCall) -> BoxedCall:
     gradients = [
         position
         for position, node in enumerate(module.graph.find_nodes(op="placeholder"))
-        if node.name.startswith("tangents") and isinstance(node.meta.get("val"), torch.Tensor)
+        if node.name.startswith("tangents") and _is_tensor(node)
     ]
 
     def run_on_plain_gradients(arguments: list[Any]) -> Any:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from mlirfuse.frontend.decompositions.random import is_draw
 from mlirfuse.frontend.rewrites.aliases import may_alias
-from mlirfuse.frontend.rewrites.saved import copy_saved_inputs, is_random, unrepeatable_results_saved
+from mlirfuse.frontend.rewrites.saved import is_late, is_random, read_backward_updates_late, unrepeatable_results_saved
 
 aten = torch.ops.aten
 
@@ -24,24 +24,23 @@ def forward_and_backward(joint: fx.GraphModule, *arguments: Any, **keywords: Any
     _spell_as_permutations(joint.graph)
     _drop_idle_copies(joint.graph)
     _redraw_random_numbers(joint.graph)
+    read_backward_updates_late(joint.graph)
     joint.graph = _without_common_subexpressions(joint.graph) if config.cse else joint.graph
     _repeat_biases(joint.graph)
     with config.patch(cse=False), unrepeatable_results_saved():
         forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
-    result_count = keywords["num_fwd_outputs"]
     # The cut loses these where it makes the graph return a generator's state.
-    descriptions = joint.graph.output_node().meta["desc"][:result_count]
+    descriptions = joint.graph.output_node().meta["desc"][: keywords["num_fwd_outputs"]]
     forward.graph.output_node().meta.setdefault("desc", descriptions)
-    copy_saved_inputs(forward, backward, result_count)
     return forward, backward
 
 
 def _without_common_subexpressions(graph: fx.Graph) -> fx.Graph:
-    """Torch's pass knows only some random operators, so a keyword tells their calls apart."""
-    for number, node in enumerate(filter(is_random, graph.nodes)):
+    """Torch's pass would merge some calls that give other values, so a keyword tells them apart."""
+    for number, node in enumerate(n for n in graph.nodes if is_random(n) or is_late(n)):
         node.update_kwarg("call_number", number)
     graph = fx_graph_cse(graph)
-    for node in filter(is_random, graph.nodes):
+    for node in (n for n in graph.nodes if "call_number" in n.kwargs):
         node.kwargs = {name: value for name, value in node.kwargs.items() if name != "call_number"}
     return graph
 

@@ -1,4 +1,4 @@
-"""Saves what the backward pass cannot compute again: random numbers, and inputs' old values."""
+"""Saves what the backward pass cannot compute again: random numbers, and reads of an old value."""
 
 import operator
 from collections.abc import Iterator
@@ -9,10 +9,9 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._functorch import partitioners
-from torch._prims_common import clone_preserve_strides, is_non_overlapping_and_dense_or_false
 
 from mlirfuse.frontend.decompositions.random import is_draw
-from mlirfuse.frontend.partition.support import is_opaque, mutates
+from mlirfuse.frontend.partition.support import is_opaque, is_update
 from mlirfuse.frontend.rewrites.aliases import aliases_of, updated_inputs
 
 aten = torch.ops.aten
@@ -27,6 +26,19 @@ def is_random(node: fx.Node) -> bool:
     return all(given.get(p.name, p.default_value) != 0 for p in parameters if p.name == "dropout_p")
 
 
+def is_late(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "must_be_in_backward"
+
+
+def read_backward_updates_late(joint: fx.Graph) -> None:
+    """Other backward passes may update an input between this one and its forward pass."""
+    updated = aliases_of(node.args[0] for node in joint.nodes if is_update(node) and is_late(node))
+    for node in (user for source in updated for user in source.users):
+        # A custom function's backward pass has no tag.
+        if node.op != "output" and node.meta.get("partitioner_tag") in ("is_backward", None):
+            node.meta["partitioner_tag"] = "must_be_in_backward"
+
+
 def unrepeatable_results_saved() -> AbstractContextManager[object]:
     """Adds to the cut's choice. Under a memory budget, the cut ignores a mark that says to save.
 
@@ -36,19 +48,24 @@ def unrepeatable_results_saved() -> AbstractContextManager[object]:
 
     def choose_more(joint: fx.Graph, nodes: Any, *arguments: Any, **keywords: Any) -> list[fx.Node]:
         saved = choose(joint, nodes, *arguments, **keywords)
-        forward = (n for n in joint.nodes if n not in nodes.required_bw_nodes)
-        added = (t for node in forward if _is_unrepeatable(node) for t in _tensor_results(node))
-        return list(dict.fromkeys([*saved, *added]))
+        forward = (n for n in _unrepeatable(joint) if n not in nodes.required_bw_nodes)
+        return list(dict.fromkeys([*saved, *(t for n in forward for t in _tensor_results(n))]))
 
     return mock.patch.object(partitioners, "choose_saved_values_set", choose_more)
 
 
-def _is_unrepeatable(node: fx.Node) -> bool:
-    if node.meta.get("partitioner_tag") == "is_backward" or is_draw(node):
-        return False
-    if partitioners.must_recompute(node):  # checkpointing restores the generator's state
-        return False
-    return is_random(node) or is_opaque(node)
+def _unrepeatable(joint: fx.Graph) -> Iterator[fx.Node]:
+    given = aliases_of(joint.find_nodes(op="placeholder"))
+    updated = aliases_of(updated_inputs(joint))
+    for node in joint.nodes:
+        if node.meta.get("partitioner_tag") == "is_backward" or is_draw(node):
+            continue
+        # Users copy an input that they mean to update, perhaps after this graph has ended.
+        is_snapshot = node.target is aten.clone.default and node.args[0] in given and not node.kwargs
+        if node not in updated and not updated.isdisjoint(node.all_input_nodes):
+            yield node
+        elif not partitioners.must_recompute(node):  # a checkpoint restores the generator's state
+            yield from [node] * (is_snapshot or is_random(node) or is_opaque(node))
 
 
 def _tensor_results(node: fx.Node) -> Iterator[fx.Node]:
@@ -57,26 +74,3 @@ def _tensor_results(node: fx.Node) -> Iterator[fx.Node]:
     for user in node.users:
         if user.target is operator.getitem:
             yield from _tensor_results(user)
-
-
-def copy_saved_inputs(forward: fx.GraphModule, backward: fx.GraphModule, result_count: int) -> None:
-    """Where the forward graph saves memory that it also updates, save a copy from before that."""
-    graph, output = forward.graph, forward.graph.output_node()
-    overwritten = aliases_of(updated_inputs(graph))
-    reads_storage = any("as_strided" in str(node.target) for node in backward.graph.nodes)
-    first_update = next(filter(mutates, graph.nodes), output)
-
-    def copy_of(node: fx.Node) -> fx.Node:
-        value = node.meta["val"]
-        is_plain = is_non_overlapping_and_dense_or_false(value) and not reads_storage
-        target = aten.clone.default if is_plain else clone_preserve_strides
-        with graph.inserting_before(max(first_update, node.next)):
-            copy = graph.call_function(target, (node,))
-        with value.fake_mode:
-            copy.meta["val"] = target(value.detach())
-        copy.meta["saved_tensor_with_no_vc_check"] = node.meta.get("saved_tensor_with_no_vc_check")
-        return copy
-
-    results, saved = output.args[0][:result_count], output.args[0][result_count:]
-    output.args = ((*results, *(copy_of(n) if n in overwritten else n for n in saved)),)
-    forward.recompile()
