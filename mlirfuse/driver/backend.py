@@ -12,7 +12,11 @@ from typing import Any
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
-from mlirfuse.driver.calls.checks import with_eager_fallback, with_gradient_check, with_overlap_check
+from mlirfuse.driver.calls.checks import (
+    with_eager_fallback,
+    with_gradient_check,
+    with_overlap_check,
+)
 from mlirfuse.driver.graph import BoxedCall, compile_graph
 from mlirfuse.driver.session import Session
 from mlirfuse.frontend.decompositions import decompositions

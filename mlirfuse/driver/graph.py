@@ -139,7 +139,9 @@ class _Assembler:
 
     def _aten_call(self, node: fx.Node) -> fx.Node:
         if is_opaque(node):  # its fake implementation need not say that a result is lazy
-            return self.graph.call_function(materialized, (self.graph.node_copy(node, self._value),))
+            return self.graph.call_function(
+                materialized, (self.graph.node_copy(node, self._value),)
+            )
         if node.target not in _MATMULS:
             return self.graph.node_copy(node, self._value)
         self.laid_out.add(node)

@@ -21,9 +21,9 @@ VIEWS = {
     "bytes": lambda x: x.view(torch.uint8)[:, 3::4].t(),
     "as_strided": lambda x: x.as_strided((32, 32), (1, 32)),
     "as_strided of a view": lambda x: x[0].as_strided((32, 32), (1, 32)),
-    "complex": lambda x: torch.view_as_real(torch.view_as_complex(x.view(32, 16, 2)))
-    .view(32, 32)
-    .t(),
+    "complex": lambda x: (
+        torch.view_as_real(torch.view_as_complex(x.view(32, 16, 2))).view(32, 32).t()
+    ),
     "negative": lambda x: torch._neg_view(x).t(),
     "custom operator": lambda x: torch.ops.aliasing_test.transposed(x),
 }

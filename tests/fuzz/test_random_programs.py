@@ -7,7 +7,7 @@ import pytest
 from fuzz.programs import KINDS, Program
 
 # Each of these has found a fault.
-SEEDS = {"updates": [], "gradients": [], "views": []}
+SEEDS = {"updates": [2, 4, 12], "gradients": [9, 14, 18, 21], "views": [0, 1]}
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -62,7 +62,11 @@ def with_overlap_check(module: fx.GraphModule, run: BoxedCall) -> BoxedCall:
     overlaps = OverlapCheck([node.meta.get("val") for node in inputs], written)
     # AOTAutograd writes these after it has saved tensors, whose version counter they may share.
     late = [n for n in written if not any(map(mutates, inputs[n].users))]
-    saved = [n for n, node in enumerate(inputs) if late and _is_tensor(node) and may_leave_graph(node) and n not in written]
+    saved = [
+        n
+        for n, node in enumerate(inputs)
+        if late and _is_tensor(node) and may_leave_graph(node) and n not in written
+    ]
 
     def run_if_separate(arguments: list[Any]) -> Any:
         if overlaps(arguments) or (

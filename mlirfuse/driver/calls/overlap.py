@@ -3,106 +3,84 @@
 import functools
 import operator
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-_address = torch.Tensor.data_ptr
-_nbytes = operator.attrgetter("nbytes")
+# The bytes of an element, the shape, and the strides.
+_Layout = tuple[int, tuple[int, ...], tuple[int, ...]]
+_Placed = tuple[int, _Layout]  # with its start in bytes
 
 
 class OverlapCheck:
     """`traced` has the fake value of each argument, and `updated` the positions that are written.
 
-    Dynamo's guards fix the static sizes and strides, and keep a dense tensor dense. So a call
-    mostly reads addresses and sorts them, and looks closer only where two address ranges meet.
+    Dynamo's guards fix the static sizes and strides. So a call mostly reads addresses and sorts
+    them, and looks closer only where two address ranges meet.
     """
 
     def __init__(self, traced: Sequence[Any], updated: Collection[int]) -> None:
-        static, dense, gapped = [], [], []
+        static: dict[int, _Layout] = {}
+        self._dynamic = []
         for position, fake in enumerate(traced):
             if not isinstance(fake, torch.Tensor) or fake.layout != torch.strided:
                 continue
-            if not has_free_symbols((*fake.shape, *fake.stride())):
-                static.append(position)
-            elif is_non_overlapping_and_dense_or_false(fake):
-                dense.append(position)
+            if has_free_symbols((*fake.shape, *fake.stride())):
+                self._dynamic.append(position)
             else:
-                gapped.append(position)
-        self._positions = static + dense + gapped
-        self._static_spans = [_Layout.of(traced[position]).span() for position in static]
-        self._dense, self._gapped = dense, gapped
+                shape, strides = tuple(map(int, fake.shape)), tuple(map(int, fake.stride()))
+                static[position] = fake.itemsize, shape, strides
+        self._positions, self._static = [*self._dynamic, *static], list(static.values())
+        self._static_spans = list(map(_span, self._static))
         self._updated = {n for n, position in enumerate(self._positions) if position in updated}
-        self._updated_gapped = [position for position in gapped if position in updated]
-        self._always = any(_Layout.of(traced[n]).may_overlap() for n in static if n in updated)
+        self._always = any(_overlaps_itself(static[p]) for p in static if p in updated)
         self._last_separate: object = None
 
     def __call__(self, arguments: Sequence[Any]) -> bool:
         at = arguments.__getitem__
-        starts = list(map(_address, map(at, self._positions)))
-        spans = self._static_spans
-        if self._dense:
-            spans = [*spans, *map(_nbytes, map(at, self._dense))]
-        if self._gapped:
-            spans = [*spans, *(_Layout.of(at(position)).span() for position in self._gapped)]
-            if any(_Layout.of(at(position)).may_overlap() for position in self._updated_gapped):
-                return True
-        elif (starts, spans) == self._last_separate:
+        starts = list(map(torch.Tensor.data_ptr, map(at, self._positions)))
+        dynamic = [(t.itemsize, t.shape, t.stride()) for t in map(at, self._dynamic)]
+        if (starts, dynamic) == self._last_separate:
             return False
-        ends = list(map(operator.add, starts, spans))
-        ranges_meet = any(map(operator.gt, sorted(ends), sorted(starts)[1:]))
-        if self._always or (ranges_meet and self._shares_an_update(arguments, starts, ends)):
+        written = (layout for n, layout in enumerate(dynamic) if n in self._updated)
+        if self._always or any(map(_overlaps_itself, written)):
             return True
-        self._last_separate = starts, spans
-        return False
-
-    def _shares_an_update(
-        self, arguments: Sequence[Any], starts: list[int], ends: list[int]
-    ) -> bool:
-        for cluster in _clusters(starts, ends):
-            if len(cluster) > 1 and not self._updated.isdisjoint(cluster):
-                layouts = tuple(
-                    _Layout.of(arguments[self._positions[n]], starts[n] - starts[cluster[0]])
-                    for n in cluster
-                )
-                if _collide(layouts, tuple(n in self._updated for n in cluster)):
-                    return True
+        ends = list(map(operator.add, starts, [*map(_span, dynamic), *self._static_spans]))
+        if any(map(operator.gt, sorted(ends), sorted(starts)[1:])):
+            layouts = [*dynamic, *self._static]
+            for cluster in _clusters(starts, ends):
+                if len(cluster) > 1 and not self._updated.isdisjoint(cluster):
+                    placed = tuple((starts[n] - starts[cluster[0]], layouts[n]) for n in cluster)
+                    if _collide(placed, tuple(n in self._updated for n in cluster)):
+                        return True
+        self._last_separate = starts, dynamic
         return False
 
 
-class _Layout(NamedTuple):
-    """Where a tensor's elements lie. `start` is in bytes."""
+def _steps(layout: _Layout) -> list[tuple[int, int]]:
+    """The stride in bytes and the size of each dimension that has several elements."""
+    itemsize, shape, strides = layout
+    return [(s * itemsize, size) for s, size in zip(strides, shape, strict=True) if size > 1]
 
-    start: int
-    itemsize: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
 
-    @classmethod
-    def of(cls, tensor: torch.Tensor, start: int = 0) -> "_Layout":
-        return cls(start, tensor.itemsize, tensor.shape, tensor.stride())
+@functools.lru_cache(maxsize=4096)
+def _span(layout: _Layout, period: int | None = None) -> int:
+    """Bytes from the first to past the last, leaving out the steps that `period` divides."""
+    itemsize, shape, _ = layout
+    last = sum(step * (size - 1) for step, size in _steps(layout) if not period or step % period)
+    return last + itemsize if all(shape) else 0
 
-    def steps(self) -> list[tuple[int, int]]:
-        """The stride in bytes and the size of each dimension that has several elements."""
-        pairs = zip(map(int, self.strides), map(int, self.shape), strict=True)
-        return [(stride * self.itemsize, size) for stride, size in pairs if size > 1]
 
-    def span(self, period: int | None = None) -> int:
-        """Bytes from the first to past the last, leaving out the steps that `period` divides."""
-        steps = ((stride, size) for stride, size in self.steps() if not period or stride % period)
-        last = sum(stride * (size - 1) for stride, size in steps)
-        return last + self.itemsize if all(self.shape) else 0
-
-    def may_overlap(self) -> bool:
-        """Whether two of its own elements might have one address."""
-        covered = self.itemsize
-        for stride, size in sorted(self.steps()) if all(self.shape) else ():
-            if stride < covered:
-                return True
-            covered += stride * (size - 1)
-        return False
+@functools.lru_cache(maxsize=4096)
+def _overlaps_itself(layout: _Layout) -> bool:
+    """Whether two of its elements might have one address."""
+    covered, shape, _ = layout
+    for step, size in sorted(_steps(layout)) if all(shape) else ():
+        if step < covered:
+            return True
+        covered += step * (size - 1)
+    return False
 
 
 def _clusters(starts: list[int], ends: list[int]) -> Iterator[list[int]]:
@@ -121,24 +99,23 @@ def _clusters(starts: list[int], ends: list[int]) -> Iterator[list[int]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _collide(layouts: tuple[_Layout, ...], updated: tuple[bool, ...]) -> bool:
+def _collide(tensors: tuple[_Placed, ...], updated: tuple[bool, ...]) -> bool:
     """Whether an updated one might share a byte with another. They are sorted by their starts."""
-    if _interleave(layouts):
+    if _interleave(tensors):
         return False
-    for n, first in enumerate(layouts):
-        end = first.start + first.span()
-        for second, is_updated in zip(layouts[n + 1 :], updated[n + 1 :], strict=True):
-            if second.start >= end:
+    for n, (start, layout) in enumerate(tensors):
+        for later, is_updated in zip(tensors[n + 1 :], updated[n + 1 :], strict=True):
+            if later[0] >= start + _span(layout):
                 break
-            if (updated[n] or is_updated) and not _interleave((first, second)):
+            if (updated[n] or is_updated) and not _interleave((tensors[n], later)):
                 return True
     return False
 
 
-def _interleave(layouts: Sequence[_Layout]) -> bool:
+def _interleave(tensors: Sequence[_Placed]) -> bool:
     """Whether each keeps to its own part of some period, as a matrix's blocks of columns do."""
-    for period in {stride for layout in layouts[:2] for stride, _ in layout.steps() if stride}:
-        arcs = sorted((layout.start % period, layout.span(period)) for layout in layouts)
+    for period in {step for _, layout in tensors[:2] for step, _ in _steps(layout) if step}:
+        arcs = sorted((start % period, _span(layout, period)) for start, layout in tensors)
         limits = [start for start, _ in arcs[1:]] + [arcs[0][0] + period]
         if all(start + span <= limit for (start, span), limit in zip(arcs, limits, strict=True)):
             return True

@@ -12,7 +12,12 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from mlirfuse.frontend.decompositions.random import is_draw
 from mlirfuse.frontend.rewrites.aliases import may_alias
-from mlirfuse.frontend.rewrites.saved import is_late, is_random, read_backward_updates_late, unrepeatable_results_saved
+from mlirfuse.frontend.rewrites.saved import (
+    is_late,
+    is_random,
+    read_backward_updates_late,
+    unrepeatable_results_saved,
+)
 
 aten = torch.ops.aten
 

@@ -61,7 +61,9 @@ def _unrepeatable(joint: fx.Graph) -> Iterator[fx.Node]:
         if node.meta.get("partitioner_tag") == "is_backward" or is_draw(node):
             continue
         # Users copy an input that they mean to update, perhaps after this graph has ended.
-        is_snapshot = node.target is aten.clone.default and node.args[0] in given and not node.kwargs
+        is_snapshot = (
+            node.target is aten.clone.default and node.args[0] in given and not node.kwargs
+        )
         if node not in updated and not updated.isdisjoint(node.all_input_nodes):
             yield node
         elif not partitioners.must_recompute(node):  # a checkpoint restores the generator's state
