@@ -61,13 +61,13 @@ def _unrepeatable(joint: fx.Graph) -> Iterator[fx.Node]:
         if node.meta.get("partitioner_tag") == "is_backward" or is_draw(node):
             continue
         # Users copy an input that they mean to update, perhaps after this graph has ended.
-        is_snapshot = (
-            node.target is aten.clone.default and node.args[0] in given and not node.kwargs
-        )
-        if node not in updated and not updated.isdisjoint(node.all_input_nodes):
+        is_copy = node.target is aten.clone.default and node.args[0] in given and not node.kwargs
+        may_change = is_copy or is_random(node) or is_opaque(node)
+        computes = node not in updated or is_opaque(node)
+        reads_old_value = computes and not updated.isdisjoint(node.all_input_nodes)
+        # A checkpoint restores the generator's state.
+        if reads_old_value or (may_change and not partitioners.must_recompute(node)):
             yield node
-        elif not partitioners.must_recompute(node):  # a checkpoint restores the generator's state
-            yield from [node] * (is_snapshot or is_random(node) or is_opaque(node))
 
 
 def _tensor_results(node: fx.Node) -> Iterator[fx.Node]:
