@@ -2,8 +2,14 @@
 //
 // The leading `index` arguments of a function are its symbols. Each carries
 // `fuse.symbol = {hint, min, max}`: the range is a fact, the hint is a guess. The symbols of every
-// affine map below are those arguments, in order.
+// affine map below are those arguments, in order, and then the function's `fuse.parameter`s.
+//
+// In a tiled kernel a tensor is a tile: it has the kernel's leading axes, each as far as the loops
+// around it reach. The dimensions of maps stay positions in the whole kernel.
 irdl.dialect @fuse {
+  irdl.type @state  // what the reductions of one sweep have accumulated
+  irdl.type @slot  // room for one value at each element of a row
+
   // Reads a tensor at computed indices: result[i] = source[map(i, indices[i])]. This one operation
   // is every permute, reshape, slice, broadcast, flip and gather. Where a result of `guards` is
   // negative, nothing is read and the element is unspecified.
@@ -49,7 +55,9 @@ irdl.dialect @fuse {
   }
 
   // An inclusive scan along `dimension`, of values or of values with their indices. The combiner is
-  // associative and commutative, and `identity` holds its neutral element.
+  // associative and commutative, and `identity` holds its neutral element. With `parts`, the axis
+  // is split into so many. In a sweep, the scan runs on from tile to tile: it starts from the
+  // sweep's operand number `carry`, or with `chained` from what the earlier splits pass on.
   irdl.operation @scan {
     %values = irdl.base "!builtin.tensor"
     %indices = irdl.base "!builtin.tensor"
@@ -85,12 +93,14 @@ irdl.dialect @fuse {
   // In a kernel: gives its operands back, and allows them to be computed piecewise. Evaluating the
   // reductions behind `states` on any pieces of a row, and folding the pieces with the combiner,
   // gives the same as evaluating them on the whole row. So dependent reductions take one sweep.
+  // With `parts`, the results have a last dimension of so many pieces, for a reduce to combine.
   irdl.operation @merge {
     %states = irdl.base "!builtin.tensor"
+    %merged = irdl.base "!builtin.tensor"
     %identity = irdl.base "#builtin.array"
     %combiner = irdl.region
     irdl.operands(states: variadic %states)
-    irdl.results(merged: variadic %states)
+    irdl.results(merged: variadic %merged)
     irdl.attributes {"identity" = %identity}
     irdl.regions(combiner: %combiner)
   }
@@ -131,5 +141,105 @@ irdl.dialect @fuse {
     irdl.operands(value: %value, buffer: %buffer)
     irdl.attributes {"map" = %map, "parts" = %parts, "identity" = %identity}
     irdl.regions(combiner: %combiner)
+  }
+
+  // In a kernel: a number that the planner gives at each launch, such as "splits".
+  irdl.operation @parameter {
+    %index = irdl.is index
+    %name = irdl.base "#builtin.string"
+    irdl.results(value: %index)
+    irdl.attributes {"name" = %name}
+  }
+
+  // Runs its body for each tile of `axes`, in any order. The body's arguments are the tile's
+  // extents. Further attributes give the tile's shape: see `Loop` in mlirfuse/tiling.py.
+  irdl.operation @parallel {
+    %axes = irdl.base "#builtin.dense_array"
+    %body = irdl.region
+    irdl.attributes {"axes" = %axes}
+    irdl.regions(body: %body)
+  }
+
+  // Runs its body for each tile of `axes` in turn, with attributes as for fuse.parallel. Each
+  // thread of each split gets a state of its own. A sweep inside another runs in one thread.
+  irdl.operation @sweep {
+    %state = irdl.parametric @fuse::@state<>
+    %axes = irdl.base "#builtin.dense_array"
+    %body = irdl.region
+    irdl.operands(carries: variadic %state)
+    irdl.results(state: %state)
+    irdl.attributes {"axes" = %axes}
+    irdl.regions(body: %body)
+  }
+
+  // In a sweep: makes a result of linalg.reduce or fuse.merge the next value of the sweep's state,
+  // into which that op's combiner folds each tile.
+  irdl.operation @accumulate {
+    %value = irdl.base "!builtin.tensor"
+    irdl.operands(value: %value)
+  }
+
+  // Combines the states of a row over a `scope`: "lanes", "block", "cluster" or "grid". Over the
+  // grid, `audience` says who gets what: "all" splits get the total, or just "one", or each gets
+  // the "prefix" of the splits before it.
+  irdl.operation @combine {
+    %state = irdl.parametric @fuse::@state<>
+    %scope = irdl.base "#builtin.string"
+    irdl.operands(state: %state)
+    irdl.results(combined: %state)
+    irdl.attributes {"scope" = %scope}
+  }
+
+  // One value of a state, for each row of the tile.
+  irdl.operation @result {
+    %state = irdl.parametric @fuse::@state<>
+    %value = irdl.base "!builtin.tensor"
+    %position = irdl.base "#builtin.integer"
+    irdl.operands(state: %state)
+    irdl.results(value: %value)
+    irdl.attributes {"position" = %position}
+  }
+
+  // Room in a `space`, which is "registers", "shared" or "cache", in which a value waits from one
+  // sweep to a later one.
+  irdl.operation @alloc {
+    %slot = irdl.parametric @fuse::@slot<>
+    %space = irdl.base "#builtin.string"
+    irdl.results(slot: %slot)
+    irdl.attributes {"space" = %space}
+  }
+
+  // In a sweep: keeps the tile in the slot.
+  irdl.operation @put {
+    %value = irdl.base "!builtin.tensor"
+    %slot = irdl.parametric @fuse::@slot<>
+    irdl.operands(value: %value, slot: %slot)
+  }
+
+  // In a sweep: what an earlier sweep put there for this tile.
+  irdl.operation @get {
+    %slot = irdl.parametric @fuse::@slot<>
+    %value = irdl.base "!builtin.tensor"
+    irdl.operands(slot: %slot)
+    irdl.results(value: %value)
+  }
+
+  // The same tile, after a load or `outgoing` to a store, by way of a `space` in which it changes
+  // its layout: a transpose in "shared" memory with lines `pitch` bytes apart, or a product's
+  // operand that is copied to the "cache" with a `packing`.
+  irdl.operation @stage {
+    %tile = irdl.base "!builtin.tensor"
+    %space = irdl.base "#builtin.string"
+    irdl.operands(tile: %tile)
+    irdl.results(staged: %tile)
+    irdl.attributes {"space" = %space}
+  }
+
+  // Runs its body on the device. Its attributes give the geometry, the arguments and the sizes of
+  // the workspaces: see `Launch` in mlirfuse/launch.py. Each op inside that needs memory has its
+  // `offset` in them.
+  irdl.operation @launch {
+    %body = irdl.region
+    irdl.regions(body: %body)
   }
 }

@@ -20,6 +20,8 @@ class GpuTarget:
     shared: int
     threads: int
     saturate_e4m3: int = 1
+    cluster: int = 8  # the most blocks in one; this is the portable limit
+    cooperative: int = 1  # whether a grid's blocks may wait for each other
 
     @property
     def arch_name(self) -> str:
@@ -27,7 +29,7 @@ class GpuTarget:
 
     @property
     def largest_cluster(self) -> int:
-        return 8 if self.arch >= 90 else 1  # the portable limit
+        return self.cluster if self.arch >= 90 else 1
 
     @property
     def resident_blocks(self) -> int:
@@ -119,6 +121,8 @@ _SETTING_RANGES = {
     "cores": (1, 1 << 16),
     "cache": (1, 1 << 40),
     "saturate_e4m3": (0, 1),
+    "cluster": (1, 8),
+    "cooperative": (0, 1),
 }
 
 

@@ -5,6 +5,7 @@ import functools
 import shutil
 import subprocess
 import tempfile
+import threading
 import types
 from pathlib import Path
 
@@ -23,8 +24,8 @@ from mlirfuse.runtime.cpu_device import CpuDevice
 from mlirfuse.runtime.device import saturates_e4m3
 from mlirfuse.runtime.devices import device_for
 from mlirfuse.runtime.gpu_device import GpuDevice
-from mlirfuse.schedule.plan import WIDEST_ACCESS
 from mlirfuse.targets import parse_target
+from mlirfuse.units import WIDEST_ACCESS
 
 # Few multiprocessors with little shared memory, so that small tensors reach every kind of plan.
 SMALL_GPU = "sm_90:sms=4,shared=98304"
@@ -56,6 +57,11 @@ def assemble(ptx, arch):
 class PoisoningCpu(CpuDevice):
     # Its kernels need no alignment, so the very next byte can fault.
     allocate = staticmethod(functools.partial(poisoned, alignment=1))
+    callers = threading.local()
+
+    def workspace(self, size):
+        self.callers.memory = self.allocate((size,), (1,), torch.uint8)
+        return self.callers.memory.data_ptr()
 
 
 class EmulatedGpu(GpuDevice):
@@ -67,44 +73,28 @@ class EmulatedGpu(GpuDevice):
         self.target = dataclasses.replace(parse_target(target), saturate_e4m3=saturates_e4m3("cpu"))
         self.kernels = {}
 
-    def binary(self, name, source, variant):
-        real = super().binary(name, source, variant)
-        # Two variants can give the same PTX, and still differ in the IR that runs here.
-        binary = dataclasses.replace(real, code=f"{variant}{source}".encode())
+    def load(self, binary):
         if binary not in self.kernels:
-            assemble(real.code, self.target.arch_name)
+            assemble(binary.code, self.target.arch_name)
             with mlir_context():
-                self.kernels[binary] = EmulatedKernel(
-                    str(emitted(source, variant, self.target)[0]), name
-                )
-        return binary
+                module, name = emitted(*binary.origin, self.target)
+                self.kernels[binary] = EmulatedKernel(str(module), name)
 
-    def launcher_for(self, binary, launch):
-        assert launch.shared_bytes <= self.target.shared
-        assert (
-            not launch.cooperative
-            or launch.blocks * launch.threads <= self.target.sms * self.target.threads
-        )
+    def launcher_for(self, request, sized):
+        launch, target = request.binary.launch, self.available()
+        assert sized.shared_bytes <= target.shared
+        assert launch.cluster <= target.largest_cluster
+        resident = target.cooperative * target.sms * target.threads
+        assert not sized.cooperative or sized.blocks * launch.threads <= resident
 
         def run(*arguments):
-            workspace = poisoned((launch.workspace_bytes,), (1,), torch.uint8)
+            workspace = poisoned((sized.workspace_bytes,), (1,), torch.uint8)
             if launch.clears_workspace:
                 workspace.zero_()
-            counters, slots = (
-                torch.zeros(launch.counters, dtype=torch.int32),
-                bytearray(launch.slots),
-            )
-            launch.changing.pack_into(
-                slots, launch.offset, *arguments, workspace.data_ptr(), counters.data_ptr()
-            )
-            geometry = (
-                launch.blocks,
-                launch.threads,
-                launch.shared_bytes,
-                launch.cluster,
-                launch.cooperative,
-            )
-            self.kernels[binary].launch(*geometry, bytes(slots))
+            counters = torch.zeros(sized.counters, dtype=torch.int32)
+            changing = request.changing.pack(*arguments, workspace.data_ptr(), counters.data_ptr())
+            shape = sized.blocks, launch.threads, sized.shared_bytes, launch.cluster
+            self.kernels[request.binary].launch(*shape, sized.cooperative, sized.fixed + changing)
             assert not counters.any(), "the next launch needs its counters at zero"
 
         return run

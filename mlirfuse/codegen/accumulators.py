@@ -24,15 +24,11 @@ State = list[Value]
 
 
 class Accumulators:
-    """The joint state of `folds`. A reduction across rows counts as one, within its row."""
+    """The joint state of `reductions`. A reduction across rows counts as one, within its row."""
 
     def __init__(self, evaluator: Evaluator, reductions: Sequence[Reduction | Partial]) -> None:
         self.evaluator, self.reductions = evaluator, reductions
-        self.dtypes = [
-            self._dtype(reduction, operand)
-            for reduction in reductions
-            for operand in reduction.operands
-        ]
+        self.dtypes = [self._dtype(r, operand) for r in reductions for operand in r.operands]
 
     def _is_narrow_index(self, reduction: Reduction | Partial, operand: Node) -> bool:
         """The index beside a value, as in argmax, is only ever compared and picked."""
@@ -58,11 +54,7 @@ class Accumulators:
 
     def combine(self, a: Sequence[Value], b: Sequence[Value]) -> State:
         triples = zip(self.reductions, self._by_reduction(a), self._by_reduction(b), strict=True)
-        return [
-            v
-            for reduction, x, y in triples
-            for v in self.evaluator.ops.combine(reduction.combiner, x, y)
-        ]
+        return [v for r, x, y in triples for v in self.evaluator.ops.combine(r.combiner, x, y)]
 
     def tree(self, states: Sequence[State]) -> State:
         """Pairwise, which is both accurate and short in latency."""
@@ -81,10 +73,7 @@ class Accumulators:
         """The identity wherever `condition` fails."""
         if condition is None:
             return state
-        return [
-            select(condition, value, start)
-            for value, start in zip(state, self.identity(), strict=True)
-        ]
+        return [select(condition, *pair) for pair in zip(state, self.identity(), strict=True)]
 
     def operands_at(self, point: Point) -> State:
         """Lanes past the edge hold the identity. Whether the point is active is left open."""
@@ -111,9 +100,8 @@ class Accumulators:
             alone, states = Accumulators(self.evaluator, [reduction]), []
             for point in tile.points:
                 own = alone.operands_at(point)
-                states.append(
-                    alone.only_if(point.active, alone.across_lanes(own) if to_scalar else own)
-                )
+                own = alone.across_lanes(own) if to_scalar else own
+                states.append(alone.only_if(point.active, own))
             state += alone.tree(states)
         return state
 
@@ -126,7 +114,7 @@ class Accumulators:
         return [self.evaluator.value(tile.scope, operand) for operand in merge.operands]
 
     def bind(self, point: Point, state: Sequence[Value]) -> None:
-        """Make `state` the folds' results, as seen from `point`."""
+        """Make `state` the reductions' results, as seen from `point`."""
         values = dict(zip(self.reductions, self._by_reduction(state), strict=True))
         for node in self.evaluator.kernel.nodes:
             if isinstance(node, Result) and node.reduction in values:

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from mlirfuse.codegen import philox
+from mlirfuse.codegen.arguments import Arguments
 from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.points import Point, Tile, both
 from mlirfuse.codegen.precision import coarse_nodes
@@ -14,12 +14,11 @@ from mlirfuse.dtypes import is_narrow_float
 from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import advance, load, store
 from mlirfuse.ir.builders.values import Value, constant, from_lanes, larger, select
-from mlirfuse.ir.views.kernel import Kernel
+from mlirfuse.ir.tiles.kernel import TiledKernel
 from mlirfuse.ir.views.nodes import (
     CHECKED_INDEX,
     Access,
     Addressed,
-    Buffer,
     Constant,
     Index,
     Load,
@@ -32,35 +31,21 @@ from mlirfuse.ir.views.nodes import (
     Store,
     in_order,
 )
-from mlirfuse.schedule.size_class import Edges, Variant
 from mlirfuse.sizes import Atom, Expr, Kind
+from mlirfuse.tiling import Edges, Spacing
 
 PHILOX_WORDS = 4
-
-
-@dataclass(frozen=True)
-class Arguments:
-    symbols: Sequence[Value]
-    parameters: Sequence[Value]
-    pointers: dict[Buffer, Value]
 
 
 class Evaluator(ABC):
     """`index_type` is for addresses. `narrow_type` holds any index of this size class."""
 
     def __init__(
-        self,
-        kernel: Kernel,
-        variant: Variant,
-        arguments: Arguments,
-        math: MathLibrary,
-        index_type: str,
+        self, kernel: TiledKernel, arguments: Arguments, math: MathLibrary, index_type: str
     ) -> None:
-        self.kernel, self.plan, self.size_class = kernel, variant.plan, variant.size_class
-        self.arguments, self.index_type = arguments, index_type
-        self.narrow_type = f"i{variant.size_class.index_bits}"
+        self.kernel, self.arguments, self.index_type = kernel, arguments, index_type
+        self.narrow_type = f"i{kernel.launch.index_bits}"
         self.ops = ScalarOps(math, coarse_nodes(kernel))
-        self.alignment = dict(zip(kernel.accesses, variant.size_class.alignments, strict=True))
 
     @abstractmethod
     def load_vector(self, point: Point, node: Load, offset: Value, guard: Value | None) -> Value:
@@ -87,6 +72,11 @@ class Evaluator(ABC):
     def size(self, value: Expr) -> Value:
         return self.position(value, Point({}))
 
+    def in_workspace(self, offset: Expr) -> Value:
+        return advance(
+            self.arguments.workspace, self.position(offset, Point({}), dtype="i64"), "i8"
+        )
+
     def position(
         self,
         value: Expr,
@@ -102,7 +92,7 @@ class Evaluator(ABC):
         def of(atom: Atom) -> Value:
             match atom.kind:
                 case Kind.SYMBOL:
-                    return self.arguments.symbols[atom.number].to(dtype)
+                    return self.arguments.sizes[atom.number].to(dtype)
                 case Kind.INDIRECT:
                     return data[atom.number].to(dtype)
                 case Kind.QUOTIENT:
@@ -145,7 +135,7 @@ class Evaluator(ABC):
         """Whether the guard only changes between vectors, as at a well-placed concatenation."""
         if point.axis is None or point.mask is not None:
             return False
-        if self.size_class.edges is Edges.SHIFTED:
+        if self.kernel.fastest.edges is Edges.SHIFTED:
             return False  # vectors then start anywhere in a row
         atom = self.kernel.axes[point.axis]
         step = guard.stride(atom)
@@ -181,7 +171,7 @@ class Evaluator(ABC):
             case Constant():
                 return self.ops.constant(node)
             case Parameter():
-                return self.arguments.parameters[node.position]
+                return self.arguments.scalars[node.position]
             case Index():
                 return self.narrow_index(point, node).to("i64")
             case Load():
@@ -215,7 +205,8 @@ class Evaluator(ABC):
         return select(bad, 0, index)
 
     def _random(self, point: Point, node: Random, seed: Value) -> Value:
-        in_fours = self.alignment[node] % PHILOX_WORDS == point.lanes % PHILOX_WORDS == 0
+        alignment = self.kernel.form_of(node).alignment
+        in_fours = alignment % PHILOX_WORDS == point.lanes % PHILOX_WORDS == 0
         if in_fours and point.axis is not None and self.runs_along(node, point.axis):
             # A shift keeps the sign, and a shifted row's first vector starts before the row.
             first = self.position(node.offset, point).to("i64") >> PHILOX_WORDS.bit_length() - 1
@@ -240,15 +231,8 @@ class Evaluator(ABC):
 
     def _load_one(self, node: Load, offset: Value, condition: Value | None) -> Value:
         def read() -> list[Value]:
-            return [
-                load(
-                    self.address(node, offset),
-                    stored_type(node.dtype),
-                    1,
-                    0,
-                    *self.load_flags(node),
-                )
-            ]
+            address = self.address(node, offset)
+            return [load(address, stored_type(node.dtype), 1, 0, *self.load_flags(node))]
 
         if condition is None:
             return read()[0]
@@ -260,22 +244,14 @@ class Evaluator(ABC):
             return self._load_one(node, self.position(node.offset, point, data), condition)
 
         def read() -> list[Value]:
-            assert point.axis is not None
-            if self.runs_along(node, point.axis):
-                return [
-                    self.load_vector(point, node, self.position(node.offset, point, data), guard)
-                ]
-            return [
-                self.load_lanes(
-                    point, node, self.position(node.offset, point, data, lanes=True), guard
-                )
-            ]
+            is_run = point.axis is not None and self.runs_along(node, point.axis)
+            offset = self.position(node.offset, point, data, lanes=not is_run)
+            return [(self.load_vector if is_run else self.load_lanes)(point, node, offset, guard)]
 
         if condition is None:
             return read()[0]
-        return branch(condition, read, lambda: [constant(0, stored_type(node.dtype), point.lanes)])[
-            0
-        ]
+        dtype = stored_type(node.dtype)
+        return branch(condition, read, lambda: [constant(0, dtype, point.lanes)])[0]
 
     def load_lanes(self, point: Point, node: Load, offsets: Value, guard: Value | None) -> Value:
         """One element at a time. Lanes past the edge read the buffer's first element."""
@@ -287,16 +263,17 @@ class Evaluator(ABC):
         return from_lanes([self._load_one(node, offsets[i], c) for i, c in enumerate(conditions)])
 
     def load_transposed(self, tile: Tile, nodes: Iterable[Node]) -> None:
-        """Load what runs along the tile, not along its vectors, and turn it in registers."""
-        first, depth = tile.points[0], len(tile.points)
-        if not self.plan.transposed or first.mask is not None or first.axis is None or depth == 1:
+        """Load what runs along the tile, not along its vectors, and transpose it in registers."""
+        first, depth, sweep = tile.points[0], len(tile.points), self.kernel.inner
+        is_adjacent = sweep.spacing is Spacing.ADJACENT and depth > 1
+        if not is_adjacent or first.mask is not None or first.axis is None:
             return
         for node in nodes:
             plain = isinstance(node, Load) and not node.guards and not node.operands
             if not (plain and self._varies(first, node)):
                 continue
             assert isinstance(node, Load)
-            if self.runs_along(node, self.plan.inner[-1]) and not self.runs_along(node, first.axis):
+            if self.runs_along(node, sweep.axes[-1]) and not self.runs_along(node, first.axis):
                 starts = self.position(node.offset, first, lanes=True)
                 runs = [self.load_run(node, starts[lane], depth) for lane in range(first.lanes)]
                 for point, vector in zip(tile.points, transposed(runs), strict=True):

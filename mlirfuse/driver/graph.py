@@ -4,6 +4,7 @@ import logging
 import operator
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import sympy
@@ -12,7 +13,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mlirfuse.driver.debugging.recording import open_record
-from mlirfuse.driver.gemm import GemmCompiler, Template
+from mlirfuse.driver.products import why_library
 from mlirfuse.driver.regions import RegionCompiler, numbers_of
 from mlirfuse.driver.session import Session
 from mlirfuse.errors import CompileError
@@ -90,8 +91,8 @@ class _Assembler:
         is_guarded: bool,
     ) -> None:
         self.module, self.record = module, record
-        self.partitioner = Partitioner(module.graph)
         self.regions = RegionCompiler(session, _shape_env(module), record)
+        self.partitioner = Partitioner(module.graph, partial(why_library, self.regions))
         self.graph = fx.Graph()
         self.values: dict[fx.Node, fx.Node] = {}
         # What surely has the strides that were traced.
@@ -109,17 +110,9 @@ class _Assembler:
                 ),
             )
         self.graph.call_method("clear", (arguments,))
-        steps = self._steps()
-        matmuls, waiting = GemmCompiler(self.partitioner, steps, self.regions), None
-        for number, step in enumerate(steps):
+        for step in self._steps():
             if isinstance(step, Region):
-                self._run_region(step, waiting)
-                waiting = None
-            elif (template := matmuls.compile(number)) is not None:
-                if template.has_epilogue:  # the next region, with which it runs
-                    waiting = template
-                else:
-                    self._run_matmul(template)
+                self._run_region(step)
             elif step not in self.values and not _is_arithmetic(step):
                 self._define(step, self._aten_call(step))
                 self._note_fallback(step, self.partitioner.objections[step])
@@ -127,8 +120,7 @@ class _Assembler:
 
     def _steps(self) -> list[fx.Node | Region]:
         steps, options = list(self.partitioner.steps()), self.regions.session.options
-        # A check reads the inputs again, and a matmul's epilogue has no input to overwrite.
-        if options.check or options.autotune or options.gemm_template:
+        if options.check:  # which reads the inputs again
             return steps
         donated = donations(self.partitioner, steps)
         return [
@@ -203,14 +195,7 @@ class _Assembler:
         )
         return base if is_known and starts_alike and view.dtype == base.meta["val"].dtype else None
 
-    def _run_matmul(self, template: Template, *arguments: Any) -> fx.Node:
-        operands = fx.node.map_arg(template.operands, self._value)
-        results = self.graph.call_function(template.run, (*operands, *arguments))
-        if not template.has_epilogue:
-            self._define(template.node, self.graph.call_function(operator.getitem, (results, 0)))
-        return results
-
-    def _run_region(self, region: Region, matmul: Template | None) -> None:
+    def _run_region(self, region: Region) -> None:
         compiled = self.regions.compile(region)
         try:
             sizes = [] if compiled is None else [self._size(size) for size in compiled.sizes]
@@ -218,18 +203,11 @@ class _Assembler:
             self.regions.report(region, error)
             compiled = None
         if compiled is None:
-            if matmul is not None:
-                self._define(matmul.node, self.graph.node_copy(matmul.node, self._value))
-                self._note_fallback(matmul.node, "its epilogue failed to compile")
             self._run_eagerly(region)
             return
         numbers = numbers_of(region)
         sources = [*region.inputs, *(numbers[position] for position in compiled.by_value)]
-        if matmul is None:
-            results = self.graph.call_function(compiled.run, (*sizes, *map(self._value, sources)))
-        else:
-            values = (None if source is matmul.node else self._value(source) for source in sources)
-            results = self._run_matmul(matmul, *sizes, *values)
+        results = self.graph.call_function(compiled.run, (*sizes, *map(self._value, sources)))
         for number, node in enumerate(region.outputs):
             self.values[node] = self.graph.create_node(
                 "call_function", operator.getitem, (results, number), name=node.name

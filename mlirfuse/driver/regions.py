@@ -27,7 +27,7 @@ from mlirfuse.frontend.importer.symbols import SymbolTable, evaluator, sympy_of
 from mlirfuse.frontend.partition.partitioner import Region
 from mlirfuse.frontend.partition.support import is_number, tensors_in
 from mlirfuse.ir.context import mlir_context
-from mlirfuse.ir.planned import target_of
+from mlirfuse.ir.target import target_of
 from mlirfuse.ir.views.host import host_of, read_host
 from mlirfuse.ir.views.kernel_reader import kernels_in
 from mlirfuse.passes.manager.pipeline import Pipeline
@@ -47,7 +47,6 @@ class Compiled:
     sizes: tuple[sympy.Symbol, ...]
     by_value: tuple[int, ...]
     record: RegionRecord | None
-    region: CompiledRegion
 
 
 def numbers_of(region: Region) -> list[fx.Node]:
@@ -100,9 +99,7 @@ class RegionCompiler:
                 self._compiled[key] = None
         compiled = self._compiled[key]
         if compiled is not None and compiled.record is not None:
-            use = tuple(n.name for n in region.nodes if not _is_view(n))
-            if use not in compiled.record.uses[-1:]:  # a matmul may have asked for it already
-                compiled.record.uses.append(use)
+            compiled.record.uses.append(tuple(n.name for n in region.nodes if not _is_view(n)))
         return compiled
 
     def report(self, region: Region, error: Exception, sizes: Sizes | None = None) -> None:
@@ -180,7 +177,7 @@ class RegionCompiler:
             exact = eager_runner(region, sizes, imported.numbers, wide=True)
             run = checked(f"{name} ({', '.join(kernels)})", region, len(sizes), run, eager, exact)
         by_value = tuple(map(numbers.index, imported.numbers))
-        return Compiled(run, sizes, by_value, record, compiled)
+        return Compiled(run, sizes, by_value, record)
 
     def _compile_ahead(
         self, region: CompiledRegion, hints: Mapping[sympy.Symbol, int | None]
@@ -189,9 +186,9 @@ class RegionCompiler:
         if len(known) < len(hints):
             return
         if not self.session.user_hints.keys().isdisjoint(hints):
-            region.prepare(known)
+            region.prepare(known, adopts=True)
         elif region.device.loads_in_background and not region.autotune:
-            region.anticipate(known)
+            region.prepare(known, adopts=False)
 
     def _new_record(self, name: str) -> RegionRecord | None:
         if self.record is None:

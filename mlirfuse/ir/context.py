@@ -20,6 +20,8 @@ def _new_context() -> ir.Context:
         source = resources.folder("dialects") / "fuse.irdl.mlir"
         irdl.load_dialects(ir.Module.parse(source.read_text()))
         ir.IsTerminatorTrait.attach("fuse.yield", context)
+        for name in ("fuse.parallel", "fuse.sweep", "fuse.launch"):
+            ir.NoTerminatorTrait.attach(name, context)
     return context
 
 

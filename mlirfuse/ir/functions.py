@@ -1,11 +1,13 @@
 """Functions whose leading arguments are symbols, and the attributes on their signatures."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from torch_mlir import ir
 
 from mlirfuse.ir.affine import SYMBOL, Symbol
 from mlirfuse.ir.builders.values import mlir_type
+from mlirfuse.sizes import Expr, symbol
 
 SHAPE = "fuse.shape"  # of a tensor argument, or of an allocation
 STRIDES = "fuse.strides"  # of a tensor argument or result, or of an allocation
@@ -13,6 +15,8 @@ DESTINATION = "fuse.destination"  # of a result: the argument that it overwrites
 DONATED = "fuse.donated"  # of a tensor argument: the caller has no more use for it
 SIZE = "fuse.size"  # of a flat buffer
 TARGET = "fuse.target"  # of the module
+
+_PARAMETER = "fuse.parameter"
 
 Attributes = Mapping[str, ir.Attribute]
 
@@ -77,6 +81,23 @@ class Function:
     @property
     def symbols(self) -> list[Symbol]:
         return [Symbol.read(a[SYMBOL]) for a in self.argument_attributes if SYMBOL in a]
+
+    @property
+    def parameters(self) -> dict[str, ir.Value]:
+        """The planner's numbers. In maps they follow the symbols, and they lead the body."""
+        ops = itertools.takewhile(lambda op: op.operation.name == _PARAMETER, self.block)
+        return {op.attributes["name"].value: op.result for op in ops}
+
+    def parameter(self, name: str) -> Expr:
+        """The planner's number of this name, which is declared on first use."""
+        known = self.parameters
+        if name not in known:
+            last = next(reversed(known.values()), None)
+            place = ir.InsertionPoint.after(last.owner) if last else None
+            with place or ir.InsertionPoint.at_block_begin(self.block), self.op.location:
+                named = {"name": ir.StringAttr.get(name)}
+                known[name] = ir.Operation.create(_PARAMETER, [mlir_type("index")], [], named)
+        return symbol(len(self.symbols) + list(known).index(name)).expr
 
     @property
     def arguments(self) -> list[tuple[ir.Value, Attributes]]:

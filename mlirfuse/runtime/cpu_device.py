@@ -2,23 +2,21 @@
 
 import functools
 import struct
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
-from mlirfuse.driver.variants.binaries import Binary
+from mlirfuse.launch import THREADS
 from mlirfuse.runtime.cpu_loader import load_object
-from mlirfuse.runtime.device import Device, Launch, Request, saturates_e4m3
+from mlirfuse.runtime.device import Device, Launcher, Request, saturates_e4m3
 from mlirfuse.runtime.huge_pages import with_huge_pages
-from mlirfuse.schedule.cpu.planner import CACHE_LINE, division_of
-from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.plan import ceil_div
-from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import CpuTarget, host_cpu
 
 _load = functools.lru_cache(maxsize=1024)(load_object)
+_callers = threading.local()
 
 
 class CpuDevice(Device):
@@ -31,43 +29,30 @@ class CpuDevice(Device):
     def allocate(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
         return torch._C._dynamo.guards._empty_strided_cpu
 
-    def parts_across_rows(self, variant: Variant, sizes: Sizes, *, keeps_columns: bool) -> int:
-        return division_of(variant.plan, sizes, self.target).row_groups
+    def workspace(self, size: int) -> int:
+        """The address of so many bytes. The calling thread keeps them, as fresh pages are slow."""
+        if getattr(_callers, "size", 0) < size:
+            _callers.memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+            _callers.size, _callers.address = size, _callers.memory.data_ptr()
+        address: int = _callers.address
+        return address
 
-    def launcher(self, binary: Binary, request: Request) -> Launch:
-        entry = _load(binary.code, binary.name).as_kernel()
-        division = division_of(request.variant.plan, request.sizes, self.target)
-        workspace_bytes = binary.footprint.workspace_bytes * division.row_tiles * division.splits
-        lines = ceil_div(request.sizes.count(request.sizes.reduced), CACHE_LINE)
-        row_bytes = binary.footprint.cached_bytes * lines * CACHE_LINE
-        layout = f"<4q{len(request.symbols)}q{request.scalars}{request.buffers}Q"
-        pack, symbols, allocate = struct.Struct(layout).pack, tuple(request.symbols), self.allocate
-        groups, parts, most, available = (
-            division.row_groups,
-            division.splits,
-            division.most_threads,
-            torch.get_num_threads,
-        )
+    def launcher(self, request: Request) -> Launcher:
+        binary, launch, sizes = request.binary, request.binary.launch, request.sizes
+        entry = _load(binary.code, binary.name, binary.libraries).as_kernel()
+        common, own = launch.workspace_bytes.evaluate(sizes), launch.thread_bytes.evaluate(sizes)
+        fixed, changing = launch.fixed_arguments(sizes), request.changing.format[1:]
+        pack, workspace = struct.Struct(f"<q{len(fixed)}s{changing}").pack, self.workspace
+        is_pooled, available = request.planned[THREADS] > 1, torch.get_num_threads
 
-        def launch(*arguments: float) -> int:
+        def run(*arguments: float) -> int:
             # GOMP ends the threads that a smaller team leaves out, so take all of them or none.
-            threads = available() if most > 1 else 1
-            size = workspace_bytes + threads * row_bytes
-            workspace = allocate((size,), (1,), torch.uint8) if size else None
-            address = 0 if workspace is None else workspace.data_ptr()
-            status: int = entry(pack(threads, groups, parts, address, *symbols, *arguments))
+            threads = available() if is_pooled else 1
+            size = common + threads * own
+            status: int = entry(pack(threads, fixed, *arguments, size and workspace(size), 0))
             return status
 
-        sizes, first = request.sizes, len(request.scalars)
-        stores = (
-            pattern
-            for pattern in sizes.patterns
-            if pattern.facts.writes and not pattern.facts.conditional
-        )
-        written = {
-            first + (pattern.facts.buffer or 0): sizes.traffic(pattern) for pattern in stores
-        }
-        return with_huge_pages(launch, written)
+        return with_huge_pages(run, request.written)
 
     def time(self, run: Callable[[], object]) -> float:
         start = time.perf_counter()

@@ -3,16 +3,15 @@
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from llvmlite import binding as llvm
 
-from mlirfuse.backends.cpu.threads import OPENMP_FUNCTIONS
-from mlirfuse.backends.machine_code import llvm_binding
 from mlirfuse.errors import CompileError
-from mlirfuse.runtime import half_conversions
+from mlirfuse.launch import OPENMP_FUNCTIONS
 
 _serial_numbers = itertools.count()  # the linker takes each library name only once
 
@@ -31,34 +30,27 @@ class LoadedFunction:
         return entry
 
 
-def load_object(object_code: bytes, symbol: str) -> LoadedFunction:
-    """Link against libm, the half conversions and the OpenMP runtime that torch runs on."""
-    llvm = llvm_binding()
-    builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+def load_object(code: bytes, symbol: str, libraries: Sequence[bytes] = ()) -> LoadedFunction:
+    """Link against those further objects, libm, and the OpenMP runtime that torch runs on."""
+    linker, builder = _linker(), llvm.JITLibraryBuilder().add_current_process()
+    for image in (code, *libraries):
+        builder.add_object_img(image)
     for name, address in _openmp_addresses().items():
         builder.import_symbol(name, address)
-    names = [name for name in half_conversions.SIGNATURES if name != symbol]
-    helpers = {name: _conversion(name) for name in names if name.encode() in object_code}
-    for name, helper in helpers.items():
-        builder.import_symbol(name, helper.address)
-    linker = _linker()
     try:
         library = builder.export_symbol(symbol).link(linker, f"kernel{next(_serial_numbers)}")
     except RuntimeError as error:
         raise CompileError(f"cannot load {symbol!r}: {error}") from error
-    return LoadedFunction(library[symbol], (library, linker, *helpers.values()))
-
-
-@functools.cache
-def _conversion(name: str) -> LoadedFunction:
-    return load_object(half_conversions.object_code(name), name)
+    return LoadedFunction(library[symbol], (library, linker))
 
 
 @functools.cache
 def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     # JITLink keeps an object in one piece. The older linker maps each section on its own, and
     # aborts if code and constants end up more than 2 GB apart.
-    return llvm_binding().create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 @functools.cache

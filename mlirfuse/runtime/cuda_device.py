@@ -3,24 +3,27 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from mlirfuse.driver.variants.binaries import Binary
 from mlirfuse.errors import CompileError
-from mlirfuse.runtime.device import Launch, saturates_e4m3
+from mlirfuse.launch import Launch
+from mlirfuse.runtime.device import Binary, Launcher, Request, saturates_e4m3
 from mlirfuse.runtime.gpu_device import GpuDevice, GpuLaunch
-from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import OLDEST_GPU, GpuTarget
+from mlirfuse.units import WARP, power_of_two_below
 
 _FEWEST_COUNTERS = 1 << 14
 # The driver takes about as long to compile PTX as we take to write it, and needs no GIL.
 _LOADING_THREADS = 4
 _HOST_LEAD_CYCLES = 1_000_000  # the device idles this long, so that a timing leaves the host out
+
+_EMPTY_KERNEL = b".version 8.0\n.target sm_80\n.address_size 64\n.visible .entry empty() { ret; }"
 
 
 class _Attribute(ctypes.Structure):
@@ -54,9 +57,9 @@ def _driver() -> Any:
 
 
 @functools.cache
-def _launch_kernel() -> Any:
-    """Through ctypes, which takes a third of the bindings' time for a call."""
-    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+def _library() -> Any:
+    """For what each launch calls, as ctypes takes a third of the bindings' time."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -64,6 +67,27 @@ def _checked(result: tuple[Any, ...]) -> Any:
     if int(status):
         raise RuntimeError(f"CUDA driver error: {getattr(status, 'name', status)}")
     return values[0] if values else None
+
+
+@contextmanager
+def _pushed(context: int) -> Iterator[None]:
+    _checked(_driver().cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        _driver().cuCtxPopCurrent()
+
+
+def _config(launch: Launch, sized: GpuLaunch) -> _Config:
+    kinds, attributes = _driver().CUlaunchAttributeID, []
+    if launch.cluster > 1:
+        kind = int(kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+        attributes.append(_Attribute(kind, (launch.cluster, 1, 1)))
+    if sized.cooperative:
+        attributes.append(_Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE), (1,)))
+    array = (_Attribute * len(attributes))(*attributes)
+    grid, block = (sized.blocks, 1, 1), (launch.threads, 1, 1)
+    return _Config(grid, block, sized.shared_bytes, None, array, len(array))
 
 
 class CudaDevice(GpuDevice):
@@ -77,23 +101,22 @@ class CudaDevice(GpuDevice):
                 f"{properties.name} is sm_{arch}, and kernels need sm_{OLDEST_GPU} or newer"
             )
         self.index, self.name = index, f"cuda:{index}"
+        device = _checked(driver.cuDeviceGet(index))
+        self._context = int(_checked(driver.cuDevicePrimaryCtxRetain(device)))
+        self._cache_bytes = properties.L2_cache_size
+        self._most_shared = properties.shared_memory_per_block_optin
+        self._empty_kernel = self._load(_EMPTY_KERNEL, "empty") if arch >= 90 else None
         self.target = GpuTarget(
             arch=arch,
             sms=properties.multi_processor_count,
             shared=properties.shared_memory_per_multiprocessor,
             threads=properties.max_threads_per_multi_processor,
             saturate_e4m3=saturates_e4m3(self.name),
-        )
-        self._context = _checked(
-            driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index)))
-        )
-        self._cache_bytes, self._most_shared = (
-            properties.L2_cache_size,
-            properties.shared_memory_per_block_optin,
+            cluster=self._largest_cluster(self._context),
         )
         self._functions: dict[Binary, Future[Any]] = {}
         self._loader = ThreadPoolExecutor(_LOADING_THREADS, "mlirfuse-load")
-        self._counters: dict[int, torch.Tensor] = {}
+        self._counters: dict[tuple[int, int], torch.Tensor] = {}
 
     @property
     def allocate(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
@@ -101,107 +124,105 @@ class CudaDevice(GpuDevice):
 
     @property
     def guard(self) -> Callable[[], AbstractContextManager[object]] | None:
-        return (
-            functools.partial(torch.cuda._DeviceGuard, self.index)
-            if torch.cuda.device_count() > 1
-            else None
-        )
+        if torch.cuda.device_count() == 1:
+            return None
+        return functools.partial(torch.cuda._DeviceGuard, self.index)
 
-    def binary(self, name: str, source: str, variant: Variant) -> Binary:
-        binary = super().binary(name, source, variant)
+    def available(self) -> GpuTarget:
+        """A green context has some of the multiprocessors, where no block may wait for another."""
+        context = self._context_of(torch._C._cuda_getCurrentRawStream(self.index))
+        if context == self._context:
+            return self.target
+        kind = _driver().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+        sms = _checked(_driver().cuCtxGetDevResource(context, kind)).sm.smCount
+        return replace(self.target, sms=sms, cluster=self._largest_cluster(context), cooperative=0)
+
+    def _context_of(self, stream: int) -> int:
+        """A new thread has none until torch launches something, and is given the primary one."""
+        context = ctypes.c_void_p()
+        _library().cuCtxGetCurrent(ctypes.byref(context))
+        if context.value is None:
+            _checked(_driver().cuCtxSetCurrent(self._context))
+        if stream:
+            _library().cuStreamGetCtx(ctypes.c_void_p(stream), ctypes.byref(context))
+        return context.value or self._context
+
+    def _largest_cluster(self, context: int) -> int:
+        """Of blocks that each fill a multiprocessor."""
+        if self._empty_kernel is None:
+            return GpuTarget.cluster
+        driver, config = _driver(), _driver().CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = GpuTarget.cluster, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = WARP, 1, 1
+        config.sharedMemBytes = self._most_shared
+        with _pushed(context):
+            size = _checked(driver.cuOccupancyMaxPotentialClusterSize(self._empty_kernel, config))
+        return min(GpuTarget.cluster, power_of_two_below(size))
+
+    def load(self, binary: Binary) -> None:
         if binary not in self._functions:
-            self._functions[binary] = self._loader.submit(self._load, binary)
-        return binary
+            self._functions[binary] = self._loader.submit(self._load, binary.code, binary.name)
 
-    def _load(self, binary: Binary) -> Any:
+    def _load(self, ptx: bytes, name: str) -> Any:
         driver = _driver()
-        _checked(driver.cuCtxPushCurrent(self._context))
-        try:
-            module = _checked(driver.cuModuleLoadData(binary.code + b"\0"))
-            function = _checked(driver.cuModuleGetFunction(module, binary.name.encode()))
+        with _pushed(self._context):
+            module = _checked(driver.cuModuleLoadData(ptx + b"\0"))
+            function = _checked(driver.cuModuleGetFunction(module, name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(function, limit, self._most_shared))
-        finally:
-            driver.cuCtxPopCurrent()
         return function
 
     def _function(self, binary: Binary) -> Any:
         loading = self._functions[binary]
         # A load can fail for want of memory, which may be free by now.
-        return self._load(binary) if loading.exception() else loading.result()
+        return self._load(binary.code, binary.name) if loading.exception() else loading.result()
 
     def _zeroed_counters(self, stream: int, count: int) -> torch.Tensor:
         """Kernels leave their counters at zero, so those of one stream can share them."""
+        zeros = functools.partial(torch.zeros, dtype=torch.int32, device=self.name)
         if torch._C._cuda_isCurrentStreamCapturing():
-            return torch.zeros(
-                count, dtype=torch.int32, device=self.name
-            )  # a graph replays anywhere
-        counters = self._counters.get(stream)
-        if counters is None or counters.numel() < count:
-            counters = torch.zeros(
-                max(count, _FEWEST_COUNTERS), dtype=torch.int32, device=self.name
-            )
-            self._counters[stream] = counters
-        return counters
-
-    def _clear(self, address: int, size: int, stream: int) -> None:
-        driver = _driver()
-        _checked(driver.cuCtxSetCurrent(self._context))
-        _checked(driver.cuMemsetD32Async(address, 0, size // 4, stream))
+            return zeros(count)  # a graph replays on any stream
+        key = self._context_of(stream), stream
+        if key not in self._counters or self._counters[key].numel() < count:
+            self._counters[key] = zeros(max(count, _FEWEST_COUNTERS))
+        return self._counters[key]
 
     def forget_counters(self) -> None:
         """Free those of the current stream. The next launch that needs them makes new ones."""
-        self._counters.pop(torch._C._cuda_getCurrentRawStream(self.index), None)
+        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        self._counters.pop((self._context_of(stream), stream), None)
 
-    def _config(self, launch: GpuLaunch) -> _Config:
-        kinds, attributes = _driver().CUlaunchAttributeID, []
-        if launch.cluster > 1:
-            attributes.append(
-                _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), (launch.cluster, 1, 1))
-            )
-        if launch.cooperative:
-            attributes.append(_Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE), (1,)))
-        array = (_Attribute * len(attributes))(*attributes)
-        return _Config(
-            (launch.blocks, 1, 1),
-            (launch.threads, 1, 1),
-            launch.shared_bytes,
-            None,
-            array,
-            len(array),
-        )
-
-    def launcher_for(self, binary: Binary, launch: GpuLaunch) -> Launch:
-        function, config = ctypes.c_void_p(int(self._function(binary))), self._config(launch)
-        slots = ctypes.create_string_buffer(launch.slots)
-        addresses = range(ctypes.addressof(slots), ctypes.addressof(slots) + len(launch.slots), 8)
+    def launcher_for(self, request: Request, sized: GpuLaunch) -> Launcher:
+        launch, config = request.binary.launch, _config(request.binary.launch, sized)
+        function = ctypes.c_void_p(int(self._function(request.binary)))
+        slots = ctypes.create_string_buffer(sized.fixed + bytes(request.changing.size))
+        starts = range(ctypes.addressof(slots), ctypes.addressof(slots) + len(slots) - 1, 8)
+        addresses = (ctypes.c_void_p * len(starts))(*starts)
         call = functools.partial(
-            _launch_kernel(),
-            ctypes.byref(config),
-            function,
-            (ctypes.c_void_p * len(addresses))(*addresses),
-            None,
+            _library().cuLaunchKernelEx, ctypes.byref(config), function, addresses, None
         )
-        pack, offset, lock = launch.changing.pack_into, launch.offset, threading.Lock()
-        current_stream, index, allocate = (
-            torch._C._cuda_getCurrentRawStream,
-            self.index,
-            self.allocate,
-        )
+        pack, offset, lock = request.changing.pack_into, len(sized.fixed), threading.Lock()
+        current_stream, index = torch._C._cuda_getCurrentRawStream, self.index
+        allocate, workspace_bytes = self.allocate, sized.workspace_bytes
 
         def run(*arguments: float) -> None:
-            stream, scratch = current_stream(index), (0, 0)
-            if launch.workspace_bytes:
-                workspace = allocate((launch.workspace_bytes,), (1,), torch.uint8)
-                counters = self._zeroed_counters(stream, launch.counters)
-                scratch = workspace.data_ptr(), counters.data_ptr()
+            stream, scratch = current_stream(index), [0, 0]
+            if workspace_bytes:
+                workspace = allocate((workspace_bytes,), (1,), torch.uint8)
+                scratch[0] = workspace.data_ptr()
+                if sized.counters:
+                    counters = self._zeroed_counters(stream, sized.counters)
+                    scratch[1] = counters.data_ptr()
                 if launch.clears_workspace:
-                    self._clear(scratch[0], launch.workspace_bytes, stream)
+                    self._context_of(stream)
+                    _checked(
+                        _driver().cuMemsetD32Async(scratch[0], 0, workspace_bytes // 4, stream)
+                    )
             with lock:
                 pack(slots, offset, *arguments, *scratch)
                 config.stream = stream
-                if call():  # a new thread has no context until torch itself launches something
-                    _checked(_driver().cuCtxSetCurrent(self._context))
+                if call():
+                    self._context_of(stream)
                     _checked((_driver().CUresult(call()),))
 
         return run

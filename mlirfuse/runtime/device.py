@@ -1,50 +1,60 @@
 """What the runtime needs of a device."""
 
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from mlirfuse.driver.variants.binaries import Binary, cached_binary
-from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.size_class import Variant
+from mlirfuse.launch import Launch
 from mlirfuse.targets import Target
 
 # Like `as_strided` with a relative offset, without the dispatcher's microseconds.
 reinterpreted = torch._C._dynamo.guards._reinterpret_tensor
 
 # Takes a kernel's scalars and then its buffers' addresses. Gives true after a bad index.
-Launch = Callable[..., int | None]
+Launcher = Callable[..., int | None]
+
+
+@dataclass(frozen=True)
+class Binary:
+    """Object code for the CPU with the `libraries` that it calls, or PTX."""
+
+    origin: Hashable  # what it was compiled from
+    name: str
+    code: bytes = field(compare=False)
+    launch: Launch = field(compare=False)
+    libraries: tuple[bytes, ...] = field(compare=False, default=())
 
 
 @dataclass(frozen=True)
 class Request:
-    """A variant at particular sizes. `scalars` has a `struct` code for each scalar parameter."""
+    """A binary at particular `sizes`, which are what its launch is a function of."""
 
-    variant: Variant
-    sizes: Sizes
-    symbols: Sequence[int]
-    scalars: str
-    buffers: int
+    binary: Binary
+    sizes: Sequence[int]
+    planned: Mapping[str, int]
+    changing: struct.Struct  # packs the arguments of one call
+    written: Mapping[int, int]  # the bytes that are surely written behind each of them
 
 
 class Device(ABC):
     target: Target
     needs_alignment = False  # whether variants differ in the alignment of their buffers
     runs_kernels = True
-    loads_in_background = False  # so that asking for a binary early saves time
+    loads_in_background = False  # so that loading a binary early saves time
 
-    def binary(self, name: str, source: str, variant: Variant) -> Binary:
-        return cached_binary(name, source, variant, self.target)
+    def available(self) -> Target:
+        """The part of the device that a launch from this thread would get now."""
+        return self.target
+
+    def load(self, binary: Binary) -> None:  # noqa: B027 - most have nothing to prepare
+        """Comes before the binary's first `launcher`."""
 
     @abstractmethod
-    def parts_across_rows(self, variant: Variant, sizes: Sizes, *, keeps_columns: bool) -> int:
-        """How many partial results a reduction across the kernel's rows leaves."""
-
-    @abstractmethod
-    def launcher(self, binary: Binary, request: Request) -> Launch: ...
+    def launcher(self, request: Request) -> Launcher: ...
 
     @abstractmethod
     def time(self, run: Callable[[], object]) -> float:
@@ -66,8 +76,3 @@ def saturates_e4m3(device: str) -> int:
     with torch._C.DisableTorchFunction(), torch._subclasses.fake_tensor.unset_fake_temporarily():
         overflow = torch.full((), 1e4, device=device).to(torch.float8_e4m3fn).float()
         return int(not overflow.isnan().item())
-
-
-def scalar_codes(dtypes: Sequence[str]) -> str:
-    """For `struct`: each by-value parameter takes 8 bytes."""
-    return "".join("d" if dtype == "f64" else "q" for dtype in dtypes)

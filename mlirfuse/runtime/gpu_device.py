@@ -1,6 +1,5 @@
 """Works out a GPU launch: its grid, its parameters and its workspace."""
 
-import struct
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,36 +7,22 @@ from typing import NoReturn
 
 import torch
 
-from mlirfuse.driver.variants.binaries import Binary
 from mlirfuse.errors import CompileError
-from mlirfuse.runtime.device import Device, Launch, Request
-from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.gpu.grid import (
-    grid_of,
-    reciprocal_of,
-    scratch_of,
-    totals_per_group,
-    waits_for_grid,
-)
-from mlirfuse.schedule.size_class import Variant
+from mlirfuse.launch import SPLITS
+from mlirfuse.runtime.device import Device, Launcher, Request
 from mlirfuse.targets import GpuTarget
 
 
 @dataclass(frozen=True)
 class GpuLaunch:
-    """`slots` has 8 bytes for each parameter. `changing` packs those of one call, at `offset`."""
+    """What a launch has at the sizes of a request. `fixed` are its leading arguments."""
 
     blocks: int
-    threads: int
     shared_bytes: int
-    cluster: int
-    cooperative: bool
     workspace_bytes: int
-    clears_workspace: bool
     counters: int
-    slots: bytes
-    changing: struct.Struct  # the scalars, the buffers, the workspace and the counters
-    offset: int
+    cooperative: bool
+    fixed: bytes
 
 
 class GpuDevice(Device):
@@ -45,36 +30,19 @@ class GpuDevice(Device):
     needs_alignment = True
 
     @abstractmethod
-    def launcher_for(self, binary: Binary, launch: GpuLaunch) -> Launch: ...
+    def launcher_for(self, request: Request, sized: GpuLaunch) -> Launcher: ...
 
-    def parts_across_rows(self, variant: Variant, sizes: Sizes, *, keeps_columns: bool) -> int:
-        grid = grid_of(variant.plan, variant.size_class, sizes, self.target)
-        totals = grid.row_groups * totals_per_group(variant.plan, variant.size_class)
-        return totals if keeps_columns else grid.blocks
-
-    def launcher(self, binary: Binary, request: Request) -> Launch:
-        plan, facts = request.variant.plan, request.sizes.facts
-        grid = grid_of(plan, request.variant.size_class, request.sizes, self.target)
-        if not grid.blocks:
-            return lambda *_: None
-        changing = struct.Struct(f"<{request.scalars}{request.buffers + 2}Q")
-        before = struct.pack(f"<{len(request.symbols)}q", *request.symbols)
-        reciprocals = [reciprocal_of(min(n, 1 << 31)) for n in (grid.splits, *grid.counts)]
-        after = struct.pack(f"<{1 + len(reciprocals)}q", grid.splits, *reciprocals)
-        launch = GpuLaunch(
-            blocks=grid.blocks,
-            threads=plan.threads,
-            shared_bytes=scratch_of(plan, facts).total + grid.tile_bytes,
-            cluster=plan.cluster,
-            cooperative=waits_for_grid(plan, facts) and grid.splits > 1,
-            workspace_bytes=binary.footprint.workspace_bytes * grid.row_tiles * grid.splits,
-            clears_workspace=waits_for_grid(plan, facts) or (plan.split and bool(facts.scans)),
-            counters=binary.footprint.counters * grid.row_tiles,
-            slots=before + bytes(changing.size) + after,
-            changing=changing,
-            offset=len(before),
+    def launcher(self, request: Request) -> Launcher:
+        launch, sizes = request.binary.launch, request.sizes
+        sized = GpuLaunch(
+            blocks=launch.blocks.evaluate(sizes),
+            shared_bytes=launch.shared_bytes.evaluate(sizes),
+            workspace_bytes=launch.workspace_bytes.evaluate(sizes),
+            counters=launch.counters.evaluate(sizes),
+            cooperative=launch.cooperative and request.planned[SPLITS] > 1,
+            fixed=launch.fixed_arguments(sizes),
         )
-        return self.launcher_for(binary, launch)
+        return self.launcher_for(request, sized) if sized.blocks else lambda *_: None
 
 
 class AbsentGpu(GpuDevice):
@@ -89,7 +57,7 @@ class AbsentGpu(GpuDevice):
     def allocate(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
         return torch._C._dynamo.guards._empty_strided_cpu
 
-    def launcher_for(self, binary: Binary, launch: GpuLaunch) -> Launch:
+    def launcher_for(self, request: Request, sized: GpuLaunch) -> Launcher:
         return lambda *_: self._refuse()
 
     def time(self, run: Callable[[], object]) -> float:

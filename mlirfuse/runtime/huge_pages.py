@@ -10,7 +10,7 @@ import mmap
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mlirfuse.runtime.device import Launch
+from mlirfuse.runtime.device import Launcher
 
 SMALLEST_ADVISED_BUFFER = 8 << 20
 
@@ -22,7 +22,7 @@ def _madvise() -> Callable[..., Any]:
     return function
 
 
-def with_huge_pages(launch: Launch, written: Mapping[int, int]) -> Launch:
+def with_huge_pages(launch: Launcher, written: Mapping[int, int]) -> Launcher:
     """`written` has the bytes that the kernel writes behind each of its arguments."""
     large = [(number, size) for number, size in written.items() if size >= SMALLEST_ADVISED_BUFFER]
     if not large or not hasattr(mmap, "MADV_HUGEPAGE"):

@@ -1,12 +1,16 @@
 """The one entry to planning: a kernel's sizes in, the variant that serves them out."""
 
+from collections.abc import Iterable
+
 from mlirfuse.errors import OptionError
+from mlirfuse.launch import GROUPS, SPLITS, THREADS
 from mlirfuse.schedule.cpu import planner as cpu
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.gpu import planner as gpu
 from mlirfuse.schedule.gpu.grid import grid_of
 from mlirfuse.schedule.legality import objection
 from mlirfuse.schedule.plan import Choice, Plan
+from mlirfuse.schedule.products import cpu as products
 from mlirfuse.schedule.size_class import Variant, any_size, cpu_size_class, gpu_size_class
 from mlirfuse.schedule.transforms import format_plan
 from mlirfuse.targets import GpuTarget, Target
@@ -18,9 +22,13 @@ def choose_variant(sizes: Sizes, target: Target, pinned: Plan | None = None) -> 
         if reason := objection(pinned, sizes, target):
             raise OptionError(f"the plan '{format_plan(pinned)}' is illegal: {reason}")
         return _variant(Choice(pinned, "pinned"), sizes, target)
-    choices = (
-        gpu.choices(sizes, target) if isinstance(target, GpuTarget) else [cpu.choose(sizes, target)]
-    )
+    choices: Iterable[Choice]
+    if isinstance(target, GpuTarget):
+        choices = gpu.choices(sizes, target)
+    elif (product := sizes.facts.product) is not None and product.is_matmul:
+        choices = [products.choose(product, target)]
+    else:
+        choices = [cpu.choose(sizes, target)]
     for choice in choices:
         if (reason := objection(choice.plan, sizes, target)) is None:
             return _variant(choice, sizes, target)
@@ -29,11 +37,10 @@ def choose_variant(sizes: Sizes, target: Target, pinned: Plan | None = None) -> 
 
 def general_variant(sizes: Sizes, target: Target, reason: str) -> Variant:
     """The variant that serves every size."""
-    plan = (
-        gpu.general_plan(sizes)
-        if isinstance(target, GpuTarget)
-        else cpu.general_plan(sizes, target)
-    )
+    if isinstance(target, GpuTarget):
+        plan = gpu.general_plan(sizes, target)
+    else:
+        plan = cpu.general_plan(sizes, target)
     return Variant(plan, any_size(len(sizes.patterns)), reason)
 
 
@@ -42,8 +49,13 @@ def _variant(choice: Choice, sizes: Sizes, target: Target) -> Variant:
     return Variant(choice.plan, classify(choice.plan, sizes), choice.reason)
 
 
-def splits_of(variant: Variant, sizes: Sizes, target: Target) -> int:
-    """Into how many parts each row is dealt."""
+def planned_numbers(variant: Variant, sizes: Sizes, target: Target) -> dict[str, int]:
+    """What the planner decides for each launch, by the names that `fuse.parameter` has."""
     if isinstance(target, GpuTarget):
-        return grid_of(variant.plan, variant.size_class, sizes, target).splits
-    return cpu.division_of(variant.plan, sizes, target).splits
+        grid = grid_of(variant.plan, variant.size_class, sizes, target)
+        return {SPLITS: grid.splits, GROUPS: grid.row_groups}
+    if variant.plan.product is not None:
+        blocks, threads = products.blocks_of(variant.plan.product, sizes, target)
+        return {**blocks, THREADS: threads}
+    division = cpu.division_of(variant.plan, sizes, target)
+    return {SPLITS: division.splits, GROUPS: division.row_groups, THREADS: division.most_threads}

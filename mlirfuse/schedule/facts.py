@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mlirfuse.sizes import Atom, Expr, Kind, axes_of, dense_strides, expr, offset_of
 
@@ -24,6 +25,25 @@ class AccessFacts:
     online_sweeps: int = 1  # the same after fuse-online, which may be more
 
 
+class Strides(NamedTuple):
+    """Of a product's operand. `width` is along the left one's rows, or the right one's columns."""
+
+    width: Expr
+    depth: Expr
+
+
+@dataclass(frozen=True)
+class ProductFacts:
+    """Of a kernel that sums the products of two matrices. `rows` and `columns` are axes."""
+
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    left: Strides
+    right: Strides
+    left_dtype: str
+    is_matmul: bool  # the program asked for a product, and not for a sum of rounded terms
+
+
 @dataclass(frozen=True)
 class KernelFacts:
     axes: tuple[Atom, ...]
@@ -37,12 +57,14 @@ class KernelFacts:
     picks_indices: bool = False  # a reduction carries an index beside its value
     scans: int = 0
     nested_scans: bool = False  # one scan needs another's values
-    column_totals: int = 0  # reductions across rows that keep the columns
+    column_partials: int = 0  # reductions across rows that keep the columns
     partials: int = 0  # all reductions across rows
     costly_ops: int = 0  # such as exp: a long chain of dependent instructions
     costly_repeats: int = 0  # values that a later sweep would compute a second time
     ops: int = 0
     widest: int = 4  # the bytes of the widest value that is computed for each element
+    product: ProductFacts | None = None
+    why_no_product: str = ""
 
     def at(self, symbols: Sequence[int], misaligned: Container[int] = ()) -> "Sizes":
         """`misaligned` are the buffers whose address is no multiple of 16."""

@@ -5,15 +5,24 @@ from collections.abc import Iterator
 from mlirfuse.schedule.cpu import planner as cpu
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.gpu import grid as gpu_grid
-from mlirfuse.schedule.plan import WARP, Plan, Promotion
+from mlirfuse.schedule.plan import Plan, Promotion
+from mlirfuse.schedule.products.cpu import unmet_demand
 from mlirfuse.schedule.size_class import anchor_of, gpu_size_class
 from mlirfuse.targets import GpuTarget, Target
+from mlirfuse.units import WARP
 
 MOST_THREADS = 1024
 MOST_BLOCKS = (1 << 31) - 1
 
 
 def objection(plan: Plan, sizes: Sizes, target: Target) -> str | None:
+    if plan.product is not None:
+        if isinstance(target, GpuTarget):
+            return "gemm is for the CPU only"
+        product = sizes.facts.product
+        return (
+            sizes.facts.why_no_product if product is None else unmet_demand(plan.product, product)
+        )
     reasons = (
         _on_gpu(plan, sizes, target) if isinstance(target, GpuTarget) else _on_cpu(plan, sizes)
     )
@@ -72,7 +81,8 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
     if plan.threads * plan.blocks > target.threads or plan.blocks > target.resident_blocks:
         yield f"{plan.blocks} blocks of {plan.threads} threads do not fit a multiprocessor"
     if plan.cluster > target.largest_cluster:
-        yield f"{target.arch_name} has no clusters"
+        most = target.largest_cluster
+        yield f"{target.arch_name} has no clusters" + f" of over {most} blocks here" * (most > 1)
     if plan.cluster > 1 and (plan.split or facts.scans or not facts.reductions):
         yield "a cluster is for reductions that are not split into parts, and not for scans"
     if plan.promotion is Promotion.CACHE or plan.levels > 1 or plan.streaming or plan.apart:
@@ -81,11 +91,15 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
         yield "a transposed tile is for pointwise kernels, and its depth must divide the swept axis"
     if plan.split and facts.scans and plan.promotion is not Promotion.REGISTERS:
         yield "a scan in parts keeps its tile in registers"
-    if facts.column_totals and plan.rows_per_tile > 1 and plan.promotion is not Promotion.REGISTERS:
+    if (
+        facts.column_partials
+        and plan.rows_per_tile > 1
+        and plan.promotion is not Promotion.REGISTERS
+    ):
         yield "several rows can only share their columns' totals in registers"
     if plan.promotion is Promotion.REGISTERS and 0 in sizes.extents and sizes.reduced:
         yield "an empty row has no tile"
-    if plan.peeled and not (facts.column_totals and plan.promotion is Promotion.REGISTERS):
+    if plan.peeled and not (facts.column_partials and plan.promotion is Promotion.REGISTERS):
         yield "phases are for columns' totals that stay in registers"
     if plan.peeled and not _rows_are_evenly_spaced(plan, sizes):
         yield "phases need one axis of rows, along which the operands lie a fixed step apart"
@@ -94,14 +108,12 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
         return
     size_class = gpu_size_class(plan, sizes)
     grid, resident = gpu_grid.grid_of(plan, size_class, sizes, target), target.sms * plan.blocks
-    if (
-        plan.promotion is Promotion.REGISTERS
-        and gpu_grid.tiles_per_row(plan, grid.counts) > grid.splits
-    ):
+    if plan.promotion is Promotion.REGISTERS and grid.tiles_per_row > grid.splits:
         yield "a row is longer than its threads' tiles, so it cannot stay in registers"
-    if grid.tile_bytes > gpu_grid.tile_room(plan, facts, target):
+    if grid.tile_bytes > grid.tile_room:
         yield "the blocks need more shared memory than a multiprocessor has"
-    if gpu_grid.waits_for_grid(plan, facts) and grid.splits > 1 and grid.blocks > resident:
+    waits = gpu_grid.waits_for_grid(plan, facts) and grid.splits > 1
+    if waits and grid.blocks > resident * target.cooperative:
         yield "a row's parts wait for each other, but more of them are needed than can be resident"
     if grid.blocks > MOST_BLOCKS:
         yield "the grid would have too many blocks"

@@ -5,12 +5,15 @@ from dataclasses import replace
 
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.legality import objection
-from mlirfuse.schedule.plan import Plan, Promotion, ceil_div
+from mlirfuse.schedule.plan import Plan, Promotion
 from mlirfuse.schedule.transforms import LARGEST_UNROLL
 from mlirfuse.targets import GpuTarget, Target
+from mlirfuse.units import ceil_div
 
 
 def neighbours(plan: Plan, sizes: Sizes, target: Target) -> list[Plan]:
+    if plan.product is not None:
+        return []
     others = _on_gpu(plan) if isinstance(target, GpuTarget) else _on_cpu(plan)
     plans = dict.fromkeys([*_anywhere(plan), *others])
     sane = (

@@ -1,22 +1,11 @@
 """What a compiled variant assumes of its sizes and addresses, besides its plan."""
 
-import enum
 import math
 from dataclasses import dataclass, field
 
 from mlirfuse.schedule.facts import AccessPattern, Sizes
 from mlirfuse.schedule.plan import Plan
-
-# In a shifted row, the first vector and this many last ones may be cut.
-WRAPPED_STEPS = 2
-
-
-class Edges(enum.Enum):
-    """How vectors meet the ends of the axis that they lie along."""
-
-    WHOLE = "whole"  # every vector is full
-    TAIL = "tail"  # the last one may be cut short
-    SHIFTED = "shifted"  # they lie at aligned addresses of the anchor, so the first may be cut too
+from mlirfuse.tiling import WRAPPED_STEPS, Edges
 
 
 @dataclass(frozen=True)
@@ -75,7 +64,7 @@ def may_shift(plan: Plan, sizes: Sizes) -> bool:
         return False
     if sizes.extents[plan.inner[-1]] <= WRAPPED_STEPS * plan.vector + 1:
         return False  # idle threads need a whole vector to load
-    return plan.peeled or not sizes.facts.column_totals
+    return plan.peeled or not sizes.facts.column_partials
 
 
 def gpu_size_class(plan: Plan, sizes: Sizes) -> SizeClass:

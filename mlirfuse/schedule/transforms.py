@@ -1,7 +1,7 @@
 """The loop transforms that a plan is made of, and its text form.
 
 `reorder(0, 1) merge(rows=1) vectorize(swept, 8) unroll(4) bind(lanes=128) compute_at(registers)`
-applies each transform in turn to a plain scalar loop.
+sets the fields of a `Plan` one transform at a time. The passes of the tile level carry it out.
 """
 
 import re
@@ -9,12 +9,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlirfuse.errors import OptionError
-from mlirfuse.schedule.plan import Plan, Promotion
+from mlirfuse.schedule.plan import Plan, ProductPlan, Promotion
+from mlirfuse.tiling import Packing
 
 LARGEST_VECTOR = 64
 LARGEST_UNROLL = 32
 LARGEST_TILE = 1024  # CUDA's limit on a block's threads; on the CPU, what the stack should hold
 MOST_LEVELS = 4
+_TILE = r"([1-9]\d?)x([1-8])x(4|8|16)"
 
 
 def _number(name: str, value: object, largest: int, *, power_of_two: bool = True) -> int:
@@ -94,11 +96,20 @@ def compute_at(plan: Plan, place: str) -> Plan:
     return replace(plan, promotion=Promotion(place))
 
 
+def gemm(plan: Plan, tile: str, left: str, right: str) -> Plan:
+    """Run a product in register tiles of rows x vectors x lanes, from operands packed so."""
+    shape, packings = re.fullmatch(_TILE, str(tile)), [packing.value for packing in Packing]
+    if shape is None or left not in packings or right not in packings:
+        raise OptionError(f"a tile is such as 8x3x16, and a packing one of {', '.join(packings)}")
+    rows, vectors, lanes = map(int, shape.groups())
+    return Plan(product=ProductPlan(rows, vectors, lanes, Packing(left), Packing(right)))
+
+
 TRANSFORMS: dict[str, Callable[..., Plan]] = {
     transform.__name__: transform
-    for transform in (reorder, merge, split, vectorize, unroll, bind, rfactor, compute_at)
+    for transform in (reorder, merge, split, vectorize, unroll, bind, rfactor, compute_at, gemm)
 }
-_STEP = re.compile(r"\s*(\w+)\(([\w\s,=]*)\)\s*", re.ASCII)
+_STEP = re.compile(r"\s*(\w+)\(([\w\s,=-]*)\)\s*", re.ASCII)
 
 
 def parse_plan(text: str) -> Plan:
@@ -125,6 +136,9 @@ def format_plan(plan: Plan) -> str:
         shown += [f"{key}={number}" for key, number in numbers.items() if number != 1]
         return f"{name}({', '.join(shown)})" if shown else ""
 
+    if (product := plan.product) is not None:
+        tile = f"{product.rows}x{product.vectors}x{product.lanes}"
+        return f"gemm(tile={tile}, left={product.left.value}, right={product.right.value})"
     steps = [
         step("reorder", *plan.outer, *plan.inner),
         f"merge(rows={len(plan.outer)})",

@@ -12,6 +12,7 @@ import torch
 from torch_mlir import ir
 
 from mlirfuse.backends import machine_code
+from mlirfuse.driver import half_conversions
 from mlirfuse.errors import CompileError
 from mlirfuse.ir.builders.control import loop
 from mlirfuse.ir.builders.memory import advance, load, masked_load, masked_store, store
@@ -37,7 +38,7 @@ def lowered(body):
 
 def loaded(llvm_ir, cpu=None):
     code = machine_code.cpu_object(llvm_ir, *(cpu or host_processor()))
-    return load_object(code, "kernel")
+    return load_object(code, "kernel", half_conversions.needed_by(code))
 
 
 def call(function, source, out):

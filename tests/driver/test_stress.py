@@ -198,9 +198,9 @@ def test_hundreds_of_tensors_are_cut_to_fit(name, device, monkeypatch):
     where, buffers = device_named(device), []
     launcher = type(where).launcher
 
-    def counting(self, binary, request):
-        buffers.append(request.buffers)
-        return launcher(self, binary, request)
+    def counting(self, request):
+        buffers.append(request.changing.size // 8 - 2)
+        return launcher(self, request)
 
     monkeypatch.setattr(type(where), "launcher", counting)
     count, fn = WIDE[name]

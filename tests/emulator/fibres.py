@@ -26,8 +26,8 @@ from mlirfuse.ir.builders.values import Value, as_value, build, constant, mlir_t
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.passes.manager.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
-from mlirfuse.schedule.plan import WARP
 from mlirfuse.targets import host_processor
+from mlirfuse.units import WARP
 
 # swapcontext would make a system call at every switch. This leaves rdi alone, so a new fibre
 # "returns" into its entry function with its record as the argument.

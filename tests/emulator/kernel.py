@@ -11,11 +11,12 @@ from emulator.scheduler import Scheduler
 from emulator.state import Launch
 from emulator.translation import ENTRY, Translation
 from mlirfuse.backends import machine_code
+from mlirfuse.driver import half_conversions
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.passes.manager.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
-from mlirfuse.schedule.plan import WARP
 from mlirfuse.targets import host_processor
+from mlirfuse.units import WARP
 
 # An H100's limits.
 _MAX_THREADS = 1024
@@ -40,7 +41,7 @@ class EmulatedKernel:
         self._translation = Translation(llvm_ir, name)
         cpu, features = host_processor()
         code = machine_code.cpu_object(self._translation.text, cpu, features + _UNWANTED_FEATURES)
-        self._entry = load_object(code, ENTRY)
+        self._entry = load_object(code, ENTRY, half_conversions.needed_by(code))
         self._random = np.random.default_rng(0)  # launches differ, and runs repeat
 
     def launch(self, grid, threads, shared_bytes, cluster, cooperative, arguments, buffers=None):

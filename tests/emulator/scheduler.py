@@ -13,7 +13,7 @@ import numpy as np
 from emulator import fibres
 from emulator.errors import DeadlockError, DeviceAssertionError, EmulatorError, MemoryFaultError
 from emulator.state import GARBAGE_BYTE, SHARED_STRIDE, STACK_BYTES, Launch, Status, Thread
-from mlirfuse.schedule.plan import WARP
+from mlirfuse.units import WARP
 
 # After this many turns of every block with no write to global memory, a poll will never succeed.
 _MAX_IDLE_TURNS = 200

@@ -74,7 +74,7 @@ def replanning(random, log):
     choose, bind = FusedKernel.choose, CompiledRegion.bind
 
     def choose_at_random(kernel, *arguments):
-        (variant, sizes), target = choose(kernel, *arguments), kernel.device.target
+        (variant, sizes), target = choose(kernel, *arguments), arguments[-1]
         if random and random.random() < 0.08:
             variant = general_variant(sizes, target, "at random")
         elif random and (plan := random_plan(random, variant.plan, sizes, target)) != variant.plan:

@@ -12,14 +12,15 @@ from mlirfuse.backends.cpu.math import CpuMath
 from mlirfuse.backends.nvidia import hardware
 from mlirfuse.backends.nvidia.math import GpuMath
 from mlirfuse.codegen.math.library import F32, F64
+from mlirfuse.driver import half_conversions
 from mlirfuse.ir.builders.control import loop
 from mlirfuse.ir.builders.memory import advance, load, store
 from mlirfuse.ir.builders.values import Value, mlir_type
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.passes.manager.pipeline import Pipeline
 from mlirfuse.runtime.cpu_loader import load_object
-from mlirfuse.schedule.plan import WARP
 from mlirfuse.targets import host_processor
+from mlirfuse.units import WARP
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 # For each: LLVM's name for a processor with no more than these features, and its f32 lanes.
@@ -91,7 +92,8 @@ def _run_in_emulator(text, arrays):
 
 
 def _run_on_cpu(target, text, arrays):
-    kernel = load_object(machine_code.cpu_object(text, CPUS[target][0], ""), "kernel")
+    code = machine_code.cpu_object(text, CPUS[target][0], "")
+    kernel = load_object(code, "kernel", half_conversions.needed_by(code))
     signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * len(arrays))
     signature(kernel.address)(len(arrays[0]), *(array.ctypes.data for array in arrays))
 

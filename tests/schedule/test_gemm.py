@@ -1,13 +1,20 @@
 """The CPU's matmul template: every layout, epilogues, and the choice between it and ATen."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import Compiled, check, check_backward
 
-from mlirfuse.driver.variants import gemm as gemm_runtime
-from mlirfuse.schedule.products.cpu import Extents, GemmPlan, Packing, blocking_of
+from mlirfuse.driver import products
+from mlirfuse.schedule.facts import KernelFacts, ProductFacts, Strides
+from mlirfuse.schedule.plan import ProductPlan
+from mlirfuse.schedule.products.cpu import blocks_of
+from mlirfuse.schedule.transforms import parse_plan
+from mlirfuse.sizes import ONE, axes_of, expr
 from mlirfuse.targets import parse_target
+from mlirfuse.tiling import Packing
 
 DTYPES = [torch.float32, torch.bfloat16]
 # A small cache, so that small matrices have several blocks.
@@ -66,36 +73,40 @@ def layouts_of(x):
     ]
 
 
-def entry_of(compiled_fn, *arguments):
-    """The template's own entry, which takes any sizes and strides without Dynamo's guards."""
-    calls = []
-    original = gemm_runtime.GemmCall._choose
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            gemm_runtime.GemmCall,
-            "_choose",
-            lambda call, a: calls.append(call) or original(call, a),
-        )
-        compiled_fn(*arguments)
-    return lambda a, b: calls[0].run(a, b, None)[0]
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("target", TARGETS)
-def test_operands_are_read_from_their_true_strides(target, dtype):
-    """The graph is traced on contiguous operands, and the template then meets all the others."""
-    compiled = forced(lambda a, b: a @ b, target)
-    mm = entry_of(compiled, whole(4, 4, dtype=dtype), whole(4, 4, dtype=dtype))
-    for m, k, n in [(55, 37, 83), (1, 1, 1), (7, 530, 130), (100, 16, 1), (1, 33, 64)]:
-        a, b = whole(m, k, dtype=dtype), whole(k, n, dtype=dtype)
-        lefts, rights = layouts_of(a), layouts_of(b)
-        for left, right in zip(lefts * 2, rights + rights[1:] + rights[:1], strict=True):
-            expected = (left.double() @ right.double()).to(dtype)
-            assert torch.equal(mm(left, right), expected), (m, k, n, left.stride(), right.stride())
-    plans = [GemmPlan.parse(kernel.plan) for kernel in templates(compiled)]
+def test_operands_are_read_from_any_strides(target, dtype):
+    def fn(lefts, rights):
+        return [left @ right for left, right in zip(lefts, rights, strict=True)]
+
+    compiled, step = forced(fn, target), 1 + TARGETS.index(target)
+    m, k, n = (55, 37, 83) if dtype == torch.float32 else (17, 530, 130)
+    lefts, rights = layouts_of(whole(m, k, dtype=dtype)), layouts_of(whole(k, n, dtype=dtype))
+    rights = rights[step:] + rights[:step]
+    expected = fn([t.double() for t in lefts], [t.double() for t in rights])
+    for got, exact in zip(compiled(lefts, rights), expected, strict=True):
+        assert torch.equal(got, exact.to(dtype))
+    plans = [parse_plan(kernel.plan).product for kernel in templates(compiled)]
     assert {plan.right for plan in plans} == set(Packing) - {Packing.IN_PLACE}
     assert len({plan.left for plan in plans}) == 3
+    assert len(plans) == len(lefts)
     assert not compiled.fallbacks
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (100, 16, 1), (1, 33, 64), (9, 1, 20)])
+def test_a_product_with_an_axis_of_one_is_an_ordinary_kernel(sizes):
+    m, k, n = sizes
+    compiled = check(lambda a, b: a @ b, whole(m, k), whole(k, n), kernels=1, gemm_template=True)
+    assert not templates(compiled)
+
+
+def test_a_plan_for_every_kernel_passes_products_by():
+    def fn(a, b):
+        return (a @ b).amax(1)
+
+    compiled = forced(fn, plans={"*": "reorder(0, 1) merge(rows=1) vectorize(swept, 4)"})
+    check_exact(compiled, fn, whole(40, 9), whole(9, 40))
+    assert "vectorize(swept, 4)" in compiled.plans[1]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -144,6 +155,9 @@ EPILOGUES = {
     "narrow heads": lambda y, skip: (y * 2).view(4, 30, 8, 4).transpose(1, 2).contiguous(),
     "across rows": lambda y, skip: y.view(96, 40) + skip.view(-1)[:40],
     "two results": lambda y, skip: (y > skip, (y - skip[:, :1]).double()),
+    "also a result": lambda y, skip: (y.relu(), y),
+    "a view is a result": lambda y, skip: (y.relu(), y.t()),
+    "read again later": lambda y, skip: (y.relu() @ skip[:32]) + y,
     "positions": lambda y, skip: y.tril(3) + torch.arange(32),
     "gather": lambda y, skip: y + skip[0][skip.abs().long()],
 }
@@ -164,9 +178,6 @@ NOT_EPILOGUES = {
     "slice": lambda y: y[:, :20] + 1,
     "two places": lambda y: y + y.t(),
     "broadcast": lambda y: y[:, :, None] * torch.arange(3),
-    "also a result": lambda y: (y.relu(), y),
-    "a view is a result": lambda y: (y.relu(), y.t()),
-    "read again later": lambda y: (y.relu() @ y) + y,
 }
 
 
@@ -310,12 +321,14 @@ def test_the_bits_do_not_depend_on_the_threads():
 
 @pytest.mark.parametrize("threads", [2, 7, 16])
 def test_blocks_keep_every_thread_busy(threads):
-    plan = GemmPlan(8, 3, 16, Packing.IN_PLACE, Packing.ALONG_DEPTH)
-    target = parse_target("cpu:cache=1048576")
-    blocking = blocking_of(plan, Extents(1, 512, 3072, 768), threads, target)
-    blocks = blocking.row_blocks * blocking.column_blocks
-    idle_turns = -blocks % threads
-    assert idle_turns <= blocks // 10
+    plan = ProductPlan(8, 3, 16, Packing.IN_PLACE, Packing.ALONG_DEPTH)
+    product = ProductFacts((0,), (1,), Strides(ONE, ONE), Strides(ONE, ONE), "f32", True)
+    axes = tuple(axes_of([expr(512), expr(3072), expr(768)]))
+    sizes = KernelFacts(axes, 2, (), (), product=product).at([])
+    block, _ = blocks_of(plan, sizes, parse_target(f"cpu:cache=1048576,cores={threads}"))
+    height, width = block["block_rows"], block["block_columns"]
+    rounds = math.ceil(math.ceil(512 / height) * math.ceil(3072 / width) / threads)
+    assert rounds * height * width * threads <= 1.1 * 512 * 3072
 
 
 @pytest.mark.parametrize("template_wins", [True, False])
@@ -330,23 +343,24 @@ def test_max_autotune_keeps_and_remembers_the_faster(template_wins, tmp_path, mo
         return (a @ b).relu()
 
     monkeypatch.setenv("MLIRFUSE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(gemm_runtime.GemmCall, "_race", race)
+    monkeypatch.setattr(products, "median_seconds", race)
     a, b = whole(20, 30), whole(30, 40)
     for _ in range(2):  # the second is like a new process, and has only the disk cache
-        monkeypatch.setattr(gemm_runtime, "_verdicts", {})
+        monkeypatch.setattr(products, "_timings", {})
         compiled = Compiled(fn, mode="max-autotune")
         assert torch.equal(compiled(a, b), fn(a, b))
         assert len(templates(compiled)) == template_wins
         assert compiled.fallbacks == ([] if template_wins else ["aten.mm.default"])
     ((ours, atens),) = races
-    assert torch.equal(ours[0], atens[0])
+    assert torch.equal(ours[0], -atens)
 
 
-def test_max_autotune_says_what_it_measured():
-    compiled, a, b = Compiled(lambda a, b: a @ b, mode="max-autotune"), whole(9, 8), whole(8, 7)
-    assert torch.equal(compiled(a, b), a @ b)
-    (outcome,) = templates(compiled) + compiled.graphs[0].fallbacks
-    assert outcome.reason.startswith("the template took")
+def test_max_autotune_says_what_it_measured(caplog):
+    compiled = Compiled(lambda a, b: a @ b, mode="max-autotune", dynamic=True)
+    a, b = whole(9, 8), whole(8, 7)
+    with caplog.at_level("DEBUG", "mlirfuse"):
+        assert torch.equal(compiled(a, b), a @ b)
+    assert "at [(9, 8), (8, 7)]: the template took" in caplog.text
 
 
 @pytest.mark.parametrize(

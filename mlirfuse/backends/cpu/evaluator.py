@@ -3,19 +3,21 @@
 from torch_mlir import ir
 
 from mlirfuse.backends.cpu.math import CpuMath
-from mlirfuse.codegen.evaluator import Arguments, Evaluator
+from mlirfuse.backends.cpu.threads import Worker
+from mlirfuse.codegen.arguments import Arguments, argument_types
+from mlirfuse.codegen.evaluator import Evaluator
 from mlirfuse.codegen.points import Point, both
 from mlirfuse.codegen.scalars import stored_type
 from mlirfuse.codegen.vectors import iota
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.builders.control import when
-from mlirfuse.ir.builders.memory import load, masked_load, masked_store, store
+from mlirfuse.ir.builders.memory import advance, load, masked_load, masked_store, store
 from mlirfuse.ir.builders.values import Value, build, constant, number_attribute
-from mlirfuse.ir.views.kernel import Kernel
+from mlirfuse.ir.tiles.kernel import TiledKernel
 from mlirfuse.ir.views.nodes import Load, Store
-from mlirfuse.schedule.cpu.planner import CACHE_LINE
-from mlirfuse.schedule.size_class import Variant
+from mlirfuse.sizes import Expr
 from mlirfuse.targets import CpuTarget
+from mlirfuse.units import CACHE_LINE
 
 _SEQUENTIALLY_CONSISTENT = 7  # of LLVM's atomic orderings
 
@@ -27,21 +29,20 @@ def _opaque_true() -> Value:
 
 
 class CpuEvaluator(Evaluator):
-    """`status` is the word that a bad index sets."""
-
     def __init__(
-        self,
-        kernel: Kernel,
-        variant: Variant,
-        arguments: Arguments,
-        target: CpuTarget,
-        module: ir.Module,
-        status: Value,
+        self, kernel: TiledKernel, worker: Worker, target: CpuTarget, module: ir.Module
     ) -> None:
         math = CpuMath(module.body, target.features, saturate_e4m3=bool(target.saturate_e4m3))
-        super().__init__(kernel, variant, arguments, math, "i64")
-        self.target, self.status = target, status
+        arguments = Arguments(kernel, worker.arguments(argument_types(kernel, "i64")))
+        super().__init__(kernel, arguments, math, "i64")
+        self.target, self.worker = target, worker
         self._opaque_true = _opaque_true() if "avx512f" in target.features else None
+
+    def in_cache(self, offset: Expr) -> Value:
+        """An address in this thread's own part of the workspace."""
+        launch = self.kernel.launch
+        own = self.worker.thread * self.size(launch.thread_bytes)
+        return advance(self.in_workspace(launch.workspace_bytes + offset), own, "i8")
 
     def load_vector(self, point: Point, node: Load, offset: Value, guard: Value | None) -> Value:
         mask = both(point.mask, guard)
@@ -77,22 +78,22 @@ class CpuEvaluator(Evaluator):
 
     def streams(self, node: Store) -> bool:
         """Whether the store goes past the caches. What was just read is in them anyway."""
-        is_full = len(self.kernel.axes_of[node]) == len(self.kernel.axes)
-        return self.plan.streaming and is_full and node.buffer not in self.kernel.overwritten
+        is_fresh = node in self.kernel.streams and node.buffer not in self.kernel.overwritten
+        return is_fresh and self.kernel.form_of(node).streaming
 
     def finish_stores(self) -> None:
         """Streaming stores are not ordered with the others, so the caller might not see them."""
-        if self.plan.streaming:
+        if any(form.streaming for form in self.kernel.forms.values()):
             ordering = number_attribute(_SEQUENTIALLY_CONSISTENT, "i64")
             ir.Operation.create("llvm.fence", attributes={"ordering": ordering})
 
     def report_bad_index(self) -> None:
-        store(constant(1, "i64"), self.status)
+        store(constant(1, "i64"), self.worker.status)
 
     def vector_at(self, scope: Point, axis: int, first: Value, stop: Value | None = None) -> Point:
         """The vector that starts at `first`. With `stop`, the lanes from there on are masked."""
         point = scope.inside({axis: first})
-        point.axis, point.lanes = axis, self.plan.vector
+        point.axis, point.lanes = axis, self.kernel.fastest.vector
         if stop is not None and point.lanes > 1:
             point.mask = iota(point.lanes, "i32") < (stop - first).to("i32")
         return point

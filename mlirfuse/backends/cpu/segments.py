@@ -3,13 +3,8 @@
 from collections.abc import Sequence
 
 from mlirfuse.codegen.evaluator import Evaluator
-from mlirfuse.ir.builders.values import Operand, Value, larger, smaller
+from mlirfuse.ir.builders.values import Value, larger, smaller
 from mlirfuse.sizes import ONE, product
-
-
-def share(count: Value, number: Operand, among: Operand) -> tuple[Value, Value]:
-    """Start and stop of share `number` of `count` things."""
-    return count * number // among, (count * number + count) // among
 
 
 def unflattened(evaluator: Evaluator, position: Value, axes: Sequence[int]) -> dict[int, Value]:

@@ -1,7 +1,7 @@
 """Runs a kernel on torch's own OpenMP threads.
 
 The entry takes an array of 8-byte slots, and gives a status that is not zero after a bad index.
-Slot 0 is the number of threads to use.
+Slot 0 is the number of threads to use, and the kernel's arguments follow.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,16 +11,15 @@ from dataclasses import dataclass
 from torch_mlir import ir
 from torch_mlir.dialects import llvm
 
-from mlirfuse.ir.builders.control import branch, when
+from mlirfuse.ir.builders.control import branch, loop, when
 from mlirfuse.ir.builders.memory import advance, load, stack_array, store
-from mlirfuse.ir.builders.values import Value, build, constant, mlir_type
+from mlirfuse.ir.builders.values import Operand, Value, build, constant, mlir_type
+from mlirfuse.launch import OPENMP_FUNCTIONS
 
-OPENMP_FUNCTIONS = {
-    "GOMP_parallel": ("", ("ptr", "ptr", "i32", "i32")),
-    "GOMP_barrier": ("", ()),
-    "omp_get_thread_num": ("i32", ()),
-    "omp_get_num_threads": ("i32", ()),
-}
+
+def share(count: Value, number: Operand, among: Operand) -> tuple[Value, Value]:
+    """Start and stop of share `number` of `count` things."""
+    return count * number // among, (count * number + count) // among
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,14 @@ class Worker:
     thread: Value
     threads: Value
 
-    def slot(self, number: int, dtype: str) -> Value:
-        return load(advance(self.slots, number, "i64"), dtype)
+    def arguments(self, dtypes: Sequence[str]) -> list[Value]:
+        return [load(advance(self.slots, n, "i64"), dtype) for n, dtype in enumerate(dtypes, 1)]
+
+    @contextmanager
+    def share_of(self, count: Value) -> Iterator[Value]:
+        """A loop over this thread's share of so many things."""
+        with loop(*share(count, self.thread, self.threads)) as number:
+            yield number
 
     def barrier(self) -> None:
         with when(self.threads > 1):
@@ -62,8 +67,12 @@ def _body(function: llvm.LLVMFuncOp) -> Iterator[Value]:
 
 
 @contextmanager
-def parallel_function(module: ir.Module, name: str) -> Iterator[Worker]:
+def parallel_function(module: ir.Module, name: str, *, pooled: bool) -> Iterator[Worker]:
     """Add the entry `name`, and build inside the function that each of its threads runs."""
+
+    def wanted(slots: Value) -> Value:
+        return load(slots, "i64") if pooled else constant(1, "i64")
+
     for symbol, signature in OPENMP_FUNCTIONS.items():
         if symbol not in ir.SymbolTable(module.operation):
             _function(module, symbol, *signature)
@@ -73,7 +82,7 @@ def parallel_function(module: ir.Module, name: str) -> Iterator[Worker]:
         slots = load(shared, "ptr")
         # Alone, we may be inside someone else's team, whose numbering is not ours.
         thread, threads = branch(
-            load(slots, "i64") > 1,
+            wanted(slots) > 1,
             lambda: [
                 Value(_call(f"omp_get_{what}", "i32", []).result, "i32")
                 for what in ("thread_num", "num_threads")
@@ -87,15 +96,10 @@ def parallel_function(module: ir.Module, name: str) -> Iterator[Worker]:
         shared = stack_array("i64", 2)
         store(slots, shared)
         store(constant(0, "i64"), status := advance(shared, 1, "i64"))
-        threads = load(slots, "i64")
+        threads = wanted(slots)
         with when(threads > 1):
-            work = build(
-                "llvm.mlir.addressof",
-                "ptr",
-                1,
-                [],
-                global_name=ir.FlatSymbolRefAttr.get(f"{name}_worker"),
-            )
+            callee = ir.FlatSymbolRefAttr.get(f"{name}_worker")
+            work = build("llvm.mlir.addressof", "ptr", 1, [], global_name=callee)
             _call("GOMP_parallel", "", [work, shared, threads.to("i32"), constant(0, "i32")])
         with when(threads <= 1):
             _call(f"{name}_worker", "", [shared])

@@ -10,7 +10,7 @@ from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import advance, load, store
 from mlirfuse.ir.builders.values import Value
 from mlirfuse.ir.views.nodes import Load, Store
-from mlirfuse.schedule.plan import WIDEST_ACCESS, WORD
+from mlirfuse.units import WIDEST_ACCESS, WORD
 
 
 def load_in_pieces(address: Value, dtype: str, lanes: int, alignment: int, *flags: str) -> Value:
@@ -36,7 +36,8 @@ def store_in_pieces(value: Value, address: Value, alignment: int) -> None:
 class GpuEvaluator(Evaluator):
     def _packed(self, node: Load, offset: Value, lanes: int) -> Value:
         address, flags = self.address(node, offset), self.load_flags(node)
-        return load_in_pieces(address, stored_type(node.dtype), lanes, self.alignment[node], *flags)
+        alignment = self.kernel.form_of(node).alignment
+        return load_in_pieces(address, stored_type(node.dtype), lanes, alignment, *flags)
 
     def load_run(self, node: Load, offset: Value, lanes: int) -> Value:
         return self._packed(node, offset, lanes).bitcast(stored_type(node.dtype))
@@ -49,7 +50,9 @@ class GpuEvaluator(Evaluator):
         def by_lane() -> Value:
             return self.load_lanes(point, node, offset + iota(point.lanes, offset.dtype), guard)
 
-        if guard is not None or (point.mask is not None and self.alignment[node] == 1):
+        if guard is not None or (
+            point.mask is not None and self.kernel.form_of(node).alignment == 1
+        ):
             return by_lane()
         if point.mask is None:
             return self.load_run(node, offset, point.lanes)
@@ -73,7 +76,7 @@ class GpuEvaluator(Evaluator):
             by_lane()
             return
         with when(point.whole):
-            store_in_pieces(value, self.address(node, offset), self.alignment[node])
+            store_in_pieces(value, self.address(node, offset), self.kernel.form_of(node).alignment)
         if point.whole is not None:
             with when(~point.whole):
                 by_lane()

@@ -20,7 +20,7 @@ from mlirfuse.ir.builders.values import (
     mlir_type,
     number_attribute,
 )
-from mlirfuse.schedule.plan import WARP, WIDEST_ACCESS
+from mlirfuse.units import WARP, WIDEST_ACCESS
 
 _SHARED_MEMORY = "dynamic_shared_memory"
 _WHOLE_WARP = -1

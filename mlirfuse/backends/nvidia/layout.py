@@ -1,24 +1,19 @@
-"""Maps a block's threads onto rows, and onto the vectors of a row's tiles."""
+"""Maps a launch's blocks and threads onto rows, and onto the vectors of a row's tiles."""
 
-import functools
-import math
-import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from mlirfuse.backends.nvidia import hardware
 from mlirfuse.backends.nvidia.evaluator import GpuEvaluator
+from mlirfuse.backends.nvidia.teams import Team
+from mlirfuse.codegen.accumulators import State
 from mlirfuse.codegen.points import Point, Tile, both
 from mlirfuse.codegen.vectors import iota
-from mlirfuse.ir.builders.values import Value, larger, select, smaller
-from mlirfuse.schedule.gpu.grid import phases_of, step_count, step_size, steps_per_tile, tile_box
-from mlirfuse.schedule.plan import Promotion
-from mlirfuse.schedule.size_class import WRAPPED_STEPS, Edges
-
-
-def divided(number: Value, reciprocal: Value) -> Value:
-    high = (number.to("i64", signed=False) * (reciprocal & 0xFFFFFFFF)).shift_in_zeros(32)
-    return (high.to("i32") + number).shift_in_zeros((reciprocal >> 32).to("i32"))
+from mlirfuse.ir.builders.control import branch, carrying_loop
+from mlirfuse.ir.builders.values import Value, constant, larger, select, smaller
+from mlirfuse.ir.views.nodes import Addressed
+from mlirfuse.sizes import ONE, Expr
+from mlirfuse.tiling import WRAPPED_STEPS, Edges, Loop, Spacing
 
 
 @dataclass(eq=False, kw_only=True)
@@ -30,219 +25,181 @@ class Row(Point):
 
 @dataclass(frozen=True)
 class BlockTile(Tile):
-    """A thread's share of the block's tile `number` along the rows of `row_tile`."""
+    """A thread's share of tile `number` of the rows of `row_tile`, in its block's `iteration`."""
 
     row_tile: Value
     number: Value
+    iteration: Value
+
+    def afresh(self) -> "BlockTile":
+        """A copy whose new values this one doesn't see."""
+        scope = self.scope.inside()
+        points = [replace(point, parent=scope, values={**point.values}) for point in self.points]
+        return replace(self, scope=scope, points=points)
 
 
 class Layout:
-    """A step is one vector along the vector's axis, and one element along any other.
+    """The block has one `split` of `splits`, of the row tiles `group + k * groups`.
 
-    `reciprocals` has `reciprocal_of` each axis's number of steps. `group` is the block's first
-    tile of rows.
+    A row's threads form a `team`. A step is a vector along one axis, and an element along others.
     """
 
-    def __init__(self, evaluator: GpuEvaluator, reciprocals: Sequence[Value], group: Value) -> None:
-        self.evaluator, self.plan, self.reciprocals = evaluator, evaluator.plan, reciprocals
-        plan, self.thread = self.plan, hardware.thread_id()
-        if plan.across:
-            self.slot, self.lane = (
-                self.thread % plan.rows_per_tile,
-                self.thread // plan.rows_per_tile,
-            )
+    def __init__(self, evaluator: GpuEvaluator) -> None:
+        self.evaluator, self.kernel, size = evaluator, evaluator.kernel, evaluator.size
+        self.rows, self.inner = rows, inner = self.kernel.rows, self.kernel.inner
+        self.extents, self.thread = self.kernel.extents, (thread := hardware.thread_id())
+        if rows.fastest:
+            place = thread // rows.threads, thread % rows.threads
         else:
-            self.slot, self.lane = (
-                self.thread // plan.threads_per_row,
-                self.thread % plan.threads_per_row,
-            )
-        self.edges = evaluator.size_class.edges if plan.vector > 1 else Edges.WHOLE
-        self.extents = [atom.bound for atom in evaluator.kernel.axes]
-        self.steps_per_tile = steps_per_tile(plan)
-        self.row_count, self.static_rows = self._total(plan.outer)
-        self.step_count, self.static_steps = self._total(plan.inner)
-        self.row_tiles = (self.row_count + (plan.rows_per_tile - 1)) // plan.rows_per_tile
-        self.tiles = (self.step_count + (self.steps_per_tile - 1)) // self.steps_per_tile
-        # In phases, all of a thread's rows start at the same place in a vector as its first.
-        self.first_row = None
-        if phases_of(plan, evaluator.size_class) > 1:
-            self.first_row = smaller(self._row_position(group), self.row_count - 1)
+            place = thread % inner.threads, thread // inner.threads
+        self.team = Team(rows.threads if rows.fastest else 1, inner.threads, *place, rows.threads)
 
-    def _row_position(self, row_tile: Value) -> Value:
-        return row_tile * self.plan.rows_per_tile + self.slot.to(row_tile.dtype)
+        block = hardware.block_id()
+        group = self._divided(block, rows.splits, 0) if rows.axes else constant(0, "i32")
+        self.splits, self.groups = size(rows.splits), size(rows.groups)
+        self.group = group.to(evaluator.index_type)
+        self.split = block.to(evaluator.index_type) - self.group * self.splits
+        self.loops_over_rows = rows.groups != 0
 
-    def _count(self, axis: int) -> Value:
-        size, overhang = step_size(self.plan, self.edges, axis)
-        extent = self.evaluator.size(self.extents[axis])
-        return (extent + (overhang + size - 1)) // size
-
-    def _total(self, axes: Sequence[int]) -> tuple[Value, int | None]:
-        """The steps of a merged loop, and the same as a number if it is static."""
-        total = functools.reduce(operator.mul, map(self._count, axes), self.evaluator.index(1))
-        extents = [self.extents[axis].constant for axis in axes]
-        if None in extents:
-            return total, None
-        static = zip(axes, extents, strict=True)
-        return total, math.prod(step_count(self.plan, self.edges, a, n or 0) for a, n in static)
-
-    def _divided(self, position: Value, axis: int) -> Value:
-        if self.extents[axis].constant is not None or position.dtype == "i64":
-            return position // larger(self._count(axis), 1)
-        return divided(position, self.reciprocals[axis])
-
-    def _indices(self, position: Value, axes: Sequence[int]) -> dict[int, Value]:
-        steps = {}
-        for axis in reversed(axes[1:]):
-            outer = self._divided(position, axis)
-            steps[axis], position = position - outer * self._count(axis), outer
-        steps.update(dict.fromkeys(axes[:1], position))
-        return {
-            axis: step * step_size(self.plan, self.edges, axis)[0] for axis, step in steps.items()
-        }
-
-    def _make_vector(self, point: Point, *, at_edge: bool = True) -> None:
-        axis, lanes = self.plan.vector_axis, self.plan.vector
-        if axis is None:
-            return
-        point.axis, point.lanes = axis, lanes
-        if self.edges is Edges.SHIFTED:
-            anchor = self.evaluator.kernel.accesses[self.evaluator.size_class.anchor]
-            start = Point(point.indices | {axis: self.evaluator.index(0)})
-            if self.first_row is not None:
-                start.indices |= self._indices(self.first_row, self.plan.outer)
-            point.indices[axis] -= self.evaluator.position(anchor.offset, start) & (lanes - 1)
-        if at_edge and self.edges is not Edges.WHOLE:
-            first, extent = point.indices[axis], self.evaluator.size(self.extents[axis])
-            point.mask = (first + iota(lanes, first.dtype)).compare("ult", extent)
-            point.whole = (first >= 0) & (first + lanes <= extent)
-
-    def row(self, row_tile: Value) -> Row:
-        position, active = self._row_position(row_tile), None
-        if self.plan.rows_per_tile > 1 and (
-            self.static_rows is None or self.static_rows % self.plan.rows_per_tile
-        ):
-            active = position < self.row_count
-            spare = self.row_count - 1 if self.first_row is None else self.first_row
-            position = select(active, position, spare)
-        row = Row(self._indices(position, self.plan.outer), active=active, row_tile=row_tile)
-        if self.plan.across:
-            self._make_vector(row)
-        return row
+        self._rows, self._steps = (loop.step_count(self.extents, ONE) for loop in (rows, inner))
+        self.row_count, self.step_count = size(self._rows), size(self._steps)
+        self.row_tiles = size(rows.tile_count(self.extents, ONE))
+        # With peeling, all of a thread's rows start at the same place in a vector as its first.
+        self._first_row = None
+        if inner.peeled:
+            self._first_row = smaller(self._row_position(self.group), self.row_count - 1)
+        # Masks are needed in such a row's first and last tiles, and nowhere else.
+        self._is_ragged = inner.edges is not Edges.WHOLE and len(inner.axes) == 1
+        # A shifted row's last steps come first, so that its cut vectors lie side by side.
+        self._is_rotated = self._is_ragged and inner.edges is Edges.SHIFTED
 
     @property
     def keeps_columns(self) -> bool:
         """Whether a thread's vectors meet the same columns in each of its rows."""
-        return self.edges is not Edges.SHIFTED or self.first_row is not None
+        return self.inner.edges is not Edges.SHIFTED or self.inner.peeled
 
-    @property
-    def has_ragged_line(self) -> bool:
-        """Whether masks are needed in a row's first and last tiles, and nowhere else."""
-        return self.edges is not Edges.WHOLE and not self.plan.across and len(self.plan.inner) == 1
+    def _row_position(self, row_tile: Value) -> Value:
+        return row_tile * self.rows.threads + self.team.number.to(row_tile.dtype)
 
-    @property
-    def _is_ring(self) -> bool:
-        """Whether a row's last steps are dealt first. Its cut vectors then lie side by side."""
-        return self.has_ragged_line and self.edges is Edges.SHIFTED
+    def _divided(self, number: Value, divisor: Expr, position: int) -> Value:
+        """By the divisor at that position of the launch's."""
+        if divisor.constant is not None or number.dtype == "i64":
+            return number // larger(self.evaluator.size(divisor), 1).to(number.dtype)
+        reciprocal = self.evaluator.arguments.reciprocals[position]
+        high = (number.to("i64", signed=False) * (reciprocal & 0xFFFFFFFF)).shift_in_zeros(32)
+        return (high.to("i32") + number).shift_in_zeros((reciprocal >> 32).to("i32"))
 
-    def is_interior(self, number: Value) -> Value:
-        first, end = number * self.steps_per_tile, (number + 1) * self.steps_per_tile
-        if self._is_ring:
+    def indices(self, position: Value, loop: Loop) -> dict[int, Value]:
+        """Of the first element of the loop's step at `position`."""
+        steps = {}
+        for axis in reversed(loop.axes[1:]):
+            count = loop.steps_along(axis, self.extents[axis])
+            outer = self._divided(position, count, 1 + axis)
+            steps[axis], position = position - outer * self.evaluator.size(count), outer
+        steps.update(dict.fromkeys(loop.axes[:1], position))
+        return {axis: step * loop.step_size(axis) for axis, step in steps.items()}
+
+    def _make_vector(self, point: Point, loop: Loop, *, at_edge: bool = True) -> None:
+        if (axis := loop.vector_axis) is None:
+            return
+        point.axis, point.lanes = axis, loop.vector
+        if loop.edges is Edges.SHIFTED:
+            anchor = next(n for n, form in self.kernel.forms.items() if form.access == loop.anchor)
+            assert isinstance(anchor, Addressed)
+            start = Point(point.indices | {axis: self.evaluator.index(0)})
+            if self._first_row is not None:
+                start.indices |= self.indices(self._first_row, self.rows)
+            point.indices[axis] -= self.evaluator.position(anchor.offset, start) & (loop.vector - 1)
+        if at_edge and loop.edges is not Edges.WHOLE:
+            first, extent = point.indices[axis], self.evaluator.size(self.extents[axis])
+            point.mask = (first + iota(loop.vector, first.dtype)).compare("ult", extent)
+            point.whole = (first >= 0) & (first + loop.vector <= extent)
+
+    def row(self, row_tile: Value) -> Row:
+        position, active, count = self._row_position(row_tile), None, self._rows.constant
+        if self.rows.threads > 1 and (count is None or count % self.rows.threads):
+            active = position < self.row_count
+            spare = self.row_count - 1 if self._first_row is None else self._first_row
+            position = select(active, position, spare)
+        row = Row(self.indices(position, self.rows), active=active, row_tile=row_tile)
+        self._make_vector(row, self.rows)
+        return row
+
+    def each_tile(
+        self, row: Row, state: State, body: Callable[[BlockTile, State], State], *, backwards: bool
+    ) -> State:
+        """Carry a state through the tiles of this split. Only a scan's must be neighbours."""
+        tiles = self.evaluator.size(self.inner.tile_count(self.extents, ONE))
+        first, stride = self.split, self.splits
+        count = (tiles + stride - 1 - first) // stride
+        if self.kernel.scans:
+            longest = (tiles + stride - 1) // stride
+            first, stride = first * longest, self.evaluator.index(1)
+            count = smaller(longest, tiles - first)
+
+        def step(done: Value, state: State) -> State:
+            iteration = count - 1 - done if backwards else done
+            number = iteration * stride + first
+            if not self._is_ragged or self.kernel.scans:
+                return body(self.tile(row, number, iteration), state)
+            return branch(
+                self._is_interior(number),
+                lambda: body(self.tile(row, number, iteration, interior=True), state),
+                lambda: body(self.tile(row, number, iteration), state),
+            )
+
+        return carrying_loop(0, count, 1, state, step, self.evaluator.index_type)
+
+    def _is_interior(self, number: Value) -> Value:
+        first, end = (n * self.inner.steps_per_tile for n in (number, number + 1))
+        if self._is_rotated:
             return (first > WRAPPED_STEPS) & (end <= self.step_count)
-        return end * self.plan.vector <= self.evaluator.size(self.extents[self.plan.inner[0]])
+        return end * self.inner.vector <= self.evaluator.size(self.extents[self.inner.axes[0]])
 
-    def tile(self, row: Row, number: Value, *, interior: bool = False) -> BlockTile:
-        plan, scope, points = self.plan, row.inside(), []
-        for unrolled in range(plan.unroll):
-            offset = 0 if plan.transposed else unrolled * plan.threads_per_row
-            position = number * self.steps_per_tile + self.lane.to(number.dtype) + offset
-            active = None
+    def tile(
+        self, row: Row, number: Value, iteration: Value | None = None, *, interior: bool = False
+    ) -> BlockTile:
+        loop, scope, points = self.inner, row.inside(), []
+        is_adjacent = loop.spacing is Spacing.ADJACENT
+        for unrolled in range(loop.unroll):
+            offset, active = 0 if is_adjacent else unrolled * loop.threads, None
+            position = number * loop.steps_per_tile + self.team.member.to(number.dtype) + offset
             if not interior and self._may_overrun(offset):
-                position, active = (
-                    smaller(position, self.step_count - 1),
-                    position < self.step_count,
-                )
-            if self._is_ring:
+                active = position < self.step_count
+                position = smaller(position, self.step_count - 1)
+            if self._is_rotated:
                 position -= WRAPPED_STEPS
                 if not interior and offset < WRAPPED_STEPS:
                     position = select(position < 0, position + self.step_count, position)
-            point = scope.inside(self._indices(position, plan.inner))
+            point = scope.inside(self.indices(position, loop))
             point.active = both(row.active, active)
-            if plan.transposed:
-                point.indices[plan.inner[-1]] += unrolled
-            if not plan.across:
-                self._make_vector(point, at_edge=not interior and self._may_meet_edge(offset))
+            if is_adjacent:
+                point.indices[loop.axes[-1]] += unrolled
+            self._make_vector(point, loop, at_edge=not interior and self._may_meet_edge(offset))
             points.append(point)
-        return BlockTile(scope, points, row.row_tile, number)
+        iteration = self.evaluator.index(0) if iteration is None else iteration
+        return BlockTile(scope, points, row.row_tile, number, iteration)
 
-    def samples(self, row: Row, number: Value, every: int) -> Iterator[Point]:
-        """The threads of a row share out one step in `every` of a tile."""
-        plan, first = self.plan, number * self.steps_per_tile
-        last = smaller(first + self.steps_per_tile, self.step_count) - 1
-        for turn in range(0, plan.unroll, every):
-            position = first + self.lane.to(number.dtype) * every + turn * plan.threads_per_row
-            yield row.inside(self._indices(smaller(position, last), plan.inner))
-
-    # A block's tile is a box of lines that run along the vectors. A cell is a line and a place.
-
-    def own_cells(self) -> Iterator[tuple[Value, Value]]:
-        """Where each of a thread's vectors starts."""
-        plan = self.plan
-        for unrolled in range(plan.unroll):
-            step = self.lane + unrolled * plan.threads_per_row
-            yield (
-                (step, self.slot * plan.vector) if plan.across else (self.slot, step * plan.vector)
-            )
-
-    def turned_cells(self) -> Iterator[tuple[Value, Value]]:
-        """A thread's share of the box, if neighbouring threads take neighbouring lines."""
-        plan, (lines, _) = self.plan, tile_box(self.plan)
-        line, place = self.thread % lines, self.thread // lines
-        for turn in range(plan.unroll * plan.vector):
-            places, more_lines = divmod(turn * plan.threads, lines)
-            if more_lines:
-                ahead = line + more_lines
-                wraps = ahead >= lines
-                yield select(wraps, ahead - lines, ahead), place + places + wraps.to("i32")
-            else:
-                yield line, place + places
-
-    def element(self, tile: BlockTile, line: Value, place: Value) -> Point:
-        """The element in a cell. Unless it is `active`, its indices name nothing."""
-        plan, dtype = self.plan, tile.number.dtype
-        rows = plan.outer, tile.row_tile * plan.rows_per_tile, self.row_count
-        steps = plan.inner, tile.number * self.steps_per_tile, self.step_count
-        (axes, first, count), (line_axes, first_line, lines) = (
-            (rows, steps) if plan.across else (steps, rows)
-        )
-        line, place = first_line + line.to(dtype), first * plan.vector + place.to(dtype)
-        indices = self._indices(line, line_axes) | self._indices(place // plan.vector, axes)
-        indices[axes[-1]] += place % plan.vector
-        active = (line < lines) & (place < count * plan.vector)
-        if self.edges is not Edges.WHOLE:
-            active &= indices[axes[-1]] < self.evaluator.size(self.extents[axes[-1]])
-        return Point(indices, active=active)
-
-    @property
-    def _is_one_tile(self) -> bool:
-        return (
-            self.plan.promotion is Promotion.REGISTERS
-            and not self.plan.split
-            and self.plan.cluster == 1
-        )
+    def samples(self, row: Row, every: int) -> Iterator[Point]:
+        """The threads of a row share out one step in `every` of this split's only tile."""
+        loop, first = self.inner, self.split * self.inner.steps_per_tile
+        last = smaller(first + loop.steps_per_tile, self.step_count) - 1
+        for unrolled in range(0, loop.unroll, every):
+            position = first + self.team.member.to(first.dtype) * every + unrolled * loop.threads
+            yield row.inside(self.indices(smaller(position, last), loop))
 
     def _may_overrun(self, offset: int) -> bool:
-        steps = self.static_steps
+        loop, steps = self.inner, self._steps.constant
         if steps is None:
             return True
-        if self.plan.promotion is Promotion.REGISTERS and self.plan.cluster > 1:
-            return steps != self.plan.cluster * self.steps_per_tile
-        in_last_tile = (steps - 1) % self.steps_per_tile + 1
-        return offset + self.plan.threads_per_row > in_last_tile
+        if loop.once and self.rows.cluster:
+            return self.rows.splits * loop.steps_per_tile != steps
+        return offset + loop.threads > (steps - 1) % loop.steps_per_tile + 1
 
     def _may_meet_edge(self, offset: int) -> bool:
-        if self._is_ring:
+        if self._is_rotated:
             return offset <= WRAPPED_STEPS
-        extent = self.extents[self.plan.inner[0]].constant if self.has_ragged_line else None
-        if extent is None or not self._is_one_tile:
+        extent = self.extents[self.inner.axes[0]].constant if self._is_ragged else None
+        if extent is None or not self.inner.once or self.rows.splits != 1:
             return True
-        return (offset + self.plan.threads_per_row) * self.plan.vector > extent
+        return (offset + self.inner.threads) * self.inner.vector > extent

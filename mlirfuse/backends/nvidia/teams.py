@@ -9,11 +9,10 @@ from mlirfuse.dtypes import size_of
 from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import advance
 from mlirfuse.ir.builders.values import Operand, Value, select
-from mlirfuse.schedule.gpu.grid import Scratch
-from mlirfuse.schedule.plan import WARP, WIDEST_ACCESS, padded
+from mlirfuse.units import WARP, WIDEST_ACCESS, padded
 
 # A scan adds up the totals of this many warps one by one. For more, shuffles are cheaper.
-_MOST_WARPS_IN_TURN = 4
+_MOST_WARPS_IN_SEQUENCE = 4
 
 
 @dataclass(frozen=True)
@@ -54,20 +53,13 @@ class Arrays:
 
     def addresses(self, entry: Operand) -> list[tuple[Value, str, int]]:
         """Each value's address, type and alignment."""
+        first, pairs = entry * self.lanes, zip(self.starts, self.dtypes, strict=True)
         return [
-            (
-                advance(start, entry * self.lanes, dtype),
-                dtype,
-                min(WIDEST_ACCESS, self.lanes * size_of(dtype)),
-            )
-            for start, dtype in zip(self.starts, self.dtypes, strict=True)
+            (advance(s, first, t), t, min(WIDEST_ACCESS, self.lanes * size_of(t))) for s, t in pairs
         ]
 
     def read(self, entry: Operand) -> State:
-        return [
-            get(address, dtype, self.lanes, aligned)
-            for address, dtype, aligned in self.addresses(entry)
-        ]
+        return [get(at, dtype, self.lanes, aligned) for at, dtype, aligned in self.addresses(entry)]
 
     def write(self, entry: Operand, state: State) -> None:
         for (address, _, aligned), value in zip(self.addresses(entry), state, strict=True):
@@ -78,28 +70,23 @@ class Arrays:
 
 
 class Block:
-    """`repeats` says that the code being built may run more than once in a block."""
+    """`scratch` is the launch's. `repeats` says that the code may run more than once in a block."""
 
-    def __init__(self, scratch: Scratch, *, repeats: bool) -> None:
-        self.scratch, self.repeats = scratch, repeats
-        self.thread = hardware.thread_id()
-        self._private_used = 0
+    def __init__(self, scratch: Sequence[int], *, repeats: bool) -> None:
+        self.thread, (self._next, private, self._reused_bytes) = hardware.thread_id(), scratch
+        self.repeats, self._reused = repeats, self._next + private
 
     def arrays(self, state: State, entries: int) -> Arrays:
         """Shared memory that is safe to write now. Every thread must come here."""
-        private = advance(
-            hardware.shared_memory(), self.scratch.exchange + self._private_used, "i8"
+        arrays, size = Arrays.at(
+            advance(hardware.shared_memory(), self._next, "i8"), state, entries
         )
-        arrays, size = Arrays.at(private, state, entries)
-        if not self.repeats and self._private_used + size <= self.scratch.private:
-            self._private_used += size
+        if not self.repeats and self._next + size <= self._reused:
+            self._next += size
             return arrays
-        assert size <= self.scratch.reused, "the plan reserved too little shared memory"
+        assert size <= self._reused_bytes, "the launch has too little shared memory"
         hardware.barrier()  # the last user may still be reading
-        reused = advance(
-            hardware.shared_memory(), self.scratch.exchange + self.scratch.private, "i8"
-        )
-        return Arrays.at(reused, state, entries)[0]
+        return Arrays.at(advance(hardware.shared_memory(), self._reused, "i8"), state, entries)[0]
 
     def reduce(
         self, team: Team, reductions: Accumulators, state: State, *, for_all: bool = True
@@ -152,7 +139,7 @@ class Block:
         return arrays.read(0)[0]
 
     def scan(
-        self, team: Team, reductions: Accumulators, states: list[State]
+        self, team: Team, reductions: Accumulators, states: Sequence[State]
     ) -> list[tuple[State, State]]:
         """For each state: what the members before this one add up to, and what all of them do."""
         place, lanes, results = team.member % team.in_warp, states[0][0].lanes, []
@@ -188,7 +175,7 @@ class Block:
     def _across_warps(
         self, team: Team, reductions: Accumulators, arrays: Arrays, first: int, in_warp: State
     ) -> tuple[State, State]:
-        if _MOST_WARPS_IN_TURN < team.warps <= team.in_warp:
+        if _MOST_WARPS_IN_SEQUENCE < team.warps <= team.in_warp:
             place, own_warp = team.member % team.warps, team.member // team.in_warp
             totals = arrays.read(team.number + (first + place * team.count))
             running = _running(reductions, totals, place, team.warps, team)

@@ -1,37 +1,28 @@
 """Compiles one variant of one kernel, unless this process or the disk cache already has it."""
 
 import functools
-import struct
 import time
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
 
 from torch_mlir import ir
 
 from mlirfuse.backends import machine_code
-from mlirfuse.codegen.footprint import Footprint
+from mlirfuse.driver import half_conversions
 from mlirfuse.driver.cache.disk import DiskCache
 from mlirfuse.ir.context import mlir_context
-from mlirfuse.ir.planned import target_of, write_variant
+from mlirfuse.ir.fields import read_fields
+from mlirfuse.ir.target import LAUNCHES, target_of
 from mlirfuse.ir.views.kernel_reader import kernels_in
+from mlirfuse.launch import Launch
 from mlirfuse.passes.manager.pipeline import Pipeline
-from mlirfuse.passes.scheduling.emit import read_footprint
+from mlirfuse.passes.scheduling.planned import write_variant
 from mlirfuse.records import Stage
+from mlirfuse.runtime.device import Binary
 from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import GpuTarget, Target
 
-_HEADER = struct.Struct("<qqq")
 # Equal kernels of different graphs share their code. Beyond this many, the disk cache serves.
 _BINARIES_IN_MEMORY = 1024
-
-
-@dataclass(frozen=True)
-class Binary:
-    """Object code for the CPU, or PTX."""
-
-    name: str
-    code: bytes
-    footprint: Footprint
 
 
 def stage_observer(stages: list[Stage]) -> Callable[[str, ir.Module, float], None]:
@@ -55,21 +46,13 @@ def emitted(
     return module, name
 
 
-def compile_binary(
+def compile_kernel(
     source: str, variant: Variant, target: Target, stages: list[Stage] | None = None
-) -> Binary:
-    """`stages` receives the text after each step, with the assembly last."""
+) -> tuple[bytes, bytes]:
+    """Its launch as text, and its code. `stages` receives the text after each step."""
     with mlir_context():
         module, name = emitted(source, variant, target, stages)
-        return lowered_binary(module, name, read_footprint(module, name), target, stages)
-
-
-def lowered_binary(
-    module: ir.Module, name: str, footprint: Footprint, target: Target, stages: list[Stage] | None
-) -> Binary:
-    """From loops and vectors to machine code."""
-    with mlir_context():
-        start = time.perf_counter()
+        launch, start = str(module.operation.attributes[LAUNCHES][name]), time.perf_counter()
         Pipeline.named("lower-gpu" if isinstance(target, GpuTarget) else "lower-cpu").run(module)
         if stages is not None:
             stage_observer(stages)("lower", module, time.perf_counter() - start)
@@ -86,32 +69,26 @@ def lowered_binary(
         if isinstance(target, GpuTarget):
             stages.append(Stage("asm", code.decode(), "ptx", seconds))
         else:
-            stages.append(
-                Stage(
-                    "asm",
-                    machine_code.cpu_assembly(llvm_ir, target.cpu, target.llvm_features),
-                    "s",
-                    seconds,
-                )
-            )
-    return Binary(name, code, footprint)
+            assembly = machine_code.cpu_assembly(llvm_ir, target.cpu, target.llvm_features)
+            stages.append(Stage("asm", assembly, "s", seconds))
+    return launch.encode(), code
 
 
 def describe(target: Target) -> str:
     """All of a target that can change the code."""
-    return (
-        str(target)
-        if isinstance(target, GpuTarget)
-        else f"{target} {target.cpu} {target.llvm_features}"
-    )
+    if isinstance(target, GpuTarget):
+        return str(target)
+    return f"{target} {target.cpu} {target.llvm_features}"
 
 
 @functools.lru_cache(maxsize=_BINARIES_IN_MEMORY)
 def cached_binary(name: str, source: str, variant: Variant, target: Target) -> Binary:
     cache = DiskCache.default()
     key = cache.key("kernel", source, repr(variant.plan), str(variant.size_class), describe(target))
-    if (entry := cache.get(key)) is not None:
-        return Binary(name, entry[_HEADER.size :], Footprint(*_HEADER.unpack_from(entry)))
-    binary = compile_binary(source, variant, target)
-    cache.put(key, _HEADER.pack(*astuple(binary.footprint)) + binary.code)
-    return binary
+    if (entry := cache.get(key)) is None:
+        cache.put(key, entry := b"\n".join(compile_kernel(source, variant, target)))
+    text, _, code = entry.partition(b"\n")
+    with mlir_context():
+        launch = read_fields(Launch, ir.Attribute.parse(text.decode()), ir.Location.current)
+    libraries = () if isinstance(target, GpuTarget) else half_conversions.needed_by(code)
+    return Binary((source, variant), name, code, launch, libraries)

@@ -6,23 +6,25 @@ import linecache
 import logging
 from collections.abc import Callable, Container, Sequence
 
-from mlirfuse.driver.variants.binaries import Binary, compile_binary
+from mlirfuse.driver.variants.binaries import cached_binary, compile_kernel
 from mlirfuse.driver.variants.trials import against_floor, made_up, trial
 from mlirfuse.ir.functions import Function
 from mlirfuse.ir.locations import lines_at
 from mlirfuse.ir.views.host import SAVED_BYTES
 from mlirfuse.ir.views.kernel import OPS
 from mlirfuse.ir.views.kernel_reader import read_kernel
+from mlirfuse.ir.views.nodes import has_matmul
+from mlirfuse.launch import changing_arguments
 from mlirfuse.options import Options
 from mlirfuse.passes.scheduling.kernel_facts import facts_of
 from mlirfuse.progress import compiling
 from mlirfuse.records import KernelRecord, Stage, Timing
-from mlirfuse.runtime.device import Device, Launch, Request, scalar_codes
-from mlirfuse.schedule.choices import choose_variant, general_variant
+from mlirfuse.runtime.device import Binary, Device, Request
+from mlirfuse.schedule.choices import choose_variant, general_variant, planned_numbers
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.size_class import Variant
 from mlirfuse.schedule.transforms import format_plan, parse_plan
-from mlirfuse.sizes import Kind
+from mlirfuse.targets import Target
 
 log = logging.getLogger(__name__)
 
@@ -51,72 +53,67 @@ class FusedKernel:
         self.source: str = function.op.get_asm(use_local_scope=True)
         self.facts, self.buffers = facts_of(kernel), kernel.buffers
         self.checks_indices = kernel.checks_indices
-        self.scalars = scalar_codes(kernel.parameters)
-        # The symbols that count partial results, and whether those keep the columns.
-        self.part_symbols = {
-            p.splits.of_kind(Kind.SYMBOL)[0].number: p.keeps_columns for p in kernel.partials
-        }
-        plans = (
-            plan
-            for name, plan in (options.plans or {}).items()
-            if fnmatch.fnmatchcase(self.name, name)
-        )
-        self.pinned = next(map(parse_plan, plans), None)
-        self.variants: dict[Variant, Binary] = {}
+        self.scalars = kernel.parameters
+        pins = (options.plans or {}).items()
+        plans = (parse_plan(plan) for name, plan in pins if fnmatch.fnmatchcase(self.name, name))
+        # A pattern such as "*" with a plan of loops is not meant for matrix products.
+        self.pinned = next((p for p in plans if p.product or not has_matmul(kernel.nodes)), None)
+        self.variants: set[Variant] = set()
 
-    def choose(self, symbols: Sequence[int], misaligned: Container[int]) -> tuple[Variant, Sizes]:
+    def choose(
+        self, symbols: Sequence[int], misaligned: Container[int], target: Target
+    ) -> tuple[Variant, Sizes]:
         sizes = self.facts.at(symbols, misaligned)
-        return self.bounded(choose_variant(sizes, self.device.target, self.pinned), sizes), sizes
+        return self.bounded(choose_variant(sizes, target, self.pinned), sizes, target), sizes
 
-    def bounded(self, variant: Variant, sizes: Sizes) -> Variant:
+    def bounded(self, variant: Variant, sizes: Sizes, target: Target) -> Variant:
         if variant in self.variants or len(self.variants) < MOST_VARIANTS:
             return variant
-        return general_variant(sizes, self.device.target, f"past {MOST_VARIANTS} variants")
+        return general_variant(sizes, target, f"past {MOST_VARIANTS} variants")
 
-    def with_parts(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> list[int]:
-        """The symbols, with the numbers of partial results that the variant leaves."""
-        filled = list(symbols)
-        for number, keeps_columns in self.part_symbols.items():
-            filled[number] = self.device.parts_across_rows(
-                variant, sizes, keeps_columns=keeps_columns
-            )
-        return filled
-
-    def binary(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> Binary:
+    def adopt(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> None:
+        """Make it one of the kernel's variants."""
         if variant not in self.variants:
+            plan = format_plan(variant.plan)
+            log.debug("%s at %s: %s, as %s", self.name, sizes.extents, plan, variant.reason)
             with compiling(self.name):
-                self.variants[variant] = self._compile(variant, sizes, symbols)
-        return self.variants[variant]
+                if self.record is not None:
+                    self.record(self._described(variant, sizes, symbols))
+                self._binary(variant)
+            self.variants.add(variant)
 
-    def launcher(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> Launch:
-        return self.launcher_of(self.binary(variant, sizes, symbols), variant, sizes, symbols)
-
-    def launcher_of(
-        self, binary: Binary, variant: Variant, sizes: Sizes, symbols: Sequence[int]
-    ) -> Launch:
-        return self.device.launcher(
-            binary, Request(variant, sizes, symbols, self.scalars, len(self.buffers))
+    def _binary(self, variant: Variant) -> Binary:
+        self.device.load(
+            binary := cached_binary(self.name, self.source, variant, self.device.target)
         )
+        return binary
 
-    def _compile(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> Binary:
-        plan = format_plan(variant.plan)
-        log.debug("%s at %s: %s, as %s", self.name, sizes.extents, plan, variant.reason)
-        if self.record is not None:
-            self.record(self._described(variant, sizes, symbols))
-        return self.device.binary(self.name, self.source, variant)
+    def request(
+        self, variant: Variant, sizes: Sizes, symbols: Sequence[int], target: Target
+    ) -> Request:
+        """Its `sizes` start with the symbols, which now count the variant's partial results."""
+        binary, planned = self._binary(variant), planned_numbers(variant, sizes, target)
+        written = {
+            len(self.scalars) + (pattern.facts.buffer or 0): sizes.traffic(pattern)
+            for pattern in sizes.patterns
+            if pattern.facts.writes and not pattern.facts.conditional
+        }
+        changing = changing_arguments(self.scalars, len(self.buffers))
+        return Request(binary, binary.launch.sizes(symbols, planned), planned, changing, written)
 
     def _described(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> KernelRecord:
         stages: list[Stage] = []
         if self.keeps_stages:  # afresh, as the cache has only the binary
-            compile_binary(self.source, variant, self.device.target, stages)
+            compile_kernel(self.source, variant, self.device.target, stages)
         moved = sum(
             sizes.traffic(pattern) for pattern in sizes.patterns if pattern.facts.buffer is not None
         )
 
         def measure() -> Timing:
             with self.device.guard() if self.device.guard else contextlib.nullcontext():
-                tensors = made_up(self.device, self.buffers, [symbols])
-                run = trial(self.launcher(variant, sizes, symbols), len(self.scalars), tensors)
+                request = self.request(variant, sizes, symbols, self.device.target)
+                tensors = made_up(self.device, self.buffers, [request.sizes])
+                run = trial(self.device.launcher(request), len(self.scalars), tensors)
                 return against_floor(self.device, run, moved)
 
         return KernelRecord(

@@ -15,11 +15,9 @@ from mlirfuse.driver.variants.host_code import host_source
 from mlirfuse.driver.variants.kernel import FusedKernel
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.views.host import Allocation, Call, HostProgram
-from mlirfuse.runtime.device import Device, Launch, reinterpreted
-from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.size_class import Variant
+from mlirfuse.runtime.device import Device, Launcher, Request, reinterpreted
 from mlirfuse.sizes import Expr, evaluated
-from mlirfuse.targets import CpuTarget
+from mlirfuse.targets import CpuTarget, Target
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +26,6 @@ MOST_SHAPES = 4096
 _UNTYPED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Outputs = tuple[torch.Tensor, ...]
-Chosen = tuple[FusedKernel, Variant, Sizes, list[int]]  # with the values of the kernel's symbols
 
 
 @dataclass(frozen=True)
@@ -87,14 +84,9 @@ class CompiledRegion:
         *,
         autotune: bool = False,
     ) -> None:
-        self.program, self.kernels, self.signature, self.device = (
-            program,
-            kernels,
-            signature,
-            device,
-        )
-        self.eager, self.failed, self.autotune = eager, failed, autotune
-        self._bindings: dict[tuple[int, ...], tuple[object, ...]] = {}
+        self.program, self.kernels, self.signature = program, kernels, signature
+        self.device, self.eager, self.failed, self.autotune = device, eager, failed, autotune
+        self._bindings: dict[object, tuple[object, ...]] = {}
         self._lock = threading.RLock()
         self.source = host_source(
             name,
@@ -116,8 +108,6 @@ class CompiledRegion:
             "bind": self.bind,
             "allocate": device.allocate,
             "reinterpreted": reinterpreted,
-        }
-        namespace |= {
             "run_eagerly": eager,
             "with_expected_layouts": self._with_expected_layouts,
             "bad_index": self._bad_index,
@@ -133,74 +123,71 @@ class CompiledRegion:
         with self.device.guard():
             return self._entry(*arguments)
 
-    def prepare(self, sizes: Sequence[int]) -> None:
+    def prepare(self, sizes: Sequence[int], *, adopts: bool) -> None:
         """Compile for hinted sizes ahead of time. They are only a guess, and may be impossible."""
         with contextlib.suppress(Exception):
-            for kernel, variant, at, symbols in self._chosen(tuple(sizes))[1]:
-                kernel.binary(variant, at, symbols)
-
-    def anticipate(self, sizes: Sequence[int]) -> None:
-        """Let the device load what these sizes need. Unlike `prepare`, it commits to no variant."""
-        with contextlib.suppress(Exception):
-            for kernel, variant, _, _ in self._chosen(tuple(sizes))[1]:
-                self.device.binary(kernel.name, kernel.source, variant)
+            self._requests(tuple(sizes), self.device.target, adopts=adopts)
 
     def bind(self, key: tuple[int, ...]) -> tuple[object, ...]:
-        """`key` is the sizes, and if any tensor is misaligned, a flag for each."""
+        """`key` is the sizes, and if any tensor is misaligned, a flag for each.
+
+        The host function looks for that key alone. What only holds for a certain part of the device
+        is kept under a longer one, so that each of its calls comes here.
+        """
         with self._lock:
-            if key not in self._bindings:
-                try:
-                    bound = self._bound(key)
-                except Exception as error:
-                    if isinstance(error, torch.OutOfMemoryError):
-                        raise
-                    self.failed(error, key[: self.signature.size_count])
-                    bound = ()
-                if len(self._bindings) >= MOST_SHAPES:
-                    del self._bindings[next(iter(self._bindings))]
-                self._bindings[key] = bound if self.device.runs_kernels else ()
-            return self._bindings[key]
+            target = self.device.available()
+            for known in (key, (key, target)):
+                if known in self._bindings:
+                    return self._bindings[known]
+            try:
+                bound, holds_anywhere = self._bound(key, target)
+            except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                self.failed(error, key[: self.signature.size_count])
+                bound, holds_anywhere = (), True
+            if len(self._bindings) >= MOST_SHAPES:
+                del self._bindings[next(iter(self._bindings))]
+            bound = bound if self.device.runs_kernels else ()
+            self._bindings[key if holds_anywhere else (key, target)] = bound
+            return bound
 
-    def symbols_at(self, sizes: Sequence[int]) -> list[int]:
-        """Those that a plan decides are 1 for now."""
-        symbols = list(self.signature.symbols(*sizes))
-        return symbols + [1] * (self.program.symbol_count - len(symbols))
-
-    def _chosen(self, key: tuple[int, ...]) -> tuple[list[int], list[Chosen]]:
-        """All symbols, and the variant for each call."""
-        count, tensors = self.signature.size_count, sorted(self.signature.tensors)
-        symbols = self.symbols_at(key[:count])
-        misaligned = {number for number, flag in zip(tensors, key[count:], strict=False) if flag}
-        calls = [step for step in self.program.steps if isinstance(step, Call)]
-        return symbols, [self._choose(call, symbols, misaligned) for call in calls]
-
-    def _bound(self, key: tuple[int, ...]) -> tuple[object, ...]:
+    def _bound(self, key: tuple[int, ...], target: Target) -> tuple[tuple[object, ...], bool]:
         if self.signature.has_an_empty_tensor(sizes := key[: self.signature.size_count]):
             log.debug("%s at %s: runs eagerly, as a tensor is empty", self._entry.__name__, sizes)
-            return ()
-        (symbols, chosen), tensors = self._chosen(key), sorted(self.signature.tensors)
-        launches = (kernel.launcher(variant, at, own) for kernel, variant, at, own in chosen)
+            return (), True
+        (symbols, requests), tensors = self._requests(key, target), sorted(self.signature.tensors)
+        launchers = map(self.device.launcher, requests)
         bound: list[object] = [{self.signature.tensors[n].guard(symbols)} for n in tensors]
         for step in self.program.steps:
             if isinstance(step, Allocation):
                 bound += [evaluated(step.shape, symbols), evaluated(step.strides, symbols)]
             else:
-                bound.append(next(launches))
-        return tuple(bound)
+                bound.append(next(launchers))
+        launches = [request.binary.launch for request in requests]
+        blocks_meet = any(launch.cooperative or launch.cluster > 1 for launch in launches)
+        return tuple(bound), target == self.device.target and not blocks_meet
 
-    def _choose(self, call: Call, symbols: list[int], misaligned: set[int]) -> Chosen:
-        """Also sets the symbols that the kernel's plan decides."""
-        kernel, own = self.kernels[call.kernel], [symbols[number] for number in call.symbols]
-        buffers = call.values[len(kernel.scalars) :]
-        variant, sizes = kernel.choose(
-            own, {n for n, value in enumerate(buffers) if value in misaligned}
-        )
-        if self.autotune and self.device.runs_kernels:
-            variant = tuned(kernel, variant, sizes, own)
-        own = kernel.with_parts(variant, sizes, own)
-        for number, value in zip(call.symbols, own, strict=True):
-            symbols[number] = value
-        return kernel, variant, sizes, own
+    def _requests(
+        self, key: tuple[int, ...], target: Target, *, adopts: bool = True
+    ) -> tuple[list[int], list[Request]]:
+        """All symbols, and a request for each call. Those that count partial results start at 1."""
+        count, tensors = self.signature.size_count, sorted(self.signature.tensors)
+        symbols, requests = list(self.signature.symbols(*key[:count])), []
+        symbols += [1] * (self.program.symbol_count - len(symbols))
+        misaligned = {number for number, flag in zip(tensors, key[count:], strict=False) if flag}
+        for call in (step for step in self.program.steps if isinstance(step, Call)):
+            kernel, own = self.kernels[call.kernel], [symbols[number] for number in call.symbols]
+            buffers = enumerate(call.values[len(kernel.scalars) :])
+            variant, sizes = kernel.choose(own, {n for n, v in buffers if v in misaligned}, target)
+            if self.autotune and self.device.runs_kernels:
+                variant = tuned(kernel, variant, sizes, own, target)
+            if adopts:
+                kernel.adopt(variant, sizes, own)
+            requests.append(kernel.request(variant, sizes, own, target))
+            for number, value in zip(call.symbols, requests[-1].sizes, strict=False):
+                symbols[number] = value
+        return symbols, requests
 
     def _with_expected_layouts(self, bound: Sequence[Any], *arguments: Any) -> Outputs:
         """An ATen operator may give another tensor than its meta function promised."""
@@ -224,7 +211,7 @@ class CompiledRegion:
         raise IndexError("an index is out of range, or an integer is divided by zero")
 
 
-def _named(launch: Launch, name: str) -> Launch:
+def _named(launch: Launcher, name: str) -> Launcher:
     def run(*arguments: float) -> int | None:
         with torch._C._profiler._RecordFunctionFast(name):
             return launch(*arguments)

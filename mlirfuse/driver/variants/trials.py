@@ -9,7 +9,7 @@ import torch
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.views.nodes import Buffer
 from mlirfuse.records import Timing
-from mlirfuse.runtime.device import Device, Launch
+from mlirfuse.runtime.device import Device, Launcher
 
 ROUNDS = 9
 _FLOATS = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -28,7 +28,7 @@ def made_up(
     return tensors
 
 
-def trial(launch: Launch, scalars: int, tensors: Sequence[torch.Tensor]) -> Callable[[], object]:
+def trial(launch: Launcher, scalars: int, tensors: Sequence[torch.Tensor]) -> Callable[[], object]:
     """The caller keeps `tensors` alive."""
     return functools.partial(launch, *[1] * scalars, *(tensor.data_ptr() for tensor in tensors))
 

@@ -6,14 +6,14 @@ or sooner if it can share a region with work that reads the same data.
 
 import heapq
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from mlirfuse.frontend.importer.rules.table import rule_for
+from mlirfuse.frontend.importer.rules.table import PRODUCTS, rule_for
 from mlirfuse.frontend.importer.symbols import sympy_of
 from mlirfuse.frontend.partition.support import is_number, is_update, mutates, objection, tensors_in
 from mlirfuse.ir.affine import UNHINTED_SIZE
@@ -69,10 +69,15 @@ def is_size_query(node: fx.Node) -> bool:
 
 
 class Partitioner:
-    """`steps` gives what to run, in order. `objections` says why each ATen call is one."""
+    """`steps` gives what to run, in order. `objections` says why each ATen call is one.
 
-    def __init__(self, graph: fx.Graph) -> None:
-        self.nodes = list(graph.nodes)
+    A matrix product that has no reason `why_library` starts a region: its operands must be stored.
+    """
+
+    def __init__(
+        self, graph: fx.Graph, why_library: Callable[[fx.Node], str | None] = lambda _: "a product"
+    ) -> None:
+        self.nodes, self.why_library = list(graph.nodes), why_library
         self.position = {node: number for number, node in enumerate(self.nodes)}
         self.objections: dict[fx.Node, str] = {}
         self.views: set[fx.Node] = set()
@@ -107,21 +112,19 @@ class Partitioner:
         source = node.args[0] if node.target is operator.getitem else None
         if isinstance(source, fx.Node) and source in self.waits_for:
             is_view, reduces = source in self.views, source in self.reductions
-        elif (reason := objection(node)) is None and (rule := rule_for(node.target)):
+        elif (reason := self._objection(node)) is None and (rule := rule_for(node.target)):
             is_view, reduces = rule.is_view, rule.reduces
         else:
             self.objections[node] = reason or ""
             return
         self.views.update([node] * is_view)
         self.reductions.update([node] * reduces)
-        self.waits_for[node] = max(
-            (
-                self.waits_for.get(s, self.position[s])
-                for s in node.all_input_nodes
-                if not self._is_given(s)
-            ),
-            default=-1,
-        )
+        awaited = (s for s in node.all_input_nodes if not self._is_given(s))
+        last = max((self.waits_for.get(s, self.position[s]) for s in awaited), default=-1)
+        self.waits_for[node] = self.position[node] if node.target in PRODUCTS else last
+
+    def _objection(self, node: fx.Node) -> str | None:
+        return objection(node) or (self.why_library(node) if node.target in PRODUCTS else None)
 
     def _is_given(self, node: fx.Node) -> bool:
         """Whether the graph's arguments alone settle it."""
@@ -131,7 +134,7 @@ class Partitioner:
 
     def _stays_inside(self, source: fx.Node, user: fx.Node) -> bool:
         if user in self.waits_for:
-            return _device(source) == _device(user)
+            return _device(source) == _device(user) and user.target not in PRODUCTS
         return is_size_query(user)
 
     def base_of(self, node: fx.Node) -> fx.Node:
@@ -144,6 +147,9 @@ class Partitioner:
         pending: list[fx.Node] = []
         for node in self.nodes:
             if node in self.waits_for:
+                if node.target in PRODUCTS:
+                    yield from self._flush(pending, self.position[node])
+                    pending = []
                 pending += [node] * (node in self.anchors)
                 continue
             if mutates(node):  # nothing may be left to compute from the old contents

@@ -1,7 +1,8 @@
 """Builds linalg and fuse ops on tensors whose shapes are size expressions."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
@@ -10,7 +11,7 @@ from mlirfuse.ir.builders.values import constant, mlir_type, number_attribute
 from mlirfuse.ir.functions import Function
 from mlirfuse.ir.views.bodies import identity_attribute, write_block, write_combiner
 from mlirfuse.ir.views.nodes import Combiner, Constant, Node
-from mlirfuse.sizes import Expr, product
+from mlirfuse.sizes import Expr, Kind, product
 
 Shape = tuple[Expr, ...]
 
@@ -45,8 +46,15 @@ class TensorBuilder:
     def __init__(self, function: Function) -> None:
         self._block = function.block
         self._symbols = list(function.block.arguments)[: len(function.symbols)]
+        self._symbols += function.parameters.values()
         self._sizes: dict[Expr, ir.Value] = {}
         self._empties: dict[tuple[Shape, str], ir.Value] = {}
+
+    def inside(self, extents: Mapping[Expr, ir.Value]) -> "TensorBuilder":
+        """For a nested region, which knows the values of more `extents`."""
+        inner = copy.copy(self)
+        inner._sizes, inner._empties = {**self._sizes, **extents}, dict(self._empties)
+        return inner
 
     def declare_symbols(self, count: int) -> None:
         """For a function that finds its symbols as it grows. They join the end of its arguments."""
@@ -129,10 +137,13 @@ class TensorBuilder:
 
     def scan(self, inputs: Sequence[Tensor], dimension: int, combiner: Combiner) -> list[Tensor]:
         attributes = {"dimension": number_attribute(dimension, "i64")}
-        return _like(inputs, self.combining("fuse.scan", inputs, combiner, attributes))
+        return _like(inputs, self.combining("fuse.scan", inputs, combiner, attributes, inputs))
 
-    def merge(self, states: Sequence[Tensor], combiner: Combiner) -> list[Tensor]:
-        return _like(states, self.combining("fuse.merge", states, combiner, {}))
+    def merge(self, states: Sequence[Tensor], combiner: Combiner, parts: Shape) -> list[Tensor]:
+        """`parts` is empty, or the number of pieces that are left for a reduction to combine."""
+        results = [replace(state, shape=state.shape + parts) for state in states]
+        attributes = {"parts": map_attribute(parts)} if parts else {}
+        return _like(results, self.combining("fuse.merge", states, combiner, attributes, results))
 
     def combining(
         self,
@@ -140,18 +151,34 @@ class TensorBuilder:
         inputs: Sequence[Tensor],
         combiner: Combiner,
         attributes: dict[str, ir.Attribute],
+        results: Sequence[Tensor] = (),
         buffer: ir.Value | None = None,
     ) -> ir.Operation:
-        """A fuse op with a combiner. It writes to `buffer`, or gives tensors like its inputs."""
+        """A fuse op with a combiner. It gives tensors like `results`, or writes to `buffer`."""
         raws = [tensor.raw for tensor in inputs]
-        types = [] if buffer else [raw.type for raw in raws]
+        types = [tensor_type(result.shape, result.dtype) for result in results]
         attributes = attributes | {"identity": identity_attribute(combiner)}
         operands = [*raws, buffer] if buffer else raws
         op = ir.Operation.create(name, types, operands, attributes, regions=1)
         write_combiner(op, combiner)
         return op
 
-    def chunks(
+    def reduce_in_levels(
+        self,
+        inputs: Sequence[Tensor],
+        dimensions: Sequence[int],
+        combiner: Combiner,
+        levels: Sequence[Expr],
+    ) -> list[Tensor]:
+        """Each level leaves so many partial results, and the last are combined."""
+        rank = len(inputs[0].shape) - len(dimensions)
+        for parts in levels:
+            pairs = zip(inputs, combiner.identity, strict=True)
+            chunks = [self._chunks(tensor, dimensions, parts, start) for tensor, start in pairs]
+            inputs, dimensions = self.reduce(chunks, [rank + 1], combiner), [rank]
+        return self.reduce(inputs, dimensions, combiner)
+
+    def _chunks(
         self, source: Tensor, dimensions: Sequence[int], parts: Expr, identity: Constant
     ) -> Tensor:
         shape = chunked_shape(source.shape, dimensions, parts)
@@ -188,23 +215,29 @@ class TensorBuilder:
             "fuse.load", shape, dtype, operands, _addressing(shape, [offset], guards, data)
         )
 
-    def store(self, value: Tensor, buffer: ir.Value, offset: Expr, guards: Sequence[Expr]) -> None:
+    def store(
+        self, value: Tensor, buffer: ir.Value, offset: Expr, guards: Sequence[Expr]
+    ) -> ir.Operation:
         attributes = _addressing(value.shape, [offset], guards, ())
-        ir.Operation.create("fuse.store", [], [value.raw, buffer], attributes)
+        return ir.Operation.create("fuse.store", [], [value.raw, buffer], attributes)
 
     def index(self, shape: Shape, value: Expr) -> Tensor:
-        attributes = {"map": map_attribute([value], len(shape)), "shape": map_attribute(shape)}
-        return _made("fuse.index", shape, "i64", [], attributes)
+        return _made("fuse.index", shape, "i64", [], _positions(shape, value))
 
     def random(self, seed: Tensor, shape: Shape, offset: Expr) -> Tensor:
-        attributes = {"map": map_attribute([offset], len(shape)), "shape": map_attribute(shape)}
-        return _made("fuse.random", shape, "f32", [seed.raw], attributes)
+        return _made("fuse.random", shape, "f32", [seed.raw], _positions(shape, offset))
 
 
 def chunked_shape(shape: Shape, dimensions: Sequence[int], parts: Expr) -> Shape:
     """The shape that `fuse.chunks` gives."""
     others = (extent for d, extent in enumerate(shape) if d not in dimensions)
     return *others, parts, (product(shape[d] for d in dimensions) + parts - 1) // parts
+
+
+def _positions(shape: Shape, value: Expr) -> dict[str, ir.Attribute]:
+    """In the shape of a tile, a dimension stands for the tile's extent along that axis."""
+    rank = len(shape) if any(extent.of_kind(Kind.AXIS) for extent in shape) else 0
+    return {"map": map_attribute([value], len(shape)), "shape": map_attribute(shape, rank)}
 
 
 def _addressing(

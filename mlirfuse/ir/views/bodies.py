@@ -17,7 +17,7 @@ from mlirfuse.ir.views.nodes import (
     in_order,
 )
 
-_APPROXIMATE = "#arith.fastmath<afn>"
+_APPROXIMATE, _CONTRACT = "#arith.fastmath<afn>", "#arith.fastmath<contract>"
 
 
 def element_type(value: ir.Value) -> str:
@@ -38,8 +38,9 @@ def read_number(attribute: ir.Attribute, table: NodeTable) -> Constant:
 def read_scalar(op: ir.OpView, dtype: str, operands: tuple[Node, ...]) -> Scalar:
     attributes = op.attributes
     predicate = attributes["predicate"].value if "predicate" in attributes else None
-    approximate = "fastmath" in attributes and "afn" in str(attributes["fastmath"])
-    return Scalar(dtype, operands, op.operation.name, predicate, approximate)
+    flags = str(attributes["fastmath"]) if "fastmath" in attributes else ""
+    name = op.operation.name
+    return Scalar(dtype, operands, name, predicate, "afn" in flags, flags == _CONTRACT)
 
 
 class BodyReader:
@@ -86,8 +87,8 @@ def write_scalar(node: Scalar, operands: Sequence[ir.Value]) -> ir.Value:
     attributes = {}
     if node.predicate is not None:
         attributes["predicate"] = number_attribute(node.predicate, "i64")
-    if node.approximate and is_float(node.dtype):
-        attributes["fastmath"] = ir.Attribute.parse(_APPROXIMATE)
+    if (node.approximate or node.contracts) and is_float(node.dtype):
+        attributes["fastmath"] = ir.Attribute.parse(_CONTRACT if node.contracts else _APPROXIMATE)
     return ir.Operation.create(node.name, [mlir_type(node.dtype)], operands, attributes).result
 
 

@@ -1,97 +1,107 @@
-"""A view of a kernel that is a matmul with a pointwise epilogue.
+"""A view of a kernel that is a matrix product with pointwise work on its result.
 
-It needs no ops of its own: the kept axes are batch, row and column, and the one reduction sums the
-products of two loads along the depth. The plan in `fuse.gemm` hands it to the template.
+It needs no ops of its own: its one reduction sums the products of two loads along the depth.
 """
 
-from dataclasses import dataclass
+import math
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 
-from torch_mlir import ir
-
-from mlirfuse.errors import LocatedError, OptionError
-from mlirfuse.ir.functions import Function
 from mlirfuse.ir.views.kernel import Kernel
-from mlirfuse.ir.views.kernel_reader import kernels_in, read_kernel
-from mlirfuse.ir.views.nodes import Buffer, Load, Node, Reduction, ReductionKind, Result, Scalar
-from mlirfuse.schedule.products.cpu import GemmPlan, Strides, unmet_demand
-from mlirfuse.sizes import ZERO, Atom, Expr, Kind
+from mlirfuse.ir.views.nodes import Load, Node, NodeTable, Reduction, ReductionKind, Result, Scalar
+from mlirfuse.sizes import Atom, Expr, Kind, axes_of, product, unflatten
 
-GEMM = "fuse.gemm"
 OPERAND_TYPES = ("f32", "bf16")
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """An operand, whose first element lies at `start`."""
-
-    buffer: Buffer
-    start: Expr
-    strides: Strides
+class NoContraction(Exception):  # noqa: N818 - an answer, not an error
+    """Why the kernel is none."""
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """`total` is the f32 sum, from which the kernel's stores go on."""
+    """`rows` and `columns` are axes, outermost first, that one operand steps through evenly.
 
-    kernel: Kernel
-    plan: GemmPlan
-    left: Matrix
-    right: Matrix
-    total: Node
+    The kernel's other parallel axes are the batch.
+    """
 
-
-def templates_in(module: ir.Module) -> list[Function]:
-    return [function for function in kernels_in(module) if GEMM in function.op.attributes]
-
-
-def read_contraction(function: Function) -> Contraction:
-    """Raises `LocatedError` unless the kernel is a matmul whose layouts its plan can read."""
-    try:
-        plan = GemmPlan.parse(str(getattr(function.op.attributes[GEMM], "value", "")))
-        return _matched(read_kernel(function), plan)
-    except (OptionError, _MismatchError) as error:
-        message = f"the matmul template cannot take this kernel: {error}"
-        raise LocatedError(message, function.op.location) from None
+    left: Load
+    right: Load
+    rows: tuple[Atom, ...]
+    columns: tuple[Atom, ...]
+    is_matmul: bool  # the program asked for a product, and not for these very roundings
 
 
-class _MismatchError(Exception):
-    pass
-
-
-def _matched(kernel: Kernel, plan: GemmPlan) -> Contraction:
-    if (kernel.parallel_rank, len(kernel.reduced)) != (3, 1):
-        raise _MismatchError("it must keep batch, row and column, and reduce the depth")
-    if kernel.partials or len(kernel.row_stores) != len(kernel.stores):
-        raise _MismatchError("each store must happen once for an element of the product")
-    batch, row, column, depth = kernel.axes
+def contraction_of(kernel: Kernel) -> Contraction:
     match [node for node in kernel.nodes if isinstance(node, (Reduction, Result))]:
         case [
-            Reduction(
-                kind=ReductionKind.REDUCE, operands=(Scalar(name="arith.mulf") as term,)
-            ) as reduction,
+            Reduction(kind=ReductionKind.REDUCE, operands=(Scalar(name="arith.mulf") as term,)),
             Result(dtype="f32") as total,
-        ] if reduction.combiner.single_op == "arith.addf":
-            left = _matrix("left", term.operands[0], (batch, row, depth))
-            right = _matrix("right", term.operands[1], (batch, column, depth))
+        ] if total.reduction.combiner.single_op == "arith.addf" and len(kernel.reduced) == 1:
+            left, right = (_operand(operand, kernel.reduced[0]) for operand in term.operands)
         case _:
-            raise _MismatchError("its only reduction must be an f32 sum of products")
-    if kernel.overwritten:
-        raise _MismatchError("it must not write a buffer that it reads")
-    dtypes = left.buffer.dtype, right.buffer.dtype
-    if reason := unmet_demand(plan, dtypes, left.strides, right.strides):
-        raise _MismatchError(reason)
-    return Contraction(kernel, plan, left, right, total)
+            raise NoContraction("its only reduction must be an f32 sum of products along one axis")
+    if kernel.partials or len(kernel.row_stores) != len(kernel.stores):
+        raise NoContraction("each store must happen once for an element of the product")
+    if not kernel.overwritten.isdisjoint([left.buffer, right.buffer]):
+        raise NoContraction("it must not write an operand")
+    if left is right:
+        raise NoContraction("its operands must differ")
+    rows = _own_axes(kernel, left, right.offset.atoms)
+    columns = _own_axes(kernel, right, {*left.offset.atoms, *rows})
+    return Contraction(left, right, rows, columns, term.contracts)
 
 
-def _matrix(side: str, node: Node, axes: tuple[Atom, Atom, Atom]) -> Matrix:
+def operands_of(kernel: Kernel) -> tuple[Load, ...]:
+    """The left and the right one, of a kernel that is known to be a product."""
+    (term,) = (node.operands[0] for node in kernel.nodes if isinstance(node, Reduction))
+    return tuple(_operand(operand, kernel.reduced[0]) for operand in term.operands)
+
+
+def _operand(node: Node, depth: Atom) -> Load:
     if isinstance(node, Scalar) and node.name == "arith.extf":
         (node,) = node.operands
-    if not isinstance(node, Load) or node.guards or node.operands:
-        raise _MismatchError(f"the {side} operand must be a plain load")
+    if not isinstance(node, Load) or node.guards or node.operands or _stride(node, depth) is None:
+        raise NoContraction("each operand must be a plain load with one stride along the depth")
     if node.dtype not in OPERAND_TYPES:
-        raise _MismatchError(f"the {side} operand must be f32 or bf16, not {node.dtype}")
-    start = node.offset.substitute(dict.fromkeys(axes, ZERO))
-    strides = [stride for axis in axes if (stride := node.offset.stride(axis)) is not None]
-    if len(strides) < len(axes) or any(part.of_kind(Kind.AXIS) for part in (start, *strides)):
-        raise _MismatchError(f"the {side} operand must have one stride for each of its own axes")
-    return Matrix(node.buffer, start, Strides(*strides))
+        raise NoContraction(f"each operand must be f32 or bf16, not {node.dtype}")
+    return node
+
+
+def _stride(load: Load, axis: Atom) -> Expr | None:
+    stride = load.offset.stride(axis)
+    return None if stride is None or stride.of_kind(Kind.AXIS) else stride
+
+
+def _own_axes(kernel: Kernel, own: Load, taken: Container[Atom]) -> tuple[Atom, ...]:
+    """The longest run of axes that acts as one in `own`. One that it is expanded along will do."""
+    parallel = kernel.axes[: kernel.parallel_rank]
+    strides = {axis: _stride(own, axis) for axis in parallel if axis not in taken}
+
+    def run_from(axis: Atom, stride: Expr) -> tuple[Atom, ...]:
+        above = stride * axis.bound
+        outer = next((a for a in strides if strides[a] == above != stride), None)
+        return (*(run_from(outer, above) if outer else ()), axis)
+
+    runs = [run_from(axis, step) for axis, step in strides.items() if step is not None]
+    if not runs:
+        raise NoContraction("each operand must have an axis of its own, with one stride along it")
+    hints = [symbol.expected for symbol in kernel.symbols]
+    sizes = {run: math.prod(axis.bound.evaluate(hints) for axis in run) for run in reversed(runs)}
+    return max(sizes, key=lambda run: (strides[run[-1]] != 0, sizes[run]))
+
+
+def over_batch_row_column(kernel: Kernel, contraction: Contraction) -> Kernel:
+    """The same kernel with just the axes batch, row, column and depth."""
+    matrix = (*contraction.rows, *contraction.columns)
+    batch = [axis for axis in kernel.axes[: kernel.parallel_rank] if axis not in matrix]
+    groups: list[Sequence[Atom]] = [batch, contraction.rows, contraction.columns, kernel.reduced]
+    axes = axes_of([product(axis.bound for axis in group) for group in groups])
+    values: dict[Atom, Expr] = {}
+    for merged, group in zip(axes, groups, strict=True):
+        indices = unflatten(merged.expr, [axis.bound for axis in group])
+        values.update(zip(group, indices if len(group) > 1 else [merged.expr], strict=False))
+    stores = NodeTable().rebuild_stores(
+        kernel.stores, lambda node: node.with_exprs(lambda value: value.substitute(values))
+    )
+    return replace(kernel, axes=tuple(axes), parallel_rank=3, stores=stores)

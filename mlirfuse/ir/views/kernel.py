@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 from mlirfuse.ir.affine import Symbol
 from mlirfuse.ir.views.nodes import (
@@ -21,10 +22,10 @@ from mlirfuse.ir.views.nodes import (
     Store,
     in_order,
 )
-from mlirfuse.sizes import Atom, Kind
+from mlirfuse.sizes import Atom, Expr, Kind
 
-AXES = "fuse.axes"  # the extents: the kept axes, then the reduced ones
-PARALLEL_RANK = "fuse.kept"  # how many axes are kept
+AXES = "fuse.axes"  # the extents: the parallel axes, then the reduced ones
+PARALLEL_RANK = "fuse.kept"  # how many axes are parallel
 OPS = "fuse.ops"  # the operators that went into the kernel
 
 
@@ -50,6 +51,16 @@ class Kernel:
     axes: tuple[Atom, ...]
     parallel_rank: int
     stores: tuple[Store, ...]
+    planned: tuple[str, ...] = ()  # the planner's numbers, which follow the symbols in maps
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """For building a view that extends this one."""
+        return {field.name: getattr(self, field.name) for field in fields(Kernel)}
+
+    @property
+    def extents(self) -> tuple[Expr, ...]:
+        return tuple(atom.bound for atom in self.axes)
 
     @property
     def reduced(self) -> tuple[Atom, ...]:
@@ -78,8 +89,9 @@ class Kernel:
             own = (atom for e in node.exprs for atom in e.atoms if atom.kind is Kind.AXIS)
             axes = frozenset(own).union(*(found[operand] for operand in node.operands))
             if isinstance(node, Reduction):
+                along = [self.axes[number] for number in node.nested_axes] or self.reduced
                 scans = node.kind is ReductionKind.SCAN
-                axes = axes.union(self.reduced) if scans else axes.difference(self.reduced)
+                axes = axes.union(along) if scans else axes.difference(along)
             found[node] = axes
         return found
 
@@ -95,7 +107,8 @@ class Kernel:
         found: dict[Node, int] = {}
         for node in self.nodes:
             found[node] = max((found[operand] for operand in node.operands), default=0)
-            if isinstance(node, Reduction) and node.kind is not ReductionKind.SCAN:
+            is_reduction = isinstance(node, Reduction) and node.kind is not ReductionKind.SCAN
+            if isinstance(node, Reduction) and is_reduction and not node.nested_axes:
                 found[node] = 1 if node.kind is ReductionKind.MERGE else found[node] + 1
         return found
 

@@ -28,10 +28,10 @@ def kernels_in(module: ir.Module) -> list[Function]:
 
 
 def read_kernel(function: Function) -> Kernel:
-    return _KernelReader(function).read()
+    return KernelReader(function).read()
 
 
-class _KernelReader:
+class KernelReader:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.axes = tuple(axes_of(read_map(function.op.attributes[AXES])))
@@ -41,9 +41,9 @@ class _KernelReader:
         self.values: dict[ir.Value, Node] = {}
         self.buffers: dict[ir.Value, Buffer] = {}
         self.stores: list[Store] = []
-        # The tensors between the levels of a split reduction.
-        self.chunked: set[ir.Value] = set()
-        self.first_levels: set[ir.Value] = set()
+        # The tensors between the levels of a split reduction, and how many splits there are.
+        self.chunked: dict[ir.Value, Expr] = {}
+        self.partial: set[ir.Value] = set()
 
     def read(self) -> Kernel:
         parameters: list[str] = []
@@ -54,17 +54,25 @@ class _KernelReader:
             else:
                 self.bodies.scalars[value] = self.table.add(Parameter(dtype, (), len(parameters)))
                 parameters.append(dtype)
-        for op in self.function.block.operations:
-            self._read(op)
-        symbols, buffers = tuple(self.function.symbols), tuple(self.buffers.values())
+        self.read_block(self.function.block)
         return Kernel(
-            symbols, tuple(parameters), buffers, self.axes, self.parallel_rank, tuple(self.stores)
+            symbols=tuple(self.function.symbols),
+            parameters=tuple(parameters),
+            buffers=tuple(self.buffers.values()),
+            axes=self.axes,
+            parallel_rank=self.parallel_rank,
+            stores=tuple(self.stores),
+            planned=tuple(self.function.parameters),
         )
 
-    def _read(self, op: ir.OpView) -> None:
+    def read_block(self, block: ir.Block) -> None:
+        for op in block.operations:
+            self.read_op(op)
+
+    def read_op(self, op: ir.OpView) -> None:
         results: list[Node]
         match name := op.operation.name:
-            case "tensor.empty" | "affine.apply" | "func.return":
+            case "tensor.empty" | "affine.apply" | "fuse.parameter" | "func.return":
                 return
             case "arith.constant" if isinstance(op.result.type, ir.IndexType):
                 return
@@ -76,16 +84,17 @@ class _KernelReader:
             case "linalg.generic":
                 results = self._generic(op)
             case "linalg.reduce":
-                results = self._reduce(op)
+                results = self.read_reduce(op)
             case "fuse.chunks":
                 self._expect_whole_rows(op)
-                self.chunked.add(op.result)
+                (self.chunked[op.result],) = read_map(op.attributes["parts"])
                 results = self._operands(op)
             case "fuse.scan" | "fuse.merge":
                 kind = ReductionKind.SCAN if name == "fuse.scan" else ReductionKind.MERGE
-                results = self.table.reduction(
-                    kind, self.bodies.read_combiner(op), self._operands(op)
-                )
+                combiner, operands = self.bodies.read_combiner(op), self._operands(op)
+                splits = read_map(op.attributes["parts"])[0] if "parts" in op.attributes else None
+                results = self.table.reduction(kind, combiner, operands, splits=splits)
+                self.partial.update(op.results if splits and name == "fuse.merge" else ())
             case "fuse.index" | "fuse.random":
                 node_type = Index if name == "fuse.index" else Random
                 offset = self._exprs(op, "map", op.result)[0]
@@ -112,8 +121,8 @@ class _KernelReader:
         for attribute in op.attributes["indexing_maps"]:
             results = list(attribute.value.results)
             leading = [ir.AffineDimExpr.get(d) for d in range(len(results))]
-            if results != leading or len(results) not in (self.parallel_rank, len(self.axes)):
-                message = "a tensor in a kernel must have the kept axes or all axes, in order"
+            if results != leading or len(results) < self.parallel_rank:
+                message = "a tensor in a kernel must have the parallel axes or all axes, in order"
                 raise LocatedError(message, op.location)
         return list(self.bodies.read_block(op, self._operands(op, 0, -len(op.results))))
 
@@ -121,21 +130,22 @@ class _KernelReader:
         if list(op.attributes["dimensions"]) != list(range(self.parallel_rank, len(self.axes))):
             raise LocatedError("expected exactly the kernel's reduced axes", op.location)
 
-    def _reduce(self, op: ir.OpView) -> list[Node]:
-        count = len(op.results)
-        inputs = self._operands(op, 0, count)
-        if op.operands[0] in self.first_levels:
-            return inputs  # the plan says where the levels run; the fold stands for both
-        if op.operands[0] in self.chunked:
-            self.first_levels.update(op.results)
-        else:
+    def read_reduce(self, op: ir.OpView) -> list[Node]:
+        if op.operands[0] in self.partial:
+            return self._operands(op, 0, len(op.results))  # the combine is part of their node
+        if (splits := self.chunked.get(op.operands[0])) is None:
             self._expect_whole_rows(op)
+        else:
+            self.partial.update(op.results)
+        return self.reduction_of(op, splits=splits)
+
+    def reduction_of(self, op: ir.OpView, **fields: object) -> list[Node]:
+        count = len(op.results)
         identity = [start for start in self._operands(op, count) if isinstance(start, Constant)]
         if len(identity) != count:
             raise LocatedError("a reduction must start from its identity", op.location)
-        return self.table.reduction(
-            ReductionKind.REDUCE, self.bodies.read_combiner(op, identity), inputs
-        )
+        combiner, inputs = self.bodies.read_combiner(op, identity), self._operands(op, 0, count)
+        return self.table.reduction(ReductionKind.REDUCE, combiner, inputs, **fields)
 
     def _load(self, op: ir.OpView) -> Node:
         buffer, data = self.buffers[op.operands[0]], tuple(self._operands(op, 1))

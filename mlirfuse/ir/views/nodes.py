@@ -86,11 +86,15 @@ class Argument(Node):
 
 @dataclass(frozen=True, eq=False)
 class Scalar(Node):
-    """An `arith` or `math` op. `approximate` is the `afn` fast-math flag."""
+    """An `arith` or `math` op. `approximate` is the `afn` fast-math flag.
+
+    `contracts` is the `contract` flag, which marks the multiplication of a matrix product.
+    """
 
     name: str
     predicate: int | None = None
     approximate: bool = False
+    contracts: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,10 +166,15 @@ class ReductionKind(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Reduction(Node):
-    """Combines its operands along the reduced axes. Its values are taken with `Result`."""
+    """Combines its operands along the reduced axes. Its values are taken with `Result`.
+
+    With `splits`, it is a partial level of so many results and their combine.
+    """
 
     kind: ReductionKind
     combiner: Combiner
+    splits: Expr | None = None
+    nested_axes: tuple[int, ...] = ()  # its own, if it runs inside a sweep of other axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,6 +217,10 @@ def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     return list(ordered)
 
 
+def has_matmul(nodes: Iterable[Node]) -> bool:
+    return any(isinstance(node, Scalar) and node.contracts for node in nodes)
+
+
 N = TypeVar("N", bound=Node)
 
 
@@ -240,9 +253,9 @@ class NodeTable:
         return Combiner((self.constant(identity, dtype),), (result,))
 
     def reduction(
-        self, kind: ReductionKind, combiner: Combiner, operands: Sequence[Node]
+        self, kind: ReductionKind, combiner: Combiner, operands: Sequence[Node], **fields: Any
     ) -> list[Node]:
-        reduction = self.add(Reduction("", tuple(operands), kind, combiner))
+        reduction = self.add(Reduction("", tuple(operands), kind, combiner, **fields))
         return [self.add(Result(o.dtype, (reduction,), i)) for i, o in enumerate(operands)]
 
     def rebuild(

@@ -13,10 +13,11 @@ from mlirfuse.ir.functions import (
     strings_attribute,
 )
 from mlirfuse.ir.locations import operators_at
-from mlirfuse.ir.planned import target_of
+from mlirfuse.ir.target import target_of
 from mlirfuse.ir.views.host import HOST, SAVED_BYTES
 from mlirfuse.ir.views.kernel import AXES, OPS
 from mlirfuse.ir.views.kernel_writer import write_kernel
+from mlirfuse.ir.views.nodes import has_matmul
 from mlirfuse.ir.views.program import Input, Program
 from mlirfuse.passes.fusion.grouping import Grouping
 from mlirfuse.passes.fusion.host import write_host
@@ -105,7 +106,12 @@ class _Fusion:
     def _name(self, nest: Nest) -> str:
         operators = [name.rpartition(".")[2] for name in operators_at(nest.locations)]
         words = [re.sub(r"\W|^_+|native_", "", word, flags=re.ASCII) for word in operators]
-        stem = "_".join(["fused", *list(dict.fromkeys(words))[:_OPERATORS_IN_NAME]])
+        stem = "_".join(
+            [
+                "gemm" if has_matmul(nest.nodes) else "fused",
+                *list(dict.fromkeys(words))[:_OPERATORS_IN_NAME],
+            ]
+        )
         numbered = (f"{stem}_{number}" for number in range(len(self.taken_names) + 1))
         name = next(name for name in numbered if name not in self.taken_names)
         self.taken_names.add(name)

@@ -7,9 +7,10 @@ import math
 from collections import Counter
 
 from mlirfuse.dtypes import size_of
-from mlirfuse.ir.views.nodes import ReductionKind
+from mlirfuse.ir.views.nodes import ReductionKind, has_matmul
 from mlirfuse.ir.views.program import (
     Definition,
+    Elementwise,
     Input,
     Program,
     ReductionResult,
@@ -97,6 +98,8 @@ def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition
         """As distances between points do: its result would outweigh all that it reads."""
         terms = product(reduction.shape[d] for d in reduction.dimensions).constant
         if reduction.kind is not ReductionKind.REDUCE or not terms or cone.holds_reduction:
+            return False
+        if any(isinstance(t, Elementwise) and has_matmul([t.body]) for t in reduction.operands):
             return False
         is_outer = sum(elements[read] for read in cone.reads) < elements[reduction] // terms
         is_short = terms * (1 + cone.op_count) <= MOST_UNROLLED_OPS

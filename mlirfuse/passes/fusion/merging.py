@@ -12,6 +12,7 @@ from mlirfuse.ir.views.nodes import (
     Result,
     Scalar,
     Store,
+    has_matmul,
     in_order,
 )
 from mlirfuse.passes.fusion.alignment import align
@@ -56,6 +57,8 @@ def merge(first: Nest, second: Nest, inputs: set[Buffer], limits: Limits) -> Nes
     per_row = bool(host.reduced) and not guest.reduced and set(guest.axes) == set(host.parallel)
     if not covers_all and not per_row:
         raise Refusal("one would be repeated along axes that only the other has")
+    if host.reduced and covers_all and has_matmul([*host.nodes, *guest.nodes]):
+        raise Refusal("only work on its result can join a matrix product")
     if guest.reduced and guest.reduced != host.reduced:
         raise Refusal("they reduce along different axes")
     if covers_all and host.reduced and _crosses(host, guest, limits):
@@ -78,6 +81,8 @@ def merge_across_rows(
 
     Gives the grown host, and the nest that combines the parts.
     """
+    if has_matmul([*host.nodes, *guest.nodes]):
+        raise Refusal("only work on its result can join a matrix product")
     host, guest = _aligned(host, guest)
     store, space = guest.stores[0], host.space
     result = store.operands[0]

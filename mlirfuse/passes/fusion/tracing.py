@@ -21,6 +21,7 @@ from mlirfuse.ir.views.nodes import (
     ReductionKind,
     Scalar,
     Store,
+    has_matmul,
     in_order,
 )
 from mlirfuse.ir.views.program import (
@@ -165,8 +166,11 @@ class Tracer:
     def _store(self, tensor: Definition, layout: Layout | None, place: Shape, value: Node) -> Store:
         if layout is None:
             # An intermediate lies as the tensors that it is computed from.
-            loads = [node for node in in_order([value]) if isinstance(node, Load)]
-            order = [place.index(a.expr) for a in self.space.by_stride(_axes(place), loads)]
+            nodes = in_order([value])
+            loads = [node for node in nodes if isinstance(node, Load)]
+            axes = _axes(place)  # a product is computed along its rows
+            axes = axes if has_matmul(nodes) else self.space.by_stride(axes, loads)
+            order = [place.index(axis.expr) for axis in axes]
             units = [d for d in range(len(place)) if d not in order]
             layout = Layout.of(
                 tensor.dtype, tensor.shape, dense_strides(tensor.shape, units + order)

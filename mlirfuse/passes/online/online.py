@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirfuse.ir.planned import read_variant
+from mlirfuse.ir.tiles.loops import LoopNest
 from mlirfuse.ir.views.kernel_reader import kernels_in, read_kernel
-from mlirfuse.ir.views.kernel_writer import write_kernel
+from mlirfuse.ir.views.kernel_writer import rewrite_kernel
 from mlirfuse.passes.manager.base import Pass
 from mlirfuse.passes.online.derivation import online_form
+from mlirfuse.passes.scheduling.planned import read_variant
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,6 @@ class Online(Pass):
     def run(self, module: ir.Module) -> None:
         for function in kernels_in(module):
             variant = read_variant(function)
-            wanted = variant is None or variant.plan.online
+            wanted = (variant is None or variant.plan.online) and LoopNest.of(function) is None
             if wanted and (kernel := online_form(read_kernel(function))):
-                attributes = function.op.attributes
-                kept = {name: attributes[name] for name in attributes if name.startswith("fuse.")}
-                with ir.InsertionPoint(function.op), function.op.location:
-                    write_kernel(kernel, function.name, kept)
-                function.op.erase()
+                rewrite_kernel(function, kernel)

@@ -1,56 +1,70 @@
-"""Carries out each kernel's plan."""
+"""Lowers the ops of the tile level for the module's target."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirfuse.backends.cpu.emitter import emit_cpu_kernel
-from mlirfuse.backends.nvidia.emitter import emit_gpu_kernel
-from mlirfuse.codegen.footprint import Footprint
+from mlirfuse.backends.cpu.lowering import lower_cpu_kernel
+from mlirfuse.backends.nvidia.lowering import lower_gpu_kernel
 from mlirfuse.errors import LocatedError
-from mlirfuse.ir.builders.values import number_attribute
-from mlirfuse.ir.functions import functions_in
-from mlirfuse.ir.planned import read_variant, target_of
+from mlirfuse.ir.fields import attributes_of
+from mlirfuse.ir.functions import Function, functions_in
+from mlirfuse.ir.target import LAUNCHES, target_of
+from mlirfuse.ir.tiles.kernel import Scope, TiledKernel
+from mlirfuse.ir.tiles.loops import LoopNest, children
+from mlirfuse.ir.tiles.reader import read_tiled_kernel
 from mlirfuse.ir.views.host import HOST
-from mlirfuse.ir.views.kernel_reader import kernels_in, read_kernel
+from mlirfuse.ir.views.kernel_reader import kernels_in
 from mlirfuse.passes.manager.base import Pass
-from mlirfuse.passes.scheduling.kernel_facts import facts_of
+from mlirfuse.passes.manager.pipeline import Pipeline
 from mlirfuse.targets import GpuTarget
-
-FOOTPRINTS = "fuse.footprints"
 
 
 @dataclass(frozen=True)
 class Emit(Pass):
-    """Turn each planned kernel into loops, vectors and threads for the module's target.
+    """Lower each kernel's tile ops to loops, vectors and threads for the module's target.
 
-    This decides nothing. Host functions are dropped, since the runtime carries them out. The
-    module's `fuse.footprints` says what workspace each kernel needs.
+    This decides nothing, and never reads a plan. A kernel that has no loops yet goes through the
+    pipeline `schedule` first. Host functions are dropped, since the runtime carries them out. The
+    module's `fuse.launches` keeps the launch of each kernel.
     """
 
     name = "fuse-emit"
 
     def run(self, module: ir.Module) -> None:
-        target, footprints = target_of(module), {}
+        target, launches = target_of(module), {}
+        if any(LoopNest.of(function) is None for function in kernels_in(module)):
+            Pipeline.named("schedule").run(module)
         for function in functions_in(module):
             if HOST in function.op.attributes:
                 function.op.erase()
         for function in kernels_in(module):
-            name, kernel, variant = function.name, read_kernel(function), read_variant(function)
-            if variant is None:
-                raise LocatedError(
-                    "the kernel has no plan; run fuse-plan first", function.op.location
-                )
+            name, kernel = function.name, read_tiled_kernel(function)
+            if reason := _missing(function, kernel, on_gpu=isinstance(target, GpuTarget)):
+                raise LocatedError(reason, function.op.location)
             function.op.erase()
             if isinstance(target, GpuTarget):
-                footprint = emit_gpu_kernel(module, name, kernel, facts_of(kernel), variant, target)
+                lower_gpu_kernel(module, name, kernel, target)
             else:
-                footprint = emit_cpu_kernel(module, name, kernel, variant, target)
-            numbers = {key: number_attribute(n, "i64") for key, n in asdict(footprint).items()}
-            footprints[name] = ir.DictAttr.get(numbers)
-        module.operation.attributes[FOOTPRINTS] = ir.DictAttr.get(footprints)
+                lower_cpu_kernel(module, name, kernel, target)
+            launches[name] = ir.DictAttr.get(attributes_of(kernel.launch))
+        if launches:
+            module.operation.attributes[LAUNCHES] = ir.DictAttr.get(launches)
 
 
-def read_footprint(module: ir.Module, kernel: str) -> Footprint:
-    numbers = module.operation.attributes[FOOTPRINTS][kernel]
-    return Footprint(**{entry.name: entry.attr.value for entry in numbers})
+def _missing(function: Function, kernel: TiledKernel, *, on_gpu: bool) -> str | None:
+    if not children(function.op, "fuse.launch"):
+        return "the kernel has no launch; run fuse-launch first"
+    if kernel.rows.block:
+        return None if kernel.staged else "a product must be packed; run fuse-promote first"
+    spread = {
+        Scope.LANES: not on_gpu and kernel.inner.vector > 1,
+        Scope.BLOCK: kernel.inner.threads > 1,
+        Scope.CLUSTER if kernel.rows.cluster else Scope.GRID: kernel.rows.splits != 1,
+    }
+    needed = [scope for scope, is_spread in spread.items() if is_spread]
+    for sweep in kernel.body:
+        if sweep.reductions and [combine.scope for combine in sweep.combines] != needed:
+            scopes = ", then ".join(scope.value for scope in needed) or "nothing"
+            return f"the state of each sweep must be combined over {scopes}"
+    return None

@@ -1,33 +1,27 @@
-"""Carries out the plans of the matmul template."""
+"""Takes products that carry their plan in `fuse.gemm` all the way to loops and vectors."""
 
 from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirfuse.backends.cpu.gemm.emitter import emit_gemm
-from mlirfuse.errors import LocatedError
-from mlirfuse.ir.planned import target_of
-from mlirfuse.ir.views.contraction import read_contraction, templates_in
+from mlirfuse.ir.target import target_of
+from mlirfuse.ir.views.kernel_reader import kernels_in
 from mlirfuse.passes.manager.base import Pass
-from mlirfuse.targets import CpuTarget
+from mlirfuse.passes.manager.pipeline import Pipeline
+from mlirfuse.passes.scheduling.plan import GEMM
 
 
 @dataclass(frozen=True)
 class EmitGemm(Pass):
-    """Turn each kernel with a `fuse.gemm` plan into a packed, register-tiled matmul for the CPU.
+    """Run the pipeline `kernel` on a module that has a kernel with a `fuse.gemm` plan.
 
     `target` defaults to the module's `fuse.target`.
     """
 
     name = "fuse-emit-gemm"
-
     target: str = ""
 
     def run(self, module: ir.Module) -> None:
-        target = target_of(module, self.target)
-        for function in templates_in(module):
-            if not isinstance(target, CpuTarget):
-                raise LocatedError("the matmul template is for the CPU only", function.op.location)
-            name, contraction = function.name, read_contraction(function)
-            function.op.erase()
-            emit_gemm(module, name, contraction, target)
+        target_of(module, self.target)
+        if any(GEMM in function.op.attributes for function in kernels_in(module)):
+            Pipeline.named("kernel").run(module)

@@ -1,6 +1,7 @@
 """Sums a kernel up for the planner."""
 
 from mlirfuse.dtypes import size_of
+from mlirfuse.ir.views.contraction import NoContraction, contraction_of
 from mlirfuse.ir.views.kernel import Kernel
 from mlirfuse.ir.views.nodes import (
     COSTLY_OPS,
@@ -14,8 +15,8 @@ from mlirfuse.ir.views.nodes import (
     in_order,
 )
 from mlirfuse.passes.online.derivation import online_form
-from mlirfuse.schedule.facts import AccessFacts, KernelFacts
-from mlirfuse.sizes import Kind
+from mlirfuse.schedule.facts import AccessFacts, KernelFacts, ProductFacts, Strides
+from mlirfuse.sizes import ZERO, Kind
 
 
 def _uses(kernel: Kernel) -> list[int]:
@@ -24,21 +25,37 @@ def _uses(kernel: Kernel) -> list[int]:
     return [sum(node in nodes for nodes in computed) for node in kernel.accesses]
 
 
+def access_facts(
+    kernel: Kernel, node: Access | Random, sweeps: int = 1, online_sweeps: int = 1
+) -> AccessFacts:
+    return AccessFacts(
+        buffer=kernel.buffers.index(node.buffer) if isinstance(node, Access) else None,
+        itemsize=size_of(node.dtype),
+        offset=node.offset,
+        writes=isinstance(node, Store),
+        gathered=frozenset(atom.number for atom in kernel.gathered_axes(node)),
+        conditional=bool(node.guards or node.offset.of_kind(Kind.INDIRECT)),
+        sweeps=sweeps,
+        online_sweeps=online_sweeps,
+    )
+
+
+def _product_facts(kernel: Kernel) -> tuple[ProductFacts | None, str]:
+    try:
+        found = contraction_of(kernel)
+    except NoContraction as reason:
+        return None, str(reason)
+    left, right = (
+        Strides(*(load.offset.stride(axis) or ZERO for axis in (own[-1], *kernel.reduced)))
+        for load, own in ((found.left, found.rows), (found.right, found.columns))
+    )
+    rows, columns = (tuple(axis.number for axis in own) for own in (found.rows, found.columns))
+    return ProductFacts(rows, columns, left, right, found.left.dtype, found.is_matmul), ""
+
+
 def facts_of(kernel: Kernel) -> KernelFacts:
-    online = online_form(kernel) or kernel
-
-    def access_facts(node: Access | Random, sweeps: int, online_sweeps: int) -> AccessFacts:
-        return AccessFacts(
-            buffer=kernel.buffers.index(node.buffer) if isinstance(node, Access) else None,
-            itemsize=size_of(node.dtype),
-            offset=node.offset,
-            writes=isinstance(node, Store),
-            gathered=frozenset(atom.number for atom in kernel.gathered_axes(node)),
-            conditional=bool(node.guards or node.offset.of_kind(Kind.INDIRECT)),
-            sweeps=sweeps,
-            online_sweeps=online_sweeps,
-        )
-
+    online, (product, why_no_product) = online_form(kernel) or kernel, _product_facts(kernel)
+    uses = zip(kernel.accesses, _uses(kernel), _uses(online), strict=True)
     states = [
         sum(
             max(4, size_of(value.dtype))
@@ -58,7 +75,7 @@ def facts_of(kernel: Kernel) -> KernelFacts:
     return KernelFacts(
         axes=kernel.axes,
         parallel_rank=kernel.parallel_rank,
-        accesses=tuple(map(access_facts, kernel.accesses, _uses(kernel), _uses(online))),
+        accesses=tuple(access_facts(kernel, *use) for use in uses),
         index_values=(*positions, *(buffer.size for buffer in kernel.buffers)),
         sweeps=len(kernel.sweeps),
         online_sweeps=len(online.sweeps),
@@ -67,10 +84,12 @@ def facts_of(kernel: Kernel) -> KernelFacts:
         picks_indices=any(isinstance(n, Index) for f in reductions for n in f.operands[1:]),
         scans=len(kernel.scans),
         nested_scans=any(n in kernel.scans for s in kernel.scans for n in in_order(s.operands)),
-        column_totals=sum(partial.keeps_columns for partial in kernel.partials),
+        column_partials=sum(partial.keeps_columns for partial in kernel.partials),
         partials=len(kernel.partials),
         costly_ops=sum(isinstance(n, Scalar) and n.name in COSTLY_OPS for n in elements),
         costly_repeats=len(kernel.costly_repeats),
         ops=sum(isinstance(node, (Scalar, Index)) for node in elements),
         widest=8 if wide else 4,
+        product=product,
+        why_no_product=why_no_product,
     )

@@ -1,23 +1,26 @@
-"""Checks the kernels that are meant for the matmul template."""
+"""Checks the kernels that carry a product's plan in `fuse.gemm`."""
 
 from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirfuse.ir.views.contraction import read_contraction, templates_in
+from mlirfuse.ir.views.kernel_reader import kernels_in
 from mlirfuse.passes.manager.base import Pass
+from mlirfuse.passes.scheduling.plan import GEMM, variant_for
+from mlirfuse.targets import host_cpu
 
 
 @dataclass(frozen=True)
 class VerifyGemm(Pass):
-    """Reject a kernel with a `fuse.gemm` plan that is no matmul, or whose layouts it would misread.
+    """Reject a kernel with a `fuse.gemm` plan that is no product, or that the plan would misread.
 
     A plan that reads an operand in vectors demands a stride of 1, which the load's own map must
-    prove. A stride that is a symbol proves nothing. `fuse-emit-gemm` makes the same checks.
+    prove. `fuse-plan` makes the same checks.
     """
 
     name = "fuse-verify-gemm"
 
     def run(self, module: ir.Module) -> None:
-        for function in templates_in(module):
-            read_contraction(function)
+        for function in kernels_in(module):
+            if GEMM in function.op.attributes:
+                variant_for(function, host_cpu())

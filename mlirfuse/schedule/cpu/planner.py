@@ -3,21 +3,12 @@
 from dataclasses import dataclass, replace
 
 from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.plan import (
-    Choice,
-    Plan,
-    Promotion,
-    ceil_div,
-    power_of_two_above,
-    power_of_two_below,
-)
+from mlirfuse.schedule.plan import Choice, Plan, Promotion
 from mlirfuse.schedule.size_class import alignment
 from mlirfuse.targets import CpuTarget
+from mlirfuse.tiling import BLOCKS_PER_LEVEL, Loop
+from mlirfuse.units import CACHE_LINE, ceil_div, power_of_two_above, power_of_two_below
 
-CACHE_LINE = 64
-# The blocks of one level that the next level adds up. Short chains keep long sums accurate.
-BLOCKS_PER_LEVEL = 32
-LONGEST_SEGMENT = 2048  # elements; threads share a row by segments, so they must be many
 # The longest row whose costly values are kept: 1 MB each, which the last cache level holds.
 LONGEST_CACHED_ROW = 1 << 18
 # The accumulators for this many columns stay in the first-level cache.
@@ -44,9 +35,8 @@ SMALLEST_STREAMED_RESULT = 8 << 20
 
 @dataclass(frozen=True)
 class Division:
-    """Row tiles are dealt into `row_groups`, and each row into `parts`."""
+    """Row tiles are run in `row_groups`, and each row in `splits`."""
 
-    row_tiles: int
     row_groups: int
     splits: int
     most_threads: int
@@ -132,7 +122,7 @@ def _tile(sizes: Sizes, register: int) -> tuple[int, int]:
     """The lanes of a vector along the last axis, and how many vectors to take at once."""
     facts, extent = sizes.facts, sizes.extents[-1]
     is_chained = (
-        facts.costly_ops and register * facts.widest < CACHE_LINE and not facts.column_totals
+        facts.costly_ops and register * facts.widest < CACHE_LINE and not facts.column_partials
     )
     vector = _widened(register, sizes, extent, lines=2 if is_chained else 1)
     registers = 4 if facts.ops <= LONG_BODY else 2
@@ -144,12 +134,6 @@ def _levels(chain: int) -> int:
     while chain > BLOCKS_PER_LEVEL ** (levels - 1) and levels < 4:
         levels += 1
     return levels
-
-
-def segment_length(plan: Plan) -> int:
-    """Elements of a row that are swept with one set of accumulators."""
-    step = plan.vector * plan.unroll
-    return step * min(BLOCKS_PER_LEVEL, LONGEST_SEGMENT // step)
 
 
 def _pointwise(sizes: Sizes, vector: int) -> Choice:
@@ -178,7 +162,8 @@ def _pointwise(sizes: Sizes, vector: int) -> Choice:
 
 def _rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
     choice = _sweep_of_rows(sizes, vector, target)
-    per_line = ceil_div(sizes.extents[-1], segment_length(choice.plan))
+    sweep = Loop(sizes.reduced, unroll=choice.plan.unroll, vector=choice.plan.vector)
+    per_line = ceil_div(sizes.extents[-1], sweep.segment_length)
     levels = max(2, _levels(sizes.count(sizes.reduced[:-1]) * per_line))
     return Choice(replace(choice.plan, levels=levels), choice.reason)
 
@@ -257,7 +242,7 @@ def division_of(plan: Plan, sizes: Sizes, target: CpuTarget) -> Division:
             power_of_two_above(ceil_div(pieces, max(1, tiles))), power_of_two_below(largest)
         )
     if sizes.facts.partials:
-        most = tiles // FEWEST_ROWS_PER_TOTAL if sizes.facts.column_totals else tiles
+        most = tiles // FEWEST_ROWS_PER_TOTAL if sizes.facts.column_partials else tiles
         groups = max(1, min(pieces, max(most, min(tiles, 2))), tiles // MOST_ROWS_PER_TOTAL)
     work = sizes.points * (1 + sizes.facts.ops // 8)
-    return Division(tiles, groups, splits, max(1, min(groups * splits, work // WORK_PER_THREAD)))
+    return Division(groups, splits, max(1, min(groups * splits, work // WORK_PER_THREAD)))

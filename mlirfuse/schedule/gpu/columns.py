@@ -21,18 +21,9 @@ from mlirfuse.schedule.gpu.threads import (
     widened,
     with_registers,
 )
-from mlirfuse.schedule.plan import (
-    LINE,
-    SECTOR,
-    WARP,
-    Choice,
-    Plan,
-    Promotion,
-    ceil_div,
-    power_of_two_above,
-    power_of_two_below,
-)
+from mlirfuse.schedule.plan import Choice, Plan, Promotion
 from mlirfuse.targets import GpuTarget
+from mlirfuse.units import LINE, SECTOR, WARP, ceil_div, power_of_two_above, power_of_two_below
 
 # Between sweeps each column of a vector has values of its own, and those of 8 columns spill.
 MOST_COLUMNS_WITH_STATE = 4

@@ -7,6 +7,7 @@ from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.gpu import columns as gpu_columns
 from mlirfuse.schedule.gpu import rows as gpu_rows
 from mlirfuse.schedule.gpu import tiles as gpu_tiles
+from mlirfuse.schedule.gpu.grid import waits_for_grid
 from mlirfuse.schedule.gpu.threads import (
     BLOCK,
     BUSY_THREADS_PER_SM,
@@ -19,18 +20,9 @@ from mlirfuse.schedule.gpu.threads import (
     vectorized,
     with_registers,
 )
-from mlirfuse.schedule.plan import (
-    LINE,
-    SECTOR,
-    WARP,
-    Choice,
-    Plan,
-    Promotion,
-    ceil_div,
-    power_of_two_above,
-    power_of_two_below,
-)
+from mlirfuse.schedule.plan import Choice, Plan, Promotion
 from mlirfuse.targets import GpuTarget
+from mlirfuse.units import LINE, SECTOR, WARP, ceil_div, power_of_two_above, power_of_two_below
 
 # With more elements to a thread, a pointwise kernel only loses occupancy.
 POINTWISE_ELEMENTS = 16
@@ -54,7 +46,7 @@ def _preferred(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
             yield from gpu_tiles.pointwise(sizes, sizes.crossing_axis)
         yield _pointwise(sizes, target)
     elif 0 in sizes.extents:
-        yield Choice(general_plan(sizes), "the kernel is empty")
+        yield Choice(general_plan(sizes, target), "the kernel is empty")
     else:
         plan = Plan(sizes.parallel, sizes.reduced, across=not sizes.rows_are_contiguous)
         plan = vectorized(plan, sizes)
@@ -68,14 +60,15 @@ def _preferred(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
             yield from gpu_rows.choices(plan, sizes, target)
 
 
-def general_plan(sizes: Sizes) -> Plan:
+def general_plan(sizes: Sizes, target: GpuTarget) -> Plan:
     """A plan that is legal at every size."""
     if not sizes.reduced:
         return Plan((), sizes.parallel, unroll=4, threads_per_row=BLOCK, blocks=2, split=True)
-    split = not sizes.facts.scans
-    return Plan(
-        sizes.parallel, sizes.reduced, unroll=4, threads_per_row=BLOCK, blocks=2, split=split
+    plan = Plan(
+        sizes.parallel, sizes.reduced, unroll=4, threads_per_row=BLOCK, blocks=2, split=True
     )
+    cannot_wait = waits_for_grid(plan, sizes.facts) and not target.cooperative
+    return replace(plan, split=not (sizes.facts.scans or cannot_wait))
 
 
 def _pointwise(sizes: Sizes, target: GpuTarget) -> Choice:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.gpu.grid import grid_of, tile_room
+from mlirfuse.schedule.gpu.grid import grid_of
 from mlirfuse.schedule.gpu.threads import (
     BLOCK,
     BUSY_THREADS_PER_SM,
@@ -26,21 +26,19 @@ from mlirfuse.schedule.gpu.threads import (
     widened,
     with_registers,
 )
-from mlirfuse.schedule.plan import (
+from mlirfuse.schedule.plan import Choice, Plan, Promotion
+from mlirfuse.schedule.size_class import anchor_of, gpu_size_class
+from mlirfuse.targets import GpuTarget
+from mlirfuse.units import (
     LINE,
     SECTOR,
     WARP,
     WIDEST_ACCESS,
     WORD,
-    Choice,
-    Plan,
-    Promotion,
     ceil_div,
     power_of_two_above,
     power_of_two_below,
 )
-from mlirfuse.schedule.size_class import anchor_of, gpu_size_class
-from mlirfuse.targets import GpuTarget
 
 # Small blocks wait less at their barriers, but leave more totals. That pays from this many rows
 # for each multiprocessor.
@@ -58,7 +56,7 @@ INTERLEAVED_ELEMENTS = 32
 
 def choices(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     facts = sizes.facts
-    yield from (_with_totals if facts.column_totals else _in_registers)(plan, sizes, target)
+    yield from (_with_totals if facts.column_partials else _in_registers)(plan, sizes, target)
     online = facts.online_sweeps < facts.sweeps
     plan = replace(plan, unroll=streaming_unroll(plan, sizes), online=online)
     if _is_interleaved(sizes):
@@ -182,7 +180,7 @@ def _in_shared_memory(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | N
         if team.cluster == 1 and not team.split and vector_bytes(team, sizes) < WIDEST_ACCESS:
             team = replace(team, online=False)  # merging such small tiles costs more than a sweep
         grid = grid_of(team, gpu_size_class(team, sizes), sizes, target)
-        if not 0 < grid.tile_bytes <= tile_room(team, sizes.facts, target):
+        if not 0 < grid.tile_bytes <= grid.tile_room:
             continue
         if not team.split:
             owner = "a block" if team.cluster == 1 else f"a cluster of {team.cluster} blocks"

@@ -8,18 +8,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from mlirfuse.schedule.facts import AccessPattern, Sizes
-from mlirfuse.schedule.gpu.grid import grid_of, step_counts
-from mlirfuse.schedule.plan import (
-    WARP,
-    WIDEST_ACCESS,
-    WORD,
-    Choice,
-    Plan,
-    ceil_div,
-    power_of_two_below,
-)
+from mlirfuse.schedule.gpu.grid import grid_of
+from mlirfuse.schedule.loops import loops_of
+from mlirfuse.schedule.plan import Choice, Plan
 from mlirfuse.schedule.size_class import alignment, anchor_of, gpu_size_class, may_shift
 from mlirfuse.targets import GpuTarget
+from mlirfuse.units import WARP, WIDEST_ACCESS, WORD, ceil_div, power_of_two_below
 
 MOST_LANES_IN_VECTOR = 8  # more would only cost registers
 MOST_UNROLL = 16
@@ -67,8 +61,8 @@ def vectorized(plan: Plan, sizes: Sizes, most: int = MOST_LANES_IN_VECTOR) -> Pl
 
 def steps_of(plan: Plan, sizes: Sizes) -> tuple[int, int]:
     """The number of rows and of swept steps, with a vector as one."""
-    counts = step_counts(plan, sizes, gpu_size_class(plan, sizes).edges)
-    return math.prod(counts[n] for n in plan.outer), math.prod(counts[n] for n in plan.inner)
+    rows, sweep = loops_of(plan, gpu_size_class(plan, sizes), on_gpu=True)
+    return rows.step_count(sizes.extents, 1), sweep.step_count(sizes.extents, 1)
 
 
 def vector_bytes(plan: Plan, sizes: Sizes) -> int:
@@ -86,7 +80,7 @@ def registers_per_vector(plan: Plan, sizes: Sizes) -> float:
     """Its loads, one value between sweeps, and its columns' totals. ptxas needs about as many."""
     loads = (pattern for pattern in sizes.patterns if pattern.is_full and not pattern.facts.writes)
     loaded = sum(max(1, plan.vector * pattern.facts.itemsize // 4) for pattern in loads)
-    values = 1 + 1.25 * sizes.facts.column_totals
+    values = 1 + 1.25 * sizes.facts.column_partials
     return loaded + values * plan.vector * sizes.facts.widest / 4
 
 

@@ -19,18 +19,9 @@ from mlirfuse.schedule.gpu.threads import (
     widened,
     with_registers,
 )
-from mlirfuse.schedule.plan import (
-    LINE,
-    SECTOR,
-    WARP,
-    WIDEST_ACCESS,
-    Choice,
-    Plan,
-    Promotion,
-    ceil_div,
-    power_of_two_above,
-)
+from mlirfuse.schedule.plan import Choice, Plan, Promotion
 from mlirfuse.targets import GpuTarget
+from mlirfuse.units import LINE, SECTOR, WARP, WIDEST_ACCESS, ceil_div, power_of_two_above
 
 # A staged operand is loaded an element at a time. A thread has this many bytes of it in flight.
 STAGED_BYTES = 64
@@ -112,7 +103,7 @@ def _crossing_rows(sizes: Sizes, crossing: AccessPattern, target: GpuTarget) -> 
     steps = steps_of(plan, sizes)[1]
     threads = power_of_two_above(ceil_div(steps, HELD_VECTORS))
     if threads * HELD_ROWS >= BLOCK:
-        most = HELD_VECTORS - 1 if facts.column_totals else MOST_HELD_VECTORS
+        most = HELD_VECTORS - 1 if facts.column_partials else MOST_HELD_VECTORS
         threads = max(BLOCK // HELD_ROWS, power_of_two_above(ceil_div(steps, most)))
     held = replace(
         plan,
@@ -122,9 +113,9 @@ def _crossing_rows(sizes: Sizes, crossing: AccessPattern, target: GpuTarget) -> 
     )
     reason = "operands lie in opposite layouts, so tiles turn in shared memory"
     if held.rows_per_tile * crossing.facts.itemsize >= (
-        SECTOR // 4 if facts.column_totals else SECTOR
+        SECTOR // 4 if facts.column_partials else SECTOR
     ):
-        is_light = held.unroll <= HELD_VECTORS and not facts.column_totals
+        is_light = held.unroll <= HELD_VECTORS and not facts.column_partials
         registers = ROW_REGISTERS if is_light and facts.widest <= 4 else TOTALS_REGISTERS
         yield Choice(
             with_registers(replace(held, promotion=Promotion.REGISTERS), registers), reason

@@ -13,7 +13,7 @@ from pathlib import Path
 from torch_mlir import ir
 
 from mlirfuse.errors import LocatedError, MlirfuseError, OptionError
-from mlirfuse.ir.planned import stated_target
+from mlirfuse.ir.target import stated_target
 from mlirfuse.passes.manager.options import options_of
 from mlirfuse.passes.manager.pipeline import Pipeline, Step
 from mlirfuse.passes.manager.registry import all_passes, pipeline_files

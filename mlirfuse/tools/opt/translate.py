@@ -5,7 +5,7 @@ from torch_mlir import ir
 from mlirfuse.backends import machine_code
 from mlirfuse.errors import CompileError, LocatedError
 from mlirfuse.ir.functions import TARGET
-from mlirfuse.ir.planned import stated_target, target_of
+from mlirfuse.ir.target import stated_target, target_of
 from mlirfuse.targets import CpuTarget, GpuTarget, Target
 from mlirfuse.tools.opt.isolation import isolated
 

@@ -10,6 +10,7 @@ from mlirfuse.frontend.importer.rules import (
     division,
     functions,
     gathers,
+    products,
     reductions,
     views,
 )
@@ -20,6 +21,8 @@ RULES: dict[Any, Rule] = {
     for module in (arithmetic, creation, division, functions, gathers, reductions, views)
     for operator, rule in module.RULES.table.items()
 }
+# These apply only where the driver prefers our kernel to the library's.
+PRODUCTS = products.RULES.table
 
 
 def rule_for(operator: object) -> Rule | None:
@@ -28,7 +31,7 @@ def rule_for(operator: object) -> Rule | None:
     if any(argument.is_out for argument in operator._schema.arguments):
         return None
     keys = operator, operator.overloadpacket, operator._schema.name
-    return next((RULES[key] for key in keys if key in RULES), None)
+    return next((RULES[key] for key in keys if key in RULES), PRODUCTS.get(operator))
 
 
 def positional_arguments(

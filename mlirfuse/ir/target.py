@@ -1,17 +1,14 @@
-"""The target on a module, and the plan on a kernel."""
+"""The target on a module."""
 
 from torch_mlir import ir
 
-from mlirfuse.errors import LocatedError, OptionError
-from mlirfuse.ir.functions import TARGET, Function
-from mlirfuse.schedule.size_class import SizeClass, Variant
-from mlirfuse.schedule.transforms import format_plan, parse_plan
+from mlirfuse.errors import LocatedError
+from mlirfuse.ir.functions import TARGET
 from mlirfuse.targets import Target, parse_target
 
-PLAN = "fuse.plan"
-SIZE_CLASS = "fuse.size_class"
-REASON = "fuse.reason"
-FOOTPRINTS = "fuse.footprints"
+SIZE_CLASS = "fuse.size_class"  # of a kernel that has been planned
+LAUNCHES = "fuse.launches"  # of a module whose kernels have been emitted
+_FOOTPRINTS = "fuse.footprints"  # the same, in dumps of format 1
 
 
 def stated_target(module: ir.Module) -> Target | None:
@@ -45,27 +42,5 @@ def target_of(module: ir.Module, override: str = "") -> Target:
 
 
 def _is_planned(module: ir.Module) -> bool:
-    has_code = FOOTPRINTS in module.operation.attributes
+    has_code = any(name in module.operation.attributes for name in (LAUNCHES, _FOOTPRINTS))
     return has_code or any(SIZE_CLASS in op.attributes for op in module.body)
-
-
-def write_variant(kernel: Function, variant: Variant) -> None:
-    texts = {
-        PLAN: format_plan(variant.plan),
-        SIZE_CLASS: variant.size_class,
-        REASON: variant.reason,
-    }
-    for name, text in texts.items():
-        kernel.op.attributes[name] = ir.StringAttr.get(str(text))
-
-
-def read_variant(kernel: Function) -> Variant | None:
-    """None until the kernel has been planned."""
-    attributes = kernel.op.attributes
-    if SIZE_CLASS not in attributes:
-        return None
-    try:
-        plan, size_class, reason = (attributes[name].value for name in (PLAN, SIZE_CLASS, REASON))
-        return Variant(parse_plan(plan), SizeClass.parse(size_class), reason)
-    except (KeyError, ValueError, OptionError) as error:
-        raise LocatedError(f"the kernel's plan is damaged: {error}", kernel.op.location) from None

@@ -6,28 +6,34 @@ from dataclasses import dataclass
 from mlirfuse.ir.builders.control import carrying_loop, when
 from mlirfuse.ir.builders.memory import advance, load, store
 from mlirfuse.ir.builders.values import Value, constant, fma
-from mlirfuse.schedule.products.cpu import GemmPlan
 
 Strip = Sequence[Value]  # the addresses of a tile's rows of the left operand, in f32
 
 
 @dataclass(frozen=True)
 class Microkernel:
-    plan: GemmPlan
+    """A tile of `rows` by `vectors` of `lanes` f32 each."""
+
+    rows: int
+    vectors: int
+    lanes: int
     has_fma: bool
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
 
     def run(
         self, strip: Strip, panel: Value, depth: Value, columns: Value, sums: Value, is_first: Value
     ) -> None:
         """Add strip times panel to the tile `sums`, or if it `is_first`, overwrite that."""
-        plan = self.plan
-        needed = (columns + (plan.lanes - 1)) // plan.lanes
-        for vectors in range(1, plan.vectors + 1):  # the last panel may be narrow
+        needed = (columns + (self.lanes - 1)) // self.lanes
+        for vectors in range(1, self.vectors + 1):  # the last panel may be narrow
             with when(needed.eq(vectors)):
                 totals = self._multiply(strip, panel, depth, vectors)
                 places = [
-                    advance(sums, row * plan.columns + vector * plan.lanes, "f32")
-                    for row in range(plan.rows)
+                    advance(sums, row * self.columns + vector * self.lanes, "f32")
+                    for row in range(self.rows)
                     for vector in range(vectors)
                 ]
                 with when(is_first):
@@ -35,13 +41,13 @@ class Microkernel:
                         store(total, place)
                 with when(~is_first):
                     for total, place in zip(totals, places, strict=True):
-                        store(total + load(place, "f32", plan.lanes), place)
+                        store(total + load(place, "f32", self.lanes), place)
 
     def _multiply(self, strip: Strip, panel: Value, depth: Value, vectors: int) -> list[Value]:
-        lanes = self.plan.lanes
+        lanes = self.lanes
 
         def step(k: Value, totals: list[Value]) -> list[Value]:
-            line = advance(panel, k * self.plan.columns, "f32")
+            line = advance(panel, k * self.columns, "f32")
             right = [load(advance(line, v * lanes, "f32"), "f32", lanes) for v in range(vectors)]
             remaining, updated = iter(totals), []
             for row in strip:
@@ -49,7 +55,7 @@ class Microkernel:
                 updated += [self._add_product(left, vector, next(remaining)) for vector in right]
             return updated
 
-        zeros = [constant(0, "f32", lanes)] * (self.plan.rows * vectors)
+        zeros = [constant(0, "f32", lanes)] * (self.rows * vectors)
         return carrying_loop(0, depth, 1, zeros, step)
 
     def _add_product(self, a: Value, b: Value, total: Value) -> Value:

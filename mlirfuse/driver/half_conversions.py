@@ -3,6 +3,7 @@
 C compilers get them from compiler-rt or a recent libgcc, and a Python process has neither to hand.
 """
 
+import functools
 from collections.abc import Callable
 
 from torch_mlir import ir
@@ -25,6 +26,12 @@ SIGNATURES = {
 }
 
 
+def needed_by(code: bytes) -> tuple[bytes, ...]:
+    """The objects that must be linked with this one."""
+    return tuple(object_code(name) for name in SIGNATURES if name.encode() in code)
+
+
+@functools.cache
 def object_code(name: str) -> bytes:
     """One of `SIGNATURES`, for this processor."""
     source, target = SIGNATURES[name]

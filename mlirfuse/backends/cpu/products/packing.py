@@ -24,8 +24,8 @@ class Block:
     first: Value
     dtype: str
     lines: Value
-    line_stride: Value
     length: Value
+    line_stride: Value
     element_stride: Value
 
     def address(self, line: Value, element: Value) -> Value:

@@ -1,1 +1,0 @@
-"""The matmul template for the CPU."""

@@ -1,0 +1,1 @@
+"""The lowering of a matrix product for the CPU."""

@@ -1,0 +1,86 @@
+"""Decides whether a matrix product gets a kernel of ours or stays a library call."""
+
+import functools
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from mlirfuse.driver.cache.disk import DiskCache
+from mlirfuse.driver.regions import RegionCompiler
+from mlirfuse.driver.variants.binaries import describe
+from mlirfuse.driver.variants.trials import median_seconds
+from mlirfuse.frontend.importer.symbols import SymbolTable
+from mlirfuse.frontend.partition.partitioner import Region, tensor_inputs
+from mlirfuse.frontend.partition.support import objection
+from mlirfuse.sizes import evaluated
+from mlirfuse.targets import CpuTarget
+
+log = logging.getLogger(__name__)
+
+# ATen must beat our kernel by this factor, so that noise doesn't unseat it.
+MARGIN = 1.02
+_timings: dict[str, tuple[float, ...]] = {}
+
+
+def why_library(regions: RegionCompiler, node: fx.Node) -> str | None:
+    """None if the product, which has a rule, is to be ours."""
+    options = regions.session.options
+    if not (options.autotune if options.gemm_template is None else options.gemm_template):
+        return "a product is a library call, unless max-autotune or gemm_template asks otherwise"
+    device = regions.session.device_for(node.meta["val"].device)
+    if not isinstance(device.target, CpuTarget):
+        return "on a GPU a product is a library call"
+    if options.gemm_template:
+        return None
+    symbols = SymbolTable(regions.shape_env, regions.session.user_hints)
+    fakes = [source.meta["val"] for source in tensor_inputs(node)]
+    traced = [(symbols.shape(fake), symbols.strides(fake)) for fake in fakes]
+    hints = [symbol.expected for symbol in symbols.symbols()]
+    if any(symbol.hint is None for symbol in symbols.symbols()):
+        return "its sizes have no hint at which to time it"
+    layouts = [(evaluated(shape, hints), evaluated(strides, hints)) for shape, strides in traced]
+    has_epilogue = any(objection(user) is None for user in node.users)
+    situation = str(node.target), layouts, fakes[0].dtype, has_epilogue, torch.get_num_threads()
+    cache = DiskCache.default()
+    key = cache.key("product", repr(situation), describe(device.target))
+    if key not in _timings:
+        if (stored := cache.get(key)) is None:
+            seconds = _seconds(regions, node, symbols, layouts, has_epilogue=has_epilogue)
+            cache.put(key, stored := " ".join(map(repr, seconds)).encode())
+        _timings[key] = tuple(map(float, stored.split()))
+    ours, atens = _timings[key]
+    reason = f"the template took {ours * 1e6:.0f} us and ATen {atens * 1e6:.0f} us"
+    log.debug("%s at %s: %s", node.target, [shape for shape, _ in layouts], reason)
+    return reason if ours > atens * MARGIN else None
+
+
+@unset_fake_temporarily()
+def _seconds(
+    regions: RegionCompiler,
+    node: fx.Node,
+    symbols: SymbolTable,
+    layouts: Any,
+    *,
+    has_epilogue: bool,
+) -> list[float]:
+    """Of our kernel and of ATen's, after which an epilogue would take another pass."""
+    session = replace(regions.session, options=replace(regions.session.options, check=False))
+    region = Region((node,), tuple(tensor_inputs(node)), (node,), ())
+    if (ours := RegionCompiler(session, regions.shape_env, None).compile(region)) is None:
+        return [float("inf"), 0]
+    value = node.meta["val"]
+    tensors = [torch.empty_strided(*layout, dtype=value.dtype, device="cpu") for layout in layouts]
+    for tensor in tensors:
+        tensor.new_empty(0).set_(tensor.untyped_storage()).fill_(1)
+    arguments = fx.node.map_arg(node.args, dict(zip(region.inputs, tensors, strict=True)).get)
+
+    def atens() -> torch.Tensor:
+        result: torch.Tensor = node.target(*arguments, **node.kwargs)
+        return result.neg_() if has_epilogue else result
+
+    run = functools.partial(ours.run, *map(symbols.hint, ours.sizes), *tensors)
+    return median_seconds(session.device_for(value.device), [run, atens])

@@ -1,0 +1,1 @@
+"""The tile level: its view, and how it is read, written and edited."""

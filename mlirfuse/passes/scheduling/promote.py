@@ -1,0 +1,166 @@
+"""Keeps tiles in fast memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from torch_mlir import ir
+
+from mlirfuse.dtypes import is_narrow_float, size_of
+from mlirfuse.ir.target import target_of
+from mlirfuse.ir.tiles.kernel import (
+    Combine,
+    Memory,
+    ScanStart,
+    Scope,
+    Slot,
+    Space,
+    Sweep,
+    TiledKernel,
+)
+from mlirfuse.ir.tiles.loops import LoopNest
+from mlirfuse.ir.tiles.reader import read_tiled_kernel
+from mlirfuse.ir.tiles.writer import write_tiled_kernel
+from mlirfuse.ir.views.contraction import operands_of
+from mlirfuse.ir.views.kernel_writer import rewrite_kernel
+from mlirfuse.ir.views.nodes import Load, Node, Reduction, Store, in_order
+from mlirfuse.passes.manager.base import Pass
+from mlirfuse.passes.scheduling.kernel_facts import access_facts
+from mlirfuse.passes.scheduling.planned import nests_to_schedule
+from mlirfuse.schedule.gpu.shared_memory import can_be_cached, runs_across, transpose_pitch
+from mlirfuse.schedule.plan import Plan, ProductPlan, Promotion
+from mlirfuse.targets import GpuTarget
+from mlirfuse.tiling import Packing
+
+# Each takes a row of a core's cache, and another stream of its prefetchers.
+MOST_CACHED_VALUES = 4
+
+
+@dataclass(frozen=True)
+class Promote(Pass):
+    """Let what a later sweep needs wait in registers, shared memory or a CPU's cache.
+
+    The first sweep puts it into a `fuse.alloc`, and later ones get it from there. Where one tile
+    covers a split, the sweeps run `once`, and a split scan is chained in a single sweep. An operand
+    in the opposite layout, or of a product, passes through a `fuse.stage`. Loops that lack the
+    threads or vectors of their plan are left alone, as their tiles would not hold a row.
+    """
+
+    name = "fuse-promote"
+
+    def run(self, module: ir.Module) -> None:
+        on_gpu = isinstance(target_of(module), GpuTarget)
+        for nest, variant in nests_to_schedule(module):
+            plan = variant.plan
+            wanted = plan.product or plan.staged or plan.promotion is not Promotion.NOWHERE
+            if not wanted or (on_gpu and not _is_as_planned(nest, plan)) or _is_promoted(nest):
+                continue
+            is_one_sweep = len(nest.sweeps) == 1 and not nest.rows.shape.groups.atoms
+            if is_one_sweep and plan.promotion is Promotion.REGISTERS and not plan.staged:
+                nest.sweeps[0].update(once=True)
+                continue
+            kernel = read_tiled_kernel(nest.function)
+            if plan.product is not None:
+                kernel = _packed(kernel, plan.product)
+            kernel = _PROMOTIONS[plan.promotion](_transposed(kernel) if plan.staged else kernel)
+            rewrite_kernel(nest.function, kernel, write_tiled_kernel)
+
+
+def _is_as_planned(nest: LoopNest, plan: Plan) -> bool:
+    rows, inner = nest.rows.shape, nest.inner
+    shape = rows.threads, inner.threads, rows.vector * inner.vector, rows.splits != 1
+    is_split = plan.split or plan.cluster > 1
+    return shape == (plan.rows_per_tile, plan.threads_per_row, plan.vector, is_split)
+
+
+def _is_promoted(nest: LoopNest) -> bool:
+    return nest.inner.once or bool(nest.ops("fuse.alloc", "fuse.stage"))
+
+
+def _packed(kernel: TiledKernel, plan: ProductPlan) -> TiledKernel:
+    sides = zip(operands_of(kernel), (plan.left, plan.right), strict=True)
+    copied = ((load, packing) for load, packing in sides if packing is not Packing.IN_PLACE)
+    return replace(kernel, staged={load: Memory(Space.CACHE, packing=how) for load, how in copied})
+
+
+def _transposed(kernel: TiledKernel) -> TiledKernel:
+    rows, inner, staged = kernel.rows, kernel.inner, {}
+    for node in kernel.accesses:
+        if runs_across(access_facts(kernel, node), rows, inner, kernel.axes):
+            pitch = transpose_pitch(rows, inner, size_of(node.dtype))
+            staged[node] = Memory(Space.SHARED, pitch=pitch, outgoing=isinstance(node, Store))
+    return replace(kernel, staged=staged)  # type: ignore[arg-type]
+
+
+def _in_registers(kernel: TiledKernel) -> TiledKernel:
+    body = [replace(s, loop=replace(s.loop, once=True, backwards=False)) for s in kernel.body]
+    if prefixes := len(body[-1].carries):
+        body = [replace(sweep, carries=()) for sweep in body[prefixes:]]
+        kernel = replace(kernel, scan_starts=dict.fromkeys(kernel.scans, ScanStart(chained=True)))
+
+    def can_wait(node: Node) -> bool:
+        is_value = not isinstance(node, (Reduction, Store))
+        return is_value and not kernel.is_per_row(node) and node not in kernel.piecewise
+
+    def sharing(sweeps: Sequence[Sweep]) -> list[Sweep]:
+        """All loads are issued in the first, before anything waits for one."""
+        nodes = [node for sweep in sweeps[1:] for node in sweep.nodes]
+        loads = [*kernel.early_loads(nodes), *(n for n in nodes if n in kernel.staged)]
+        return _sharing(sweeps, Space.REGISTERS, can_wait, list(filter(can_wait, loads)))
+
+    if Combine(Scope.GRID) not in body[0].combines or kernel.rows.fastest:
+        return replace(kernel, body=tuple(sharing(body)))
+    # To hide the wait for the other blocks, the first sweep runs a row ahead. Registers cannot hold
+    # two rows, so the later sweeps load theirs again, from a cache.
+    later = sharing([Sweep(body[0].loop), *body[1:]]) if body[1:] else []
+    return replace(kernel, rows=replace(kernel.rows, lookahead=True), body=(body[0], *later))
+
+
+def _in_shared_memory(kernel: TiledKernel) -> TiledKernel:
+    def is_cached(node: Load) -> bool:
+        shape = kernel.forms[node].alignment, kernel.fastest.vector, len(kernel.axes)
+        is_repeated = sum(node in sweep.nodes for sweep in kernel.body) > 1
+        return is_repeated and can_be_cached(access_facts(kernel, node), *shape)
+
+    loads = [node for node in kernel.accesses if isinstance(node, Load) and is_cached(node)]
+    if not loads:
+        return kernel
+    body = _sharing([Sweep(kernel.inner), *kernel.body], Space.SHARED, loads.__contains__, loads)
+    return replace(kernel, body=tuple(body))
+
+
+def _in_cache(kernel: TiledKernel) -> TiledKernel:
+    # A half type's value is kept once it has been widened again, or else computed again.
+    costly = [n for n in kernel.costly_repeats if n.dtype != "i1" and not is_narrow_float(n.dtype)]
+    body = _sharing(kernel.body, Space.CACHE, costly[:MOST_CACHED_VALUES].__contains__)
+    return replace(kernel, body=tuple(body))
+
+
+def _sharing(
+    body: Sequence[Sweep],
+    space: Space,
+    can_wait: Callable[[Node], bool],
+    early: Sequence[Node] = (),
+) -> list[Sweep]:
+    """Each sweep gets what an earlier one has computed. The first also computes `early`."""
+    first_in: dict[Node, int] = {}
+    slots: dict[Node, Slot] = {}
+    gets = []
+    for number, sweep in enumerate(body):
+        fresh = in_order([*(() if number else early), *sweep.roots], sweep.known | first_in.keys())
+        needed = dict.fromkeys(o for node in fresh for o in node.operands if o in first_in)
+        gets.append(tuple(slots.setdefault(node, Slot(node, Memory(space))) for node in needed))
+        first_in |= dict.fromkeys(filter(can_wait, fresh), number)
+    return [
+        replace(
+            sweep, gets=own, puts=tuple(s for s in slots.values() if first_in[s.value] == number)
+        )
+        for number, (sweep, own) in enumerate(zip(body, gets, strict=True))
+    ]
+
+
+_PROMOTIONS: dict[Promotion, Callable[[TiledKernel], TiledKernel]] = {
+    Promotion.NOWHERE: lambda kernel: kernel,
+    Promotion.REGISTERS: _in_registers,
+    Promotion.SHARED: _in_shared_memory,
+    Promotion.CACHE: _in_cache,
+}
