@@ -79,7 +79,7 @@ def test_operands_are_read_from_any_strides(target, dtype):
     def fn(lefts, rights):
         return [left @ right for left, right in zip(lefts, rights, strict=True)]
 
-    compiled, step = forced(fn, target), 1 + TARGETS.index(target)
+    compiled, step = forced(fn, target), 2 + TARGETS.index(target)
     m, k, n = (55, 37, 83) if dtype == torch.float32 else (17, 530, 130)
     lefts, rights = layouts_of(whole(m, k, dtype=dtype)), layouts_of(whole(k, n, dtype=dtype))
     rights = rights[step:] + rights[:step]
@@ -153,7 +153,6 @@ EPILOGUES = {
     "transposed": lambda y, skip: (y + skip).t().contiguous(),
     "wide heads": lambda y, skip: (y * 2).view(4, 30, 2, 16).transpose(1, 2).contiguous(),
     "narrow heads": lambda y, skip: (y * 2).view(4, 30, 8, 4).transpose(1, 2).contiguous(),
-    "across rows": lambda y, skip: y.view(96, 40) + skip.view(-1)[:40],
     "two results": lambda y, skip: (y > skip, (y - skip[:, :1]).double()),
     "also a result": lambda y, skip: (y.relu(), y),
     "a view is a result": lambda y, skip: (y.relu(), y.t()),
@@ -175,6 +174,7 @@ def test_an_epilogue_may_read_and_store_anywhere(name):
 
 NOT_EPILOGUES = {
     "reduction": lambda y: y.amax(1),
+    "across rows": lambda y: y.view(25, 64) + torch.arange(64),
     "slice": lambda y: y[:, :20] + 1,
     "two places": lambda y: y + y.t(),
     "broadcast": lambda y: y[:, :, None] * torch.arange(3),

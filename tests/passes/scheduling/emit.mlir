@@ -9,7 +9,7 @@
 // RUN: not mlirfuse-opt %s --fuse-group --fuse-emit 2>&1 | FileCheck %s --check-prefix=UNPLANNED
 // UNPLANNED: error: the kernel has no plan; run fuse-plan first
 
-// CPU: fuse.footprints = {fused_0 =
+// CPU: fuse.launches = {fused_0 =
 // CPU-NOT: linalg.
 // CPU: scf.for
 // CPU-COUNT-2: llvm.load {{.*}} -> vector<8xf32>

@@ -5,13 +5,13 @@
 // RUN: sed '/^ /s/left=along-width/left=in-place/' %s | not mlirfuse-opt --pass-pipeline=fuse-verify-gemm 2>&1 | FileCheck %s --check-prefix=DEPTH
 // RUN: sed '/^ /s/right=along-depth/right=along-width/' %s | not mlirfuse-opt --pass-pipeline=fuse-verify-gemm 2>&1 | FileCheck %s --check-prefix=WIDTH
 // RUN: sed '/^ /s/(m + k/(m * s0 + k/' %s | not mlirfuse-opt --pass-pipeline=fuse-verify-gemm 2>&1 | FileCheck %s --check-prefix=SYMBOL
-// RUN: sed '/^ /s/(m + k/(m + n + k/' %s | not mlirfuse-opt --pass-pipeline=fuse-verify-gemm 2>&1 | FileCheck %s --check-prefix=AXES
+// RUN: sed '/^ /s/(m + k/(m floordiv 5 + n + k/' %s | not mlirfuse-opt --pass-pipeline=fuse-verify-gemm 2>&1 | FileCheck %s --check-prefix=AXES
 // RUN: sed '/^ /s/arith.addf/arith.maximumf/' %s | not mlirfuse-opt --pass-pipeline=fuse-verify-gemm 2>&1 | FileCheck %s --check-prefix=SUM
 
 // DEPTH: error: {{.*}} left=in-place needs a stride of 1 along the depth, not 3072
 // WIDTH: error: {{.*}} right=along-width needs a stride of 1 along the columns, not 196
 // SYMBOL: error: {{.*}} left=along-width needs a stride of 1 along the rows, not s0
-// AXES: error: {{.*}} the left operand must have one stride for each of its own axes
+// AXES: error: {{.*}} each operand must have an axis of its own
 // SUM: error: {{.*}} its only reduction must be an f32 sum of products
 
 // Both operands are transposed in registers, and the widest tile has 8 by 3 accumulators.
