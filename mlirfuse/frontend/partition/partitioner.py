@@ -129,13 +129,10 @@ class Partitioner:
         self.waits_for[node] = self.position[node] if node.target in PRODUCTS else last
 
     def _objection(self, node: fx.Node) -> str | None:
-        return objection(node) or (self.why_library(node) if node.target in PRODUCTS else None)
-
-    def _objection(self, node: fx.Node) -> str | None:
         """A region takes its inputs for separate, and could write one before it reads another."""
         if is_update(node) and node.args[0] in self.aliased:
             return "the input that it updates is also visible through the result of an ATen call"
-        return objection(node)
+        return objection(node) or (self.why_library(node) if node.target in PRODUCTS else None)
 
     def _is_given(self, node: fx.Node) -> bool:
         """Whether the graph's arguments alone settle it."""
