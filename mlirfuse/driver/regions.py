@@ -165,7 +165,11 @@ class RegionCompiler:
         dtypes = [node.meta["val"].dtype for node in region.outputs]
         of_sizes = evaluator(list(symbols.values), sizes)
         extents, updates = tuple(symbols.extents), bool(region.updates)
-        signature = Signature(len(sizes), of_sizes, tensors, scalars, dtypes, extents, updates)
+        by_position = enumerate(imported.numbers, len(region.inputs))
+        integers = [n for n, node in by_position if isinstance(node.meta["val"], torch.SymInt)]
+        signature = Signature(
+            len(sizes), of_sizes, tensors, scalars, dtypes, extents, updates, integers
+        )
         eager = eager_runner(region, sizes, imported.numbers)
         failed = _once(functools.partial(self.report, region), sizes)
         compiled = CompiledRegion(

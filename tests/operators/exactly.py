@@ -1,5 +1,7 @@
 """Holds a compiled function to eager's very bits."""
 
+import re
+
 import pytest
 import torch
 from harness import Compiled, on, strides_that_matter
@@ -24,6 +26,24 @@ def _difference(got, eager):
     return None
 
 
+def _assert_same(got, eager):
+    pairs = zip(tree_leaves(got), tree_leaves(eager), strict=True)
+    differences = {n: why for n, pair in enumerate(pairs) if (why := _difference(*pair))}
+    assert not differences, differences
+
+
+def check_outcome(fn, compiled, *arguments):
+    """Eager's bits or eager's error, whichever this torch gives. True if it gave a result."""
+    try:
+        eager = fn(*arguments)
+    except (RuntimeError, OverflowError) as error:
+        with pytest.raises(type(error), match=re.escape(str(error).splitlines()[0])):
+            compiled(*arguments)
+        return False
+    _assert_same(compiled(*arguments), eager)
+    return True
+
+
 def check_exactly(fn, *arguments, device, left_to_aten=(), raises=None, compiled=None, **options):
     """Equal dtypes, strides and values, from our kernels; or `raises`, from eager and from us."""
     compiled = compiled or Compiled(fn, device, **options)
@@ -33,9 +53,7 @@ def check_exactly(fn, *arguments, device, left_to_aten=(), raises=None, compiled
             with pytest.raises(raises):
                 version(*arguments)
         return compiled
-    pairs = zip(tree_leaves(compiled(*arguments)), tree_leaves(fn(*arguments)), strict=True)
-    differences = {n: why for n, pair in enumerate(pairs) if (why := _difference(*pair))}
-    assert not differences, differences
+    _assert_same(compiled(*arguments), fn(*arguments))
     assert set(compiled.fallbacks) == set(left_to_aten), compiled.fallbacks
     assert compiled.kernels, "no kernel ran"
     return compiled

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import DEVICES, Compiled, check, numbers, on
-from operators.exactly import check_exactly, normal
+from operators.exactly import check_exactly, check_outcome, normal
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -138,15 +138,11 @@ def test_a_clamp_between_tensors_is_laid_out_as_eagers(device):
     check_exactly(torch.clamp, normal(4, 8)[:, ::2], low, high, device=device)
 
 
-def test_a_group_norm_that_eager_refuses_is_refused(device):
+def test_a_group_norm_with_gaps_is_refused_if_eager_refuses_it(device):
     def fn(x):
         return torch.native_group_norm(x, None, None, 2, 4, 3, 2, 1e-5)
 
-    x = on(device, normal(2, 4, 6))[..., ::2]
-    with pytest.raises(RuntimeError, match="contiguous"):
-        fn(x)
-    with pytest.raises(RuntimeError, match="contiguous"):
-        Compiled(fn, device)(x)
+    check_outcome(fn, Compiled(fn, device), on(device, normal(2, 4, 6))[..., ::2])
 
 
 def test_integer_spacings_are_eagers(device):

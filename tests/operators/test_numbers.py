@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import DEVICES, Compiled, on
-from operators.exactly import check_exactly, normal
+from operators.exactly import check_exactly, check_outcome, normal
 
 from mlirfuse.frontend.importer.rules.base import Site
 
@@ -87,8 +87,30 @@ def test_an_integer_beyond_a_narrow_type(device, dtype):
         lambda x: torch.add(x.to(torch.int8), x.to(torch.int8), alpha=300),
     ],
 )
-def test_a_number_that_eager_refuses_to_convert(device, fn):
-    check_exactly(fn, normal(9), device=device, raises=RuntimeError)
+def test_a_number_that_does_not_fit_is_refused_if_eager_refuses_it(device, fn):
+    compiled = Compiled(fn, device)
+    if check_outcome(fn, compiled, on(device, normal(9))):
+        assert compiled.fallbacks, "the conversion is ATen's to decide"
+
+
+BEYOND_INT64 = {
+    "bitwise": lambda x, n: (x ^ n, x & n, x | n),
+    "arithmetic": lambda x, n: (x + n, n - x, x * n),
+    "floats": lambda x, n: (x.float() + n, x.double() * n, x.float() / n),
+    "comparisons": lambda x, n: (x < n, x == n, x.double() >= n),
+    "fill": lambda x, n: torch.full_like(x, n),
+    "fill_floats": lambda x, n: x.float().masked_fill(x > 0, n),
+    "update": lambda x, n: x.clone().mul_(2).add_(n * n % 7).bitwise_xor_(n + 1),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_INT64)
+def test_an_int_argument_that_outgrows_int64(device, name):
+    fn, x = BEYOND_INT64[name], torch.arange(-2, 3)
+    compiled = check_exactly(fn, x, 3, device=device, dynamic=True)
+    for n in (2**63 - 1, 2**63, 0xBF58476D1CE4E5B9, 2**64, -(2**63), -(2**63) - 1, 5):
+        check_outcome(fn, compiled, on(device, x), n)
+    assert len(compiled.graphs) == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])

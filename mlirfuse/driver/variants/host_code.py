@@ -11,6 +11,7 @@ def host_source(
     size_count: int,
     scalars: Mapping[int, str],
     *,
+    integers: Sequence[int],
     check_alignment: bool,
     name_launches: bool,
 ) -> str:
@@ -18,14 +19,17 @@ def host_source(
 
     `bindings` maps the sizes to all that depends on them: the looks to accept in each tensor,
     shapes and strides to allocate, and launches. `bind` adds an entry, which is empty if the
-    kernels cannot run.
+    kernels cannot run. Nor can they if one of the Python `integers` does not fit an i64.
     """
     sizes = [f"s{number}" for number in range(size_count)]
     arguments = [f"v{number}" for number in range(program.argument_count)]
     tensors = [number for number in range(program.argument_count) if number not in scalars]
     signature = ", ".join(sizes + arguments)
     bound = [f"guards{number}" for number in tensors]
-    body = [f"p{number} = v{number}.data_ptr()" for number in tensors]
+    body = []
+    for number in integers:
+        body += [f"if not -2**63 <= v{number} < 2**63:", f"    return run_eagerly({signature})"]
+    body += [f"p{number} = v{number}.data_ptr()" for number in tensors]
     body.append(f"key = {_tuple(sizes)}")
     if check_alignment and tensors:
         body.append(f"if ({' | '.join(f'p{number}' for number in tensors)}) & 15:")

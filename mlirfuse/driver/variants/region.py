@@ -66,6 +66,7 @@ class Signature:
     result_dtypes: Sequence[torch.dtype]
     extents: Sequence[Expr] = ()  # of all its tensors, also those that are never stored
     updates_arguments: bool = False
+    integers: Sequence[int] = ()  # the by-value arguments that are Python ints, of any size
 
     def has_an_empty_tensor(self, sizes: Sequence[int]) -> bool:
         """Spare threads and bad indices read a real element instead, so there has to be one."""
@@ -101,6 +102,7 @@ class CompiledRegion:
             program,
             signature.size_count,
             signature.scalars,
+            integers=signature.integers,
             check_alignment=device.needs_alignment,
             name_launches=isinstance(device.target, CpuTarget),  # the profiler names a GPU's
         )

@@ -69,18 +69,24 @@ def _contiguous(result: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
     return result.contiguous()
 
 
-def _rearranged(
-    decomposition: Decomposition, layout: Callable[..., torch.Tensor], *, cpu_only: bool
-) -> Decomposition:
-    """With `layout` applied to its first result, if that has the shape of its first argument."""
+def _in_format_on_cpu(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """For the shuffles of pixels, which are a contiguous copy on CUDA."""
+    return _in_input_format(result, x) if x.is_cpu else result.contiguous()
 
-    def decomposed(x: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-        results = decomposition(x, *arguments, **keywords)
-        if is_contiguous_or_false(x) or (cpu_only and x.device.type != "cpu"):
+
+def _rearranged(
+    decomposition: Decomposition, layout: Callable[..., torch.Tensor], *, cpu_only: bool, of: int
+) -> Decomposition:
+    """With `layout` applied to its first result and argument number `of`, unless it reduces."""
+
+    def decomposed(*arguments: Any, **keywords: Any) -> Any:
+        results, x = decomposition(*arguments, **keywords), arguments[of]
+        if results is NotImplemented or (cpu_only and not x.is_cpu):
             return results
-        if isinstance(results, tuple):
-            return layout(results[0], x), *results[1:]
-        return layout(results, x) if results.dim() == x.dim() else results
+        first, *others = results if isinstance(results, tuple) else (results,)
+        if first is None or not first.dim() or all(map(is_contiguous_or_false, (first, x))):
+            return results
+        return (layout(first, x), *others) if others else layout(first, x)
 
     return decomposed
 
@@ -95,9 +101,17 @@ def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
         aten.clamp.Tensor,
         aten.copysign.Tensor,
         aten.div.Tensor_mode,
+        aten.elu_backward.default,
         aten.floor_divide.default,
+        aten.hardshrink_backward.default,
+        aten.hardsigmoid_backward.default,
+        aten.hardswish_backward.default,
+        aten.hardtanh_backward.default,
         aten.logaddexp.default,
         aten.logaddexp2.default,
+        aten.logit_backward.default,
+        aten.softplus_backward.default,
+        aten.softshrink_backward.default,
         aten.special_xlog1py.default,
         aten.xlogy.Tensor,
     )
@@ -106,21 +120,40 @@ def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
         aten._native_batch_norm_legit.no_stats,
         aten._native_batch_norm_legit_functional.default,
         aten._native_batch_norm_legit_no_training.default,
+        aten._batch_norm_with_update_functional.default,
+        aten._batch_norm_no_update.default,
+    )
+    # These take the gradient first, and follow the operand after it.
+    gradients = (
+        aten.binary_cross_entropy_backward.default,
+        aten.native_batch_norm_backward.default,
+        aten.batch_norm_backward.default,
     )
     anywhere = {
         aten.binary_cross_entropy.default: _like_input,
+        aten.binary_cross_entropy_backward.default: _like_input,
+        aten.glu_backward.default: _contiguous,
+        aten.huber_loss_backward.default: _contiguous,
+        aten.mse_loss_backward.default: _contiguous,
+        aten.smooth_l1_loss_backward.default: _contiguous,
+        aten.native_layer_norm_backward.default: _contiguous,
+        aten.nll_loss2d_forward.default: _contiguous,
+        aten.pixel_shuffle.default: _in_format_on_cpu,
+        aten.pixel_unshuffle.default: _in_format_on_cpu,
     }
     on_cpu = {
         aten.log_sigmoid_forward.default: _contiguous,
         **dict.fromkeys(
             (aten.roll.default, aten.channel_shuffle.default, *batch_norms), _in_input_format
         ),
+        aten.native_batch_norm_backward.default: _in_input_format,
+        aten.batch_norm_backward.default: _in_input_format,
     }
     return {
         aten.pow.Scalar: _power_of_number,
         **{op: _as_pointwise(op, table.get(op)) for op in pointwise},
         **{
-            op: _rearranged(table[op], layout, cpu_only=op in on_cpu)
+            op: _rearranged(table[op], layout, cpu_only=op in on_cpu, of=int(op in gradients))
             for op, layout in (anywhere | on_cpu).items()
             if op in table
         },

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from mlirfuse.frontend.importer.terms import at_least_f32
@@ -41,6 +42,24 @@ def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
     return result if half_to_float else result.to(x.dtype)
 
 
+def _backward(operator: Any) -> Callable[..., Any]:
+    """torch's own casts to any `input_dtype`. Eager does so only on CUDA, from f32 to f16."""
+
+    def decomposed(gradient: torch.Tensor, result: torch.Tensor, dim: int, input_dtype: Any) -> Any:
+        narrows = (gradient.dtype, input_dtype) == (torch.float32, torch.float16)
+        if gradient.is_cuda:
+            is_refused = not narrows and gradient.dtype != input_dtype
+        else:
+            is_refused, input_dtype = narrows, gradient.dtype
+        if is_refused or gradient.dtype != result.dtype:
+            return NotImplemented
+        return decomposition_table[operator](gradient, result, dim, input_dtype).contiguous()
+
+    return decomposed
+
+
 def softmax_decompositions() -> dict[Any, Callable[..., Any]]:
     _peak_operator()
-    return {torch.ops.aten._softmax.default: _softmax}
+    aten = torch.ops.aten
+    gradients = aten._softmax_backward_data.default, aten._log_softmax_backward_data.default
+    return {aten._softmax.default: _softmax, **{op: _backward(op) for op in gradients}}

@@ -1,0 +1,125 @@
+"""Interpolation reads the pixels that eager reads, and has eager's gradients."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICES, Compiled, check, numbers, on, strides_that_matter, with_gradients
+from operators.exactly import check_exactly
+from torch._dynamo.backends.common import aot_autograd
+
+from mlirfuse.frontend.decompositions import decompositions
+
+aten = torch.ops.aten
+REAL_DEVICES = [device for device in DEVICES if device != "emulator"]
+KERNELS = {
+    **{f"upsample_nearest{rank}d": rank for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": rank for rank in (1, 2, 3)},
+    "upsample_linear1d": 1,
+    "upsample_bilinear2d": 2,
+    "upsample_bicubic2d": 2,
+    "upsample_trilinear3d": 3,
+}
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def ramp(*shape):
+    return torch.arange(torch.Size(shape).numel()).float().view(shape)
+
+
+@pytest.mark.parametrize("device", REAL_DEVICES)
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_decomposition_agrees_with_its_kernel(name, device):
+    kernel, choose, is_nearest = getattr(aten, name).default, random.Random(name), "nearest" in name
+    decomposed = decompositions(eager_random=True)[kernel]
+    for _ in range(200):
+        size = [choose.randint(1, 4) for _ in range(KERNELS[name])]
+        size[choose.randrange(len(size))] = choose.randint(1, choose.choice([8, 150]))
+        scales = [choose.choice([1.2, 2.2, 2.0, choose.randint(30, 400) / 100]) for _ in size]
+        new_size = [max(1, int(n * scale)) for n, scale in zip(size, scales, strict=True)]
+        x = torch.rand(2, choose.choice([1, 3, 4]), *size, device=device) * 200
+        x = x.to(choose.choice([torch.float32, torch.float64, *[torch.uint8] * is_nearest]))
+        x = channels_last(x) if choose.random() < 0.5 else x
+        align_corners = [] if is_nearest else [choose.random() < 0.5]
+        arguments = x, new_size, *align_corners, *choose.choice([scales, []])
+        got, eager = decomposed(*arguments), kernel(*arguments)
+        # An ulp of a position near 150 is 2**-16, and neighbours differ by up to 200.
+        torch.testing.assert_close(got, eager, rtol=0, atol=0 if is_nearest else 0.02)
+        assert strides_that_matter(got) == strides_that_matter(eager)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_nearest_pixels_at_static_sizes(device, mode):
+    def fn(image, row, volume):
+        scaled = [F.interpolate(x, scale_factor=2.2, mode=mode) for x in (image, row, volume)]
+        sized = F.interpolate(row, 41, mode=mode)
+        return *scaled, sized, F.interpolate(image, scale_factor=(1.2, 1.75), mode=mode)
+
+    volume = channels_last(ramp(1, 4, 2, 3, 4))
+    check_exactly(fn, ramp(2, 3, 4, 8), ramp(2, 3, 2), volume, device=device)
+
+
+@pytest.mark.parametrize("device", REAL_DEVICES)
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_nearest_pixels_and_gradients_at_changing_sizes(device, mode):
+    def fn(x):
+        return F.interpolate(x, scale_factor=(1.2, 2.2), mode=mode) + 1
+
+    compiled = Compiled(fn, device, dynamic=True)
+    for width in (9, 70, 33):  # eager's CPU kernel changes with the size
+        x = on(device, ramp(2, 3, 4, width))
+        got, eager = with_gradients(compiled)(x), with_gradients(fn)(x)
+        torch.testing.assert_close(got, eager, rtol=0, atol=0, check_stride=True)
+    assert len(compiled.graphs) == 2
+    assert compiled.kernels
+    assert not compiled.graphs[0].fallbacks
+
+
+@pytest.mark.parametrize("device", REAL_DEVICES)
+@pytest.mark.parametrize(("mode", "rank"), [("nearest", 1), ("linear", 1), ("trilinear", 3)])
+def test_gradients_at_changing_sizes(device, mode, rank):
+    def fn(x):
+        return F.interpolate(x, [2 * n for n in x.shape[2:]], mode=mode)
+
+    compiled = Compiled(fn, device, dynamic=True)
+    for n in (5, 6):
+        x = on(device, channels_last(numbers(2, 3, *[n] * rank)))
+        got, eager = with_gradients(compiled)(x), with_gradients(fn)(x)
+        torch.testing.assert_close(got, eager, rtol=0, atol=0, check_stride=True)
+    assert len(compiled.graphs) == 2
+    assert compiled.kernels
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_blend_keeps_an_infinity_and_an_unchanged_axis(device):
+    x = numbers(1, 2, 4, 8)
+    x[0, 0, 1, 3] = torch.inf
+    check(lambda x: F.interpolate(x, scale_factor=(1.2, 2), mode="bilinear"), x, device=device)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_an_empty_batch_at_changing_sizes(mode):
+    def fn(x):
+        return F.interpolate(x, scale_factor=1.5, mode=mode)
+
+    x = torch.zeros(0, 4, 5, 6)
+    got = with_gradients(Compiled(fn, dynamic=True))(x)
+    torch.testing.assert_close(got, with_gradients(fn)(x))
+
+
+def test_other_backends_keep_torchs_decompositions():
+    decompositions(eager_random=True)
+    traced = []
+
+    def compiler(graph, _):
+        traced.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    backend = aot_autograd(fw_compiler=compiler)
+    torch.compile(lambda x: F.interpolate(x, scale_factor=2), backend=backend)(ramp(1, 1, 2, 2))
+    assert aten._unsafe_index.Tensor in traced
