@@ -193,6 +193,30 @@ def test_view_copy_takes_any_strides(device):
 
 
 @every_device
+def test_a_transposed_operand_beside_one_of_lower_rank(device):
+    def fn(x, row, single):
+        x = x.permute(2, 1, 0)
+        steps = x.heaviside(row), x[:, :1].heaviside(x[0])
+        return *steps, x.copysign(single), x // single, row.ldexp(x.round().clamp(0, 1))
+
+    check_exactly(fn, numbers(3, 4, 5), numbers(3), torch.tensor(-2.0), device=device)
+
+
+@pytest.mark.parametrize("device", REAL_DEVICES)
+def test_the_gradient_of_a_channels_last_group_norm(device):
+    def gradient(f):
+        return torch.autograd.grad(f(x), x, x.detach().sin())
+
+    def fn(x):
+        return F.group_norm(x, 2)
+
+    x = on(device, channels_last(numbers(2, 4, 3, 5))).requires_grad_()
+    compiled = Compiled(fn, device)
+    torch.testing.assert_close(gradient(compiled), gradient(fn), check_stride=True)
+    assert not compiled.fallbacks
+
+
+@every_device
 def test_pixel_shuffles_of_a_channels_last_image(device):
     def fn(x):
         return F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2)

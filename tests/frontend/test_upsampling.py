@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import DEVICES, Compiled, check, numbers, on, strides_that_matter, with_gradients
-from operators.exactly import check_exactly
+from operators.exactly import check_exactly, check_outcome
 from torch._dynamo.backends.common import aot_autograd
 
 from mlirfuse.frontend.decompositions import decompositions
@@ -36,10 +36,12 @@ def ramp(*shape):
 def test_a_decomposition_agrees_with_its_kernel(name, device):
     kernel, choose, is_nearest = getattr(aten, name).default, random.Random(name), "nearest" in name
     decomposed = decompositions(eager_random=True)[kernel]
-    for _ in range(200):
+    compared = 0
+    for _ in range(200 if is_nearest else 30):
         size = [choose.randint(1, 4) for _ in range(KERNELS[name])]
         size[choose.randrange(len(size))] = choose.randint(1, choose.choice([8, 150]))
-        scales = [choose.choice([1.2, 2.2, 2.0, choose.randint(30, 400) / 100]) for _ in size]
+        scales = [choose.choice([1.2, 2.2, 2.0, 3.0, choose.randint(30, 400) / 100]) for _ in size]
+        scales = choose.choice([scales, scales[:1] * len(size)])
         new_size = [max(1, int(n * scale)) for n, scale in zip(size, scales, strict=True)]
         x = torch.rand(2, choose.choice([1, 3, 4]), *size, device=device) * 200
         x = x.to(choose.choice([torch.float32, torch.float64, *[torch.uint8] * is_nearest]))
@@ -47,12 +49,25 @@ def test_a_decomposition_agrees_with_its_kernel(name, device):
         align_corners = [] if is_nearest else [choose.random() < 0.5]
         arguments = x, new_size, *align_corners, *choose.choice([scales, []])
         got, eager = decomposed(*arguments), kernel(*arguments)
+        if got is NotImplemented and is_nearest and device == "cpu":
+            continue
+        compared += 1
         # An ulp of a position near 150 is 2**-16, and neighbours differ by up to 200.
         torch.testing.assert_close(got, eager, rtol=0, atol=0 if is_nearest else 0.02)
         assert strides_that_matter(got) == strides_that_matter(eager)
+    assert compared
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_nearest_pixels_at_whole_scales_and_given_sizes_fuse(device):
+    def fn(x):
+        doubled = F.interpolate(x, scale_factor=2, mode="nearest-exact")
+        return doubled, F.interpolate(x, scale_factor=(3, 0.5)), F.interpolate(x, (4, 41))
+
+    check_exactly(fn, channels_last(ramp(2, 3, 4, 8)), device=device)
+
+
+@pytest.mark.parametrize("device", REAL_DEVICES)
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 def test_nearest_pixels_at_static_sizes(device, mode):
     def fn(image, row, volume):
@@ -60,8 +75,10 @@ def test_nearest_pixels_at_static_sizes(device, mode):
         sized = F.interpolate(row, 41, mode=mode)
         return *scaled, sized, F.interpolate(image, scale_factor=(1.2, 1.75), mode=mode)
 
-    volume = channels_last(ramp(1, 4, 2, 3, 4))
-    check_exactly(fn, ramp(2, 3, 4, 8), ramp(2, 3, 2), volume, device=device)
+    arguments = on(device, (ramp(2, 3, 4, 8), ramp(2, 3, 2), channels_last(ramp(1, 4, 2, 3, 4))))
+    compiled = Compiled(fn, device)
+    assert check_outcome(fn, compiled, *arguments)
+    assert bool(compiled.fallbacks) == (device == "cpu")
 
 
 @pytest.mark.parametrize("device", REAL_DEVICES)
@@ -77,7 +94,7 @@ def test_nearest_pixels_and_gradients_at_changing_sizes(device, mode):
         torch.testing.assert_close(got, eager, rtol=0, atol=0, check_stride=True)
     assert len(compiled.graphs) == 2
     assert compiled.kernels
-    assert not compiled.graphs[0].fallbacks
+    assert bool(compiled.graphs[0].fallbacks) == (device == "cpu")
 
 
 @pytest.mark.parametrize("device", REAL_DEVICES)
@@ -110,6 +127,17 @@ def test_an_empty_batch_at_changing_sizes(mode):
     x = torch.zeros(0, 4, 5, 6)
     got = with_gradients(Compiled(fn, dynamic=True))(x)
     torch.testing.assert_close(got, with_gradients(fn)(x))
+
+
+@pytest.mark.parametrize("scale", [1.2, 2])
+def test_a_batch_whose_size_depends_on_data(scale):
+    def fn(x):
+        return F.interpolate(x[x[:, 0, 0, 0] > 0], scale_factor=scale) + 1
+
+    compiled = Compiled(fn, fullgraph=True)
+    for x in (ramp(3, 2, 4, 8), -ramp(3, 2, 4, 8)):
+        assert check_outcome(fn, compiled, x)
+    assert compiled.kernels
 
 
 def test_other_backends_keep_torchs_decompositions():

@@ -29,7 +29,9 @@ def unpermuted(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return x.permute([order.index(dim) for dim in range(x.dim())])
 
 
-def _leave_no_choice(tensors: Sequence[torch.Tensor]) -> bool:
+def _leave_no_choice(arguments: Sequence[Any]) -> bool:
+    tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+
     def is_like_first(x: torch.Tensor) -> bool:
         same_rank = x.dim() == tensors[0].dim()
         return same_rank and statically_known_true(sym_eq(x.stride(), tensors[0].stride()))
@@ -43,9 +45,9 @@ def _as_pointwise(
     """Tracing follows some inner step of these, where eager follows the operands."""
 
     def decomposed(*arguments: Any, **keywords: Any) -> Any:
-        tensors = {n: x for n, x in enumerate(arguments) if isinstance(x, torch.Tensor) and x.dim()}
-        if _leave_no_choice([*tensors.values()]):
+        if _leave_no_choice(arguments):
             return decomposition(*arguments, **keywords) if decomposition else NotImplemented
+        tensors = {n: x for n, x in enumerate(arguments) if isinstance(x, torch.Tensor) and x.dim()}
         operands = torch.broadcast_tensors(*tensors.values())
         order, in_order = memory_order(*operands), list(arguments)
         for number, x in zip(tensors, operands, strict=True):
@@ -95,6 +97,11 @@ def _power_of_number(base: Any, x: torch.Tensor) -> Any:
     return NotImplemented if is_contiguous_or_false(x) else aten.pow.Scalar(base, x.contiguous())
 
 
+def _with_contiguous_powers(ldexp: Decomposition) -> Decomposition:
+    """Eager multiplies by `2 ** exponent`, unless the exponent is an integer."""
+    return lambda x, n: ldexp(x, n.contiguous() if n.is_floating_point() else n)
+
+
 def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decomposition]:
     """The entries to add to `table`, or to replace in it."""
     pointwise = (
@@ -107,6 +114,7 @@ def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
         aten.hardsigmoid_backward.default,
         aten.hardswish_backward.default,
         aten.hardtanh_backward.default,
+        aten.heaviside.default,
         aten.logaddexp.default,
         aten.logaddexp2.default,
         aten.logit_backward.default,
@@ -124,11 +132,12 @@ def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
         aten._batch_norm_no_update.default,
     )
     # These take the gradient first, and follow the operand after it.
-    gradients = (
-        aten.binary_cross_entropy_backward.default,
+    of_norms = (
         aten.native_batch_norm_backward.default,
         aten.batch_norm_backward.default,
+        aten.native_group_norm_backward.default,
     )
+    gradients = aten.binary_cross_entropy_backward.default, *of_norms
     anywhere = {
         aten.binary_cross_entropy.default: _like_input,
         aten.binary_cross_entropy_backward.default: _like_input,
@@ -143,14 +152,12 @@ def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
     }
     on_cpu = {
         aten.log_sigmoid_forward.default: _contiguous,
-        **dict.fromkeys(
-            (aten.roll.default, aten.channel_shuffle.default, *batch_norms), _in_input_format
-        ),
-        aten.native_batch_norm_backward.default: _in_input_format,
-        aten.batch_norm_backward.default: _in_input_format,
+        **dict.fromkeys((aten.roll.default, aten.channel_shuffle.default), _in_input_format),
+        **dict.fromkeys((*batch_norms, *of_norms), _in_input_format),
     }
     return {
         aten.pow.Scalar: _power_of_number,
+        aten.ldexp.Tensor: _with_contiguous_powers(table[aten.ldexp.Tensor]),
         **{op: _as_pointwise(op, table.get(op)) for op in pointwise},
         **{
             op: _rearranged(table[op], layout, cpu_only=op in on_cpu, of=int(op in gradients))

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch._decomp.decompositions import upsample_bicubic2d_default, upsample_compute_output_size
-from torch._prims_common import is_contiguous_for_memory_format_or_false, suggest_memory_format
+from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from mlirfuse.frontend.decompositions.early import keep_whole, replace_early
@@ -20,10 +20,6 @@ from mlirfuse.frontend.importer.terms import computation_type
 aten = torch.ops.aten
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-# The CPU has a second kernel for channels-last inputs with this many channels or more,
-_MANY_CHANNELS = 4
-# and for images whose height and width sum to no more than this.
-_SMALL_IMAGE = 128
 # The gradients that are channels-last if their operand is. The others are always contiguous.
 _KEEP_THEIR_FORMAT = ("nearest2d", "nearest_exact2d", "bilinear2d", "trilinear3d")
 
@@ -39,18 +35,13 @@ class _Axis:
         """The distance in the input between neighbours in the result."""
         return 1 / self.scale if self.scale and self.scale > 0 else self.size / self.new_size
 
-    def grows_by(self, factor: int) -> bool:
+    def is_unchanged(self) -> bool:
         """Worth a guard only if the scale is a fraction, as `step` says the same otherwise."""
         decide = guard_or_false if self.scale and self.scale % 1 else statically_known_true
-        return bool(decide(self.new_size == factor * self.size))
+        return bool(decide(self.new_size == self.size))
 
     def positions(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return torch.arange(self.new_size, device=x.device).to(dtype)
-
-    def centres(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """Where the middle of each new pixel lies, by one fused multiply-add as in eager."""
-        middles = self.positions(x, dtype) + 0.5
-        return torch.add(torch.full_like(middles, -0.5), middles, alpha=self.step).clamp(min=0)
 
     def pixels(self, positions: torch.Tensor) -> torch.Tensor:
         return positions.float().long().clamp(max=self.size - 1)
@@ -65,67 +56,47 @@ def _along(values: torch.Tensor, number: int, rank: int) -> torch.Tensor:
     return values.view(-1, *[1] * (rank - 1 - number))
 
 
-def _takes_channels_last_kernel(x: torch.Tensor, size: Sequence[Any]) -> Any:
-    """On the CPU. It is symbolic if the sizes are."""
-    if len(size) == 1:
-        return False
-    layout = torch.channels_last if len(size) == 2 else torch.channels_last_3d
-    is_last = is_contiguous_for_memory_format_or_false(x, memory_format=layout)
-    is_small = len(size) == 2 and size[0] + size[1] <= _SMALL_IMAGE
-    return (is_last and x.shape[1] >= _MANY_CHANNELS) | is_small
+def _cpu_kernels_agree(x: torch.Tensor, axis: _Axis, exact: bool) -> bool:
+    """The CPU has two, chosen by layout and size, and they round a position differently."""
+    if axis.scale in (0.25, 0.5, 1, 2, 4, 8):
+        return True
+    return not (exact or x.dtype == torch.float64 or (axis.scale or 0) % 1)
 
 
-def _nearest_pixels(x: torch.Tensor, size: Sequence[Any], axis: _Axis, exact: bool) -> torch.Tensor:
-    def scaled(dtype: torch.dtype) -> torch.Tensor:
-        positions = axis.positions(x, dtype)
-        return axis.pixels((positions + 0.5 if exact else positions) * axis.step)
-
-    def general() -> torch.Tensor:
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        return axis.pixels(axis.centres(x, dtype) + 0.5) if exact else scaled(dtype)
-
-    def channels_last() -> torch.Tensor:
-        factor = None if exact else next(filter(axis.grows_by, (1, 2)), None)
-        return axis.positions(x, torch.int64) >> (factor - 1) if factor else scaled(torch.float32)
-
-    if x.is_cuda:
-        is_copy = len(size) == 2 and axis.grows_by(1)
-        return axis.positions(x, torch.int64) if is_copy else scaled(torch.float32)
-    kernels_agree = axis.scale in (0.25, 0.5, 1, 2, 4, 8)  # powers of two do not round
-    if kernels_agree or not (exact or axis.scale or x.dtype == torch.float64):
-        return scaled(torch.float32)
-    choice = _takes_channels_last_kernel(x, size)
-    if isinstance(choice, bool):
-        return channels_last() if choice else general()
-    # Choosing in the kernel spares a guard, and with it a second graph.
-    chosen = torch.scalar_tensor(choice, dtype=torch.bool, device=x.device)
-    return torch.where(chosen, channels_last(), general())
-
-
-def _nearest(x: torch.Tensor, size: Sequence[Any], *scales: float | None, exact: bool) -> Any:
+def _nearest(kernel: str, x: torch.Tensor, size: Sequence[Any], *scales: float | None) -> Any:
     if x.dtype not in (*_FLOATS, torch.uint8):
         return NotImplemented
-    pixels = [_nearest_pixels(x, size, axis, exact) for axis in _axes(x, size, scales)]
-    indices = [_along(index, number, len(size)) for number, index in enumerate(pixels)]
+    axes, exact = _axes(x, size, scales), "exact" in kernel
+    if not x.is_cuda and not all(_cpu_kernels_agree(x, axis, exact) for axis in axes):
+        return _left_to_aten(kernel, x, size, [*x.shape[:2], *size], *scales)
+
+    def pixels(axis: _Axis) -> torch.Tensor:
+        if x.is_cuda and len(axes) == 2 and axis.is_unchanged():
+            return axis.positions(x, torch.int64)
+        positions = axis.positions(x, torch.float32)
+        return axis.pixels((positions + 0.5 if exact else positions) * axis.step)
+
+    indices = [_along(pixels(axis), number, len(axes)) for number, axis in enumerate(axes)]
     result = aten._unsafe_index(x, [None, None, *indices])
     return result.contiguous(memory_format=suggest_memory_format(x))
 
 
 def _is_copied(x: torch.Tensor, axes: Sequence[_Axis]) -> bool:
-    return x.is_cuda and all(axis.grows_by(1) for axis in axes)
+    return x.is_cuda and all(axis.is_unchanged() for axis in axes)
 
 
 def _neighbours(x: torch.Tensor, axis: _Axis, align_corners: bool) -> list[list[torch.Tensor]]:
     """The pixels on either side of each new one, with their weights."""
     dtype = computation_type(x.dtype)
-    if not x.is_cuda and axis.grows_by(1):
+    if not x.is_cuda and axis.is_unchanged():
         same = axis.positions(x, torch.int64)
         return [[same, torch.full_like(same, weight, dtype=dtype)] for weight in (1, 0)]
     if align_corners:
         step = (axis.size - 1) / torch.sym_max(axis.new_size - 1, 1)
         positions = axis.positions(x, dtype) * step
-    else:
-        positions = axis.centres(x, dtype)
+    else:  # by one fused multiply-add, as in eager
+        middles = axis.positions(x, dtype) + 0.5
+        positions = torch.add(torch.full_like(middles, -0.5), middles, alpha=axis.step).clamp(min=0)
     before = axis.pixels(positions)
     share = (positions - before).clamp(0, 1)
     return [[before, 1 - share], [(before + 1).clamp(max=axis.size - 1), share]]
@@ -159,42 +130,41 @@ def _cubic(x: torch.Tensor, size: Any, align_corners: bool, *scales: Any) -> Any
     return upsample_bicubic2d_default(x, size, align_corners, *scales)
 
 
-def _gradient_format(gradient: torch.Tensor, kernel: str) -> torch.memory_format:
-    keeps = any(name in kernel for name in _KEEP_THEIR_FORMAT)
-    return suggest_memory_format(gradient) if keeps else torch.contiguous_format
+def _format(x: torch.Tensor, kernel: str) -> torch.memory_format:
+    keeps = "backward" not in kernel or any(name in kernel for name in _KEEP_THEIR_FORMAT)
+    return suggest_memory_format(x) if keeps else torch.contiguous_format
 
 
-def _gradient_through_aten(
-    gradient: torch.Tensor, kernel: str, shape: list[int], align: bool | None, scales: list[float]
+def _call_kernel(
+    x: torch.Tensor, kernel: str, shape: list[int], align: bool | None, scales: list[float]
 ) -> torch.Tensor:
+    sizes = (x.shape[2:], shape) if "backward" in kernel else (shape[2:],)
     settings = scales if align is None else [align, *scales]
-    result: torch.Tensor = getattr(aten, kernel)(gradient, gradient.shape[2:], shape, *settings)
-    return result.contiguous(memory_format=_gradient_format(gradient, kernel))
+    result: torch.Tensor = getattr(aten, kernel)(x, *sizes, *settings)
+    return result.contiguous(memory_format=_format(x, kernel))
 
 
 @functools.cache
-def _gradient_operator() -> Callable[..., torch.Tensor]:
+def _kernel_operator() -> Callable[..., torch.Tensor]:
     """ATen's kernels, most of which torch can only trace at static sizes."""
-    schema = "(Tensor gradient, str kernel, SymInt[] shape, bool? align, float[] scales) -> Tensor"
-    define = torch.library.custom_op("mlirfuse::upsample_backward", mutates_args=(), schema=schema)
-    operator = define(_gradient_through_aten)
+    schema = "(Tensor x, str kernel, SymInt[] shape, bool? align, float[] scales) -> Tensor"
+    define = torch.library.custom_op("mlirfuse::upsample", mutates_args=(), schema=schema)
+    operator = define(_call_kernel)
 
     @operator.register_fake
-    def _(gradient: torch.Tensor, kernel: str, shape: list[int], *_: Any) -> torch.Tensor:
-        layout = _gradient_format(gradient, kernel)
-        return torch.empty(
-            shape, dtype=gradient.dtype, device=gradient.device, memory_format=layout
-        )
+    def _(x: torch.Tensor, kernel: str, shape: list[int], *_: Any) -> torch.Tensor:
+        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_format(x, kernel))
 
     return operator
 
 
-def _gradient(kernel: str, gradient: torch.Tensor, size: Any, shape: Any, *settings: Any) -> Any:
-    if all(isinstance(n, int) for n in (*gradient.shape, *gradient.stride(), *size, *shape)):
+def _left_to_aten(kernel: str, x: torch.Tensor, _: Any, shape: Any, *settings: Any) -> Any:
+    """Takes a gradient's arguments, where `shape` is the result's."""
+    if all(isinstance(n, int) for n in (*x.shape, *x.stride(), *shape)):
         return NotImplemented
     align, *scales = (None, *settings) if "nearest" in kernel else settings
     # To ATen, a scale of zero is no scale.
-    return _gradient_operator()(gradient, kernel, shape, align, [s or 0.0 for s in scales])
+    return _kernel_operator()(x, kernel, shape, align, [s or 0.0 for s in scales])
 
 
 def _with_explicit_size(operator: Any, x: torch.Tensor, size: Any, *settings: Any) -> Any:
@@ -206,7 +176,7 @@ def _with_explicit_size(operator: Any, x: torch.Tensor, size: Any, *settings: An
 
 @functools.cache
 def upsampling_decompositions() -> dict[Any, Callable[..., Any]]:
-    _gradient_operator()
+    _kernel_operator()
     forwards: dict[str, Callable[..., Any]] = {
         "upsample_linear1d": _linear,
         "upsample_bilinear2d": _linear,
@@ -214,13 +184,13 @@ def upsampling_decompositions() -> dict[Any, Callable[..., Any]]:
         "upsample_bicubic2d": _cubic,
     }
     for rank in (1, 2, 3):
-        forwards[f"upsample_nearest{rank}d"] = functools.partial(_nearest, exact=False)
-        forwards[f"_upsample_nearest_exact{rank}d"] = functools.partial(_nearest, exact=True)
+        for name in (f"upsample_nearest{rank}d", f"_upsample_nearest_exact{rank}d"):
+            forwards[name] = functools.partial(_nearest, name)
     table: dict[Any, Callable[..., Any]] = {}
     for name, forward in forwards.items():
         packet, backward = getattr(aten, name), f"{name}_backward"
         replace_early(packet.vec, functools.partial(_with_explicit_size, packet.default))
         keep_whole(packet.default)
         table[packet.default] = forward
-        table[getattr(aten, backward).default] = functools.partial(_gradient, backward)
+        table[getattr(aten, backward).default] = functools.partial(_left_to_aten, backward)
     return table
