@@ -102,6 +102,8 @@ _CONDITIONS: dict[Any, Callable[..., bool]] = {
 
 def where_it_holds(operator: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
     packet = operator.overloadpacket
+    if packet in (aten.hardshrink_backward, aten.softshrink_backward):
+        return decomposition  # torch cannot trace their kernels at symbolic sizes
     condition = _CONDITIONS.get(packet)
 
     def decomposed(*arguments: Any, **keywords: Any) -> Any:
