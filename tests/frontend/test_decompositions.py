@@ -45,7 +45,7 @@ TYPES = [lambda x: x.to(torch.complex64), torch.Tensor.long, torch.Tensor.bool]
 SPECIALS = [holding(value) for value in (torch.nan, torch.inf, -torch.inf, 0.0)]
 EVERYTHING = LAYOUTS + TYPES + SPECIALS
 
-UNARY = [F.glu, F.hardsigmoid, F.leaky_relu, F.logsigmoid, F.mish, F.softplus]
+UNARY = [F.glu, F.hardsigmoid, F.leaky_relu, F.mish, F.softplus]
 UNARY += [torch.nan_to_num, torch.sinc, torch.frac, torch.deg2rad, torch.special.entr]
 BINARY = [torch.logaddexp, torch.logaddexp2, torch.xlogy, torch.special.xlog1py]
 LOSSES = [F.mse_loss, F.huber_loss, F.smooth_l1_loss, F.soft_margin_loss]
@@ -74,6 +74,8 @@ AUDITED = {
     "steps": (lambda x, _: F.softshrink(F.hardshrink(F.hardswish(F.hardtanh(x)))), LAYOUTS + TYPES),
     "elu": (lambda x, _: F.elu(x - 0.5) + F.celu(x - 0.5), LAYOUTS + TYPES + SPECIALS[1:]),
     "logit": (lambda x, _: x.logit(0.1), LAYOUTS + TYPES),
+    # Its gradient reads a buffer, which a special value in `x` alone would contradict.
+    "log_sigmoid": (lambda x, _: F.logsigmoid(x), LAYOUTS + TYPES),
     "softmax": (lambda x, y: x.softmax(1) + y.log_softmax(2), LAYOUTS + TYPES + SPECIALS[:1]),
     "entropy": (lambda x, y: F.binary_cross_entropy(x, y, reduction="none"), LAYOUTS + TYPES),
     "batch_norm": (lambda x, _: F.batch_norm(x, None, None, training=True), LAYOUTS[:2] + TYPES),
@@ -188,6 +190,7 @@ def test_margin_losses_skip_nan_and_labels_after_the_end(device):
 
 
 @every_device
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo itself refuses it")
 def test_view_copy_takes_any_strides(device):
     check_exactly(lambda x: torch.view_copy(x.t(), [-1]), numbers(3, 4), device=device)
 

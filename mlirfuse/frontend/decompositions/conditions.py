@@ -102,13 +102,13 @@ _CONDITIONS: dict[Any, Callable[..., bool]] = {
 
 def where_it_holds(operator: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
     packet = operator.overloadpacket
-    if packet in (aten.hardshrink_backward, aten.softshrink_backward):
-        return decomposition  # torch cannot trace their kernels at symbolic sizes
+    # torch cannot trace the kernels of these at symbolic sizes, not even for an empty tensor.
+    is_needed = packet in (aten.hardshrink_backward, aten.softshrink_backward)
     condition = _CONDITIONS.get(packet)
 
     def decomposed(*arguments: Any, **keywords: Any) -> Any:
         tensors = tensors_in((arguments, keywords))
-        holds = _can_fuse(tensors) and _has_types_for(packet.__name__, tensors)
+        holds = (is_needed or _can_fuse(tensors)) and _has_types_for(packet.__name__, tensors)
         if not holds or (condition and not condition(*arguments, **keywords)):
             return NotImplemented
         return decomposition(*arguments, **keywords)

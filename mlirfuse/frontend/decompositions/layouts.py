@@ -72,7 +72,7 @@ def _contiguous(result: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
 
 
 def _in_format_on_cpu(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """For the shuffles of pixels, which are a contiguous copy on CUDA."""
+    """For pads and the shuffles of pixels, which are a contiguous copy on CUDA."""
     return _in_input_format(result, x) if x.is_cpu else result.contiguous()
 
 
@@ -149,6 +149,10 @@ def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
         aten.nll_loss2d_forward.default: _contiguous,
         aten.pixel_shuffle.default: _in_format_on_cpu,
         aten.pixel_unshuffle.default: _in_format_on_cpu,
+        aten.reflection_pad2d.default: _in_format_on_cpu,
+        aten.reflection_pad3d.default: _in_format_on_cpu,
+        aten.replication_pad2d.default: _in_format_on_cpu,
+        aten.replication_pad3d.default: _in_format_on_cpu,
     }
     on_cpu = {
         aten.log_sigmoid_forward.default: _contiguous,

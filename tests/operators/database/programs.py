@@ -9,8 +9,8 @@ from unittest import mock
 
 import harness
 import torch
-from functorch.compile import aot_function, nop
-from torch._dispatch.python import enable_python_dispatcher
+from functorch.compile import aot_function, make_boxed_func, nop
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._functorch import aot_autograd
 
 from mlirfuse.driver.backend import compile_captured
@@ -66,8 +66,17 @@ class StaticPrograms:
 
     def _compiled(self, fn):
         session, table = _session(graphs := []), decompositions(eager_random=True)
-        compiled = _without_dynamo(fn, lambda graph, _: compile_graph(graph, session, "op"), table)
-        return compiled, graphs
+
+        def compiler(graph, _):
+            compiled = compile_graph(graph, session, "op")
+
+            def run(*arguments):
+                with no_python_dispatcher():  # or torch's decompositions replace ATen's kernels
+                    return compiled(list(arguments))
+
+            return make_boxed_func(run)
+
+        return _without_dynamo(fn, compiler, table), graphs
 
     def of_torch_alone(self, fn):
         return _without_dynamo(fn, nop, {})
