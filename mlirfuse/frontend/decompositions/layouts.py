@@ -29,7 +29,9 @@ def unpermuted(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return x.permute([order.index(dim) for dim in range(x.dim())])
 
 
-def _leave_no_choice(tensors: Sequence[torch.Tensor]) -> bool:
+def _leave_no_choice(arguments: Sequence[Any]) -> bool:
+    tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+
     def is_like_first(x: torch.Tensor) -> bool:
         same_rank = x.dim() == tensors[0].dim()
         return same_rank and statically_known_true(sym_eq(x.stride(), tensors[0].stride()))
@@ -43,9 +45,9 @@ def _as_pointwise(
     """Tracing follows some inner step of these, where eager follows the operands."""
 
     def decomposed(*arguments: Any, **keywords: Any) -> Any:
-        tensors = {n: x for n, x in enumerate(arguments) if isinstance(x, torch.Tensor) and x.dim()}
-        if _leave_no_choice([*tensors.values()]):
+        if _leave_no_choice(arguments):
             return decomposition(*arguments, **keywords) if decomposition else NotImplemented
+        tensors = {n: x for n, x in enumerate(arguments) if isinstance(x, torch.Tensor) and x.dim()}
         operands = torch.broadcast_tensors(*tensors.values())
         order, in_order = memory_order(*operands), list(arguments)
         for number, x in zip(tensors, operands, strict=True):
@@ -69,18 +71,24 @@ def _contiguous(result: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
     return result.contiguous()
 
 
-def _rearranged(
-    decomposition: Decomposition, layout: Callable[..., torch.Tensor], *, cpu_only: bool
-) -> Decomposition:
-    """With `layout` applied to its first result, if that has the shape of its first argument."""
+def _in_format_on_cpu(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """For pads and the shuffles of pixels, which are a contiguous copy on CUDA."""
+    return _in_input_format(result, x) if x.is_cpu else result.contiguous()
 
-    def decomposed(x: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-        results = decomposition(x, *arguments, **keywords)
-        if is_contiguous_or_false(x) or (cpu_only and x.device.type != "cpu"):
+
+def _rearranged(
+    decomposition: Decomposition, layout: Callable[..., torch.Tensor], *, cpu_only: bool, of: int
+) -> Decomposition:
+    """With `layout` applied to its first result and argument number `of`, unless it reduces."""
+
+    def decomposed(*arguments: Any, **keywords: Any) -> Any:
+        results, x = decomposition(*arguments, **keywords), arguments[of]
+        if results is NotImplemented or (cpu_only and not x.is_cpu):
             return results
-        if isinstance(results, tuple):
-            return layout(results[0], x), *results[1:]
-        return layout(results, x) if results.dim() == x.dim() else results
+        first, *others = results if isinstance(results, tuple) else (results,)
+        if first is None or not first.dim() or all(map(is_contiguous_or_false, (first, x))):
+            return results
+        return (layout(first, x), *others) if others else layout(first, x)
 
     return decomposed
 
@@ -89,15 +97,29 @@ def _power_of_number(base: Any, x: torch.Tensor) -> Any:
     return NotImplemented if is_contiguous_or_false(x) else aten.pow.Scalar(base, x.contiguous())
 
 
+def _with_contiguous_powers(ldexp: Decomposition) -> Decomposition:
+    """Eager multiplies by `2 ** exponent`, unless the exponent is an integer."""
+    return lambda x, n: ldexp(x, n.contiguous() if n.is_floating_point() else n)
+
+
 def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decomposition]:
     """The entries to add to `table`, or to replace in it."""
     pointwise = (
         aten.clamp.Tensor,
         aten.copysign.Tensor,
         aten.div.Tensor_mode,
+        aten.elu_backward.default,
         aten.floor_divide.default,
+        aten.hardshrink_backward.default,
+        aten.hardsigmoid_backward.default,
+        aten.hardswish_backward.default,
+        aten.hardtanh_backward.default,
+        aten.heaviside.default,
         aten.logaddexp.default,
         aten.logaddexp2.default,
+        aten.logit_backward.default,
+        aten.softplus_backward.default,
+        aten.softshrink_backward.default,
         aten.special_xlog1py.default,
         aten.xlogy.Tensor,
     )
@@ -106,21 +128,43 @@ def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
         aten._native_batch_norm_legit.no_stats,
         aten._native_batch_norm_legit_functional.default,
         aten._native_batch_norm_legit_no_training.default,
+        aten._batch_norm_with_update_functional.default,
+        aten._batch_norm_no_update.default,
     )
+    # These take the gradient first, and follow the operand after it.
+    of_norms = (
+        aten.native_batch_norm_backward.default,
+        aten.batch_norm_backward.default,
+        aten.native_group_norm_backward.default,
+    )
+    gradients = aten.binary_cross_entropy_backward.default, *of_norms
     anywhere = {
         aten.binary_cross_entropy.default: _like_input,
+        aten.binary_cross_entropy_backward.default: _like_input,
+        aten.glu_backward.default: _contiguous,
+        aten.huber_loss_backward.default: _contiguous,
+        aten.mse_loss_backward.default: _contiguous,
+        aten.smooth_l1_loss_backward.default: _contiguous,
+        aten.native_layer_norm_backward.default: _contiguous,
+        aten.nll_loss2d_forward.default: _contiguous,
+        aten.pixel_shuffle.default: _in_format_on_cpu,
+        aten.pixel_unshuffle.default: _in_format_on_cpu,
+        aten.reflection_pad2d.default: _in_format_on_cpu,
+        aten.reflection_pad3d.default: _in_format_on_cpu,
+        aten.replication_pad2d.default: _in_format_on_cpu,
+        aten.replication_pad3d.default: _in_format_on_cpu,
     }
     on_cpu = {
         aten.log_sigmoid_forward.default: _contiguous,
-        **dict.fromkeys(
-            (aten.roll.default, aten.channel_shuffle.default, *batch_norms), _in_input_format
-        ),
+        **dict.fromkeys((aten.roll.default, aten.channel_shuffle.default), _in_input_format),
+        **dict.fromkeys((*batch_norms, *of_norms), _in_input_format),
     }
     return {
         aten.pow.Scalar: _power_of_number,
+        aten.ldexp.Tensor: _with_contiguous_powers(table[aten.ldexp.Tensor]),
         **{op: _as_pointwise(op, table.get(op)) for op in pointwise},
         **{
-            op: _rearranged(table[op], layout, cpu_only=op in on_cpu)
+            op: _rearranged(table[op], layout, cpu_only=op in on_cpu, of=int(op in gradients))
             for op, layout in (anywhere | on_cpu).items()
             if op in table
         },
