@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any
 
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
 
 from mlirfuse.driver.calls.checks import (
     with_eager_fallback,
@@ -27,6 +26,7 @@ from mlirfuse.frontend.dynamo.separate_inputs import inputs_kept_separate
 from mlirfuse.frontend.dynamo.untraceable import tracing_objection
 from mlirfuse.frontend.rewrites.joint import forward_and_backward
 from mlirfuse.options import Options
+from mlirfuse.torch_private import aot_autograd
 
 log = logging.getLogger(__name__)
 

@@ -11,17 +11,22 @@ from typing import Any, cast
 
 import torch
 from torch import fx
-from torch._dynamo.backends.cudagraphs import get_stack_traces
-from torch._inductor.compile_fx import cudagraphify, get_static_input_idxs
-from torch._inductor.cudagraph_trees import get_manager
-from torch._inductor.cudagraph_utils import get_placeholder_info
-from torch._inductor.utils import ALIGNMENT, count_tangents, get_first_incompatible_cudagraph_node
 
 from mlirfuse.driver.graph import BoxedCall, boxed
 from mlirfuse.errors import CompileError
 from mlirfuse.frontend.partition.support import is_update, mutates, tensors_in
 from mlirfuse.runtime.cuda_device import CudaDevice
 from mlirfuse.runtime.devices import device_for
+from mlirfuse.torch_private import (
+    ALIGNMENT,
+    count_tangents,
+    cudagraphify,
+    get_first_incompatible_cudagraph_node,
+    get_manager,
+    get_placeholder_info,
+    get_stack_traces,
+    get_static_input_idxs,
+)
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mlirfuse.driver.calls.lazy_tensors import materialized
 from mlirfuse.driver.debugging.recording import open_record
@@ -31,6 +30,7 @@ from mlirfuse.frontend.rewrites.aliases import may_leave_graph, view_updated_inp
 from mlirfuse.frontend.rewrites.divisors import keep_divisors_wide
 from mlirfuse.records import Fallback, GraphRecord, Stage
 from mlirfuse.runtime.device import reinterpreted
+from mlirfuse.torch_private import OpOverload, ShapeEnv
 
 log = logging.getLogger(__name__)
 
@@ -246,6 +246,6 @@ class _Assembler:
 def _is_arithmetic(node: fx.Node) -> bool:
     """On sizes, with no effect of its own."""
     on_numbers = all(map(is_number, node.all_input_nodes)) and not isinstance(
-        node.target, torch._ops.OpOverload
+        node.target, OpOverload
     )
     return node.op == "call_function" and is_number(node) and (on_numbers or is_size_query(node))

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from mlirfuse.driver.cache.disk import DiskCache
 from mlirfuse.driver.regions import RegionCompiler
@@ -18,6 +17,7 @@ from mlirfuse.frontend.partition.partitioner import Region, tensor_inputs
 from mlirfuse.frontend.partition.support import objection
 from mlirfuse.sizes import evaluated
 from mlirfuse.targets import CpuTarget
+from mlirfuse.torch_private import unset_fake_temporarily
 
 log = logging.getLogger(__name__)
 

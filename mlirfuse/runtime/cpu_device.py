@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch
 
+from mlirfuse import torch_private
 from mlirfuse.launch import THREADS
 from mlirfuse.runtime.cpu_loader import load_object
 from mlirfuse.runtime.device import Device, Launcher, Request, saturates_e4m3
@@ -27,7 +28,7 @@ class CpuDevice(Device):
 
     @property
     def allocate(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
-        return torch._C._dynamo.guards._empty_strided_cpu
+        return torch_private._empty_strided_cpu
 
     def workspace(self, size: int) -> int:
         """The address of so many bytes. The calling thread keeps them, as fresh pages are slow."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from mlirfuse import torch_private
 from mlirfuse.errors import CompileError
 from mlirfuse.launch import Launch
 from mlirfuse.runtime.device import Binary, Launcher, Request, saturates_e4m3
@@ -120,17 +121,17 @@ class CudaDevice(GpuDevice):
 
     @property
     def allocate(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
-        return torch._C._dynamo.guards._empty_strided_cuda
+        return torch_private._empty_strided_cuda
 
     @property
     def guard(self) -> Callable[[], AbstractContextManager[object]] | None:
         if torch.cuda.device_count() == 1:
             return None
-        return functools.partial(torch.cuda._DeviceGuard, self.index)
+        return functools.partial(torch_private._DeviceGuard, self.index)
 
     def available(self) -> GpuTarget:
         """A green context has some of the multiprocessors, where no block may wait for another."""
-        context = self._context_of(torch._C._cuda_getCurrentRawStream(self.index))
+        context = self._context_of(torch_private._cuda_getCurrentRawStream(self.index))
         if context == self._context:
             return self.target
         kind = _driver().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
@@ -180,7 +181,7 @@ class CudaDevice(GpuDevice):
     def _zeroed_counters(self, stream: int, count: int) -> torch.Tensor:
         """Kernels leave their counters at zero, so those of one stream can share them."""
         zeros = functools.partial(torch.zeros, dtype=torch.int32, device=self.name)
-        if torch._C._cuda_isCurrentStreamCapturing():
+        if torch_private._cuda_isCurrentStreamCapturing():
             return zeros(count)  # a graph replays on any stream
         key = self._context_of(stream), stream
         if key not in self._counters or self._counters[key].numel() < count:
@@ -189,7 +190,7 @@ class CudaDevice(GpuDevice):
 
     def forget_counters(self) -> None:
         """Free those of the current stream. The next launch that needs them makes new ones."""
-        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        stream = torch_private._cuda_getCurrentRawStream(self.index)
         self._counters.pop((self._context_of(stream), stream), None)
 
     def launcher_for(self, request: Request, sized: GpuLaunch) -> Launcher:
@@ -202,7 +203,7 @@ class CudaDevice(GpuDevice):
             _library().cuLaunchKernelEx, ctypes.byref(config), function, addresses, None
         )
         pack, offset, lock = request.changing.pack_into, len(sized.fixed), threading.Lock()
-        current_stream, index = torch._C._cuda_getCurrentRawStream, self.index
+        current_stream, index = torch_private._cuda_getCurrentRawStream, self.index
         allocate, workspace_bytes = self.allocate, sized.workspace_bytes
 
         def run(*arguments: float) -> None:
@@ -230,7 +231,7 @@ class CudaDevice(GpuDevice):
     def time(self, run: Callable[[], object]) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.empty(2 * self._cache_bytes, dtype=torch.int8, device=self.name).max()  # empties L2
-        torch.cuda._sleep(_HOST_LEAD_CYCLES)
+        torch_private._sleep(_HOST_LEAD_CYCLES)
         start.record()
         run()
         end.record()

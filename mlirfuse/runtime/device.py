@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 
 import torch
 
+from mlirfuse import torch_private
 from mlirfuse.launch import Launch
 from mlirfuse.targets import Target
+from mlirfuse.torch_private import DisableTorchFunction, unset_fake_temporarily
 
 # Like `as_strided` with a relative offset, without the dispatcher's microseconds.
-reinterpreted = torch._C._dynamo.guards._reinterpret_tensor
+reinterpreted = torch_private._reinterpret_tensor
 
 # Takes a kernel's scalars and then its buffers' addresses. Gives true after a bad index.
 Launcher = Callable[..., int | None]
@@ -73,6 +75,6 @@ class Device(ABC):
 
 def saturates_e4m3(device: str) -> int:
     """Releases of torch differ on whether a float8 overflow gives the largest number or NaN."""
-    with torch._C.DisableTorchFunction(), torch._subclasses.fake_tensor.unset_fake_temporarily():
+    with DisableTorchFunction(), unset_fake_temporarily():
         overflow = torch.full((), 1e4, device=device).to(torch.float8_e4m3fn).float()
         return int(not overflow.isnan().item())

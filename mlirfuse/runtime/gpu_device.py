@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import torch
 
+from mlirfuse import torch_private
 from mlirfuse.errors import CompileError
 from mlirfuse.launch import SPLITS
 from mlirfuse.runtime.device import Device, Launcher, Request
@@ -55,7 +56,7 @@ class AbsentGpu(GpuDevice):
 
     @property
     def allocate(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
-        return torch._C._dynamo.guards._empty_strided_cpu
+        return torch_private._empty_strided_cpu
 
     def launcher_for(self, request: Request, sized: GpuLaunch) -> Launcher:
         return lambda *_: self._refuse()

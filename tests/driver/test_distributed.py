@@ -61,7 +61,8 @@ def worker(rank, rendezvous):
 
 def test_ddp_and_fsdp2_train_as_one_process_does(tmp_path):
     command = [sys.executable, __file__, tmp_path / "rendezvous"]
-    workers = [subprocess.Popen([*command, str(rank)]) for rank in range(PROCESSES)]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    workers = [subprocess.Popen([*command, str(n)], env=environment) for n in range(PROCESSES)]
     try:
         assert [process.wait(timeout=600) for process in workers] == [0] * PROCESSES
     finally:

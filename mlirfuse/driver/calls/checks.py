@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch.autograd import forward_ad
 
+from mlirfuse import torch_private
 from mlirfuse.driver.calls.lazy_tensors import materialized
 from mlirfuse.driver.calls.overlap import OverlapCheck
 from mlirfuse.driver.graph import BoxedCall, boxed
@@ -79,8 +80,8 @@ def with_overlap_check(module: fx.GraphModule, run: BoxedCall) -> BoxedCall:
 
 
 def _storages(arguments: list[Any], positions: list[int]) -> set[int]:
-    tensors = filter(torch._C._has_storage, map(arguments.__getitem__, positions))
-    return set(map(torch._C._storage_id, tensors))
+    tensors = filter(torch_private._has_storage, map(arguments.__getitem__, positions))
+    return set(map(torch_private._storage_id, tensors))
 
 
 def with_gradient_check(module: fx.GraphModule, run: BoxedCall) -> BoxedCall:
@@ -106,6 +107,6 @@ def _is_transformed(gradient: torch.Tensor | None) -> bool:
     """Whether it is batched by `vmap` or has a forward-mode tangent. Only ATen passes those on."""
     if gradient is None:
         return False
-    if not torch._C._has_storage(gradient):
+    if not torch_private._has_storage(gradient):
         return True
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(gradient).tangent is not None

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
+
+from mlirfuse.torch_private import has_free_symbols
 
 # The bytes of an element, the shape, and the strides.
 _Layout = tuple[int, tuple[int, ...], tuple[int, ...]]

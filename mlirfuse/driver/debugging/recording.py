@@ -3,12 +3,10 @@
 import functools
 from collections.abc import Callable
 
-import torch
-from torch._logging._internal import LazyTraceHandler, trace_log, trace_structured
-
 from mlirfuse.driver.session import Session
 from mlirfuse.dumps import DumpWriter
 from mlirfuse.records import GraphRecord, stages_of
+from mlirfuse.torch_private import CompileContext, LazyTraceHandler, trace_log, trace_structured
 
 Listener = Callable[[GraphRecord], None]
 
@@ -37,7 +35,7 @@ class _TraceWriter:
     """Kernels compile after torch's compilation has ended, and are filed under it all the same."""
 
     def __init__(self) -> None:
-        self._compile_id = torch._guards.CompileContext.current_compile_id()
+        self._compile_id = CompileContext.current_compile_id()
         self._written: set[str] = set()
 
     def __call__(self, record: GraphRecord) -> None:

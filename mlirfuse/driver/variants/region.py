@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from mlirfuse import torch_private
 from mlirfuse.driver.variants.autotune import tuned
 from mlirfuse.driver.variants.host_code import host_source
 from mlirfuse.driver.variants.kernel import FusedKernel
@@ -215,7 +216,7 @@ class CompiledRegion:
 
 def _named(launch: Launcher, name: str) -> Launcher:
     def run(*arguments: float) -> int | None:
-        with torch._C._profiler._RecordFunctionFast(name):
+        with torch_private._RecordFunctionFast(name):
             return launch(*arguments)
 
     return run

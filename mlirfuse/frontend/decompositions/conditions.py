@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 
 from mlirfuse.frontend.importer.terms import computation_type
 from mlirfuse.frontend.partition.support import is_statically_empty, tensors_in
+from mlirfuse.torch_private import is_contiguous_or_false, suggest_memory_format
 
 aten = torch.ops.aten
 

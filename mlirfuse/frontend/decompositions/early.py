@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
-from torch._ops import OpOverload
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, maybe_handle_decomp
+
+from mlirfuse.torch_private import DispatchKey, OpOverload, get_proxy_mode, maybe_handle_decomp
 
 
 @functools.cache

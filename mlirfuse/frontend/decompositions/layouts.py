@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._prims_common import (
+
+from mlirfuse.torch_private import (
     compute_elementwise_output_logical_to_physical_perm,
     is_contiguous_or_false,
+    statically_known_true,
     suggest_memory_format,
+    sym_eq,
 )
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 aten = torch.ops.aten
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._prims_common import suggest_memory_format
+
+from mlirfuse.torch_private import suggest_memory_format
 
 aten = torch.ops.aten
 

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch._decomp.decompositions import apply_loss_reduction
 
 from mlirfuse.frontend.decompositions.early import replace_early
 from mlirfuse.frontend.importer.terms import at_least_f32
+from mlirfuse.torch_private import apply_loss_reduction, decomposition_table
 
 aten = torch.ops.aten
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from mlirfuse.torch_private import statically_known_true, suggest_memory_format
 
 aten = torch.ops.aten
 

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from mlirfuse.frontend.importer.terms import at_least_f32
 from mlirfuse.frontend.partition.support import is_statically_empty
+from mlirfuse.torch_private import decomposition_table, guard_or_false
 
 
 def _peak_through_aten(x: torch.Tensor, dim: int) -> torch.Tensor:

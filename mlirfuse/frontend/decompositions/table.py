@@ -10,13 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
-from torch._prims_common import is_contiguous_or_false
-from torch.fx.experimental.symbolic_shapes import (
-    free_unbacked_symbols,
-    guard_or_false,
-    statically_known_true,
-)
 
 from mlirfuse.frontend.decompositions.activations import activation_decompositions
 from mlirfuse.frontend.decompositions.conditions import where_it_holds
@@ -29,6 +22,13 @@ from mlirfuse.frontend.decompositions.random import random_decompositions
 from mlirfuse.frontend.decompositions.softmax import softmax_decompositions
 from mlirfuse.frontend.decompositions.upsampling import upsampling_decompositions
 from mlirfuse.frontend.partition.support import is_statically_empty
+from mlirfuse.torch_private import (
+    free_unbacked_symbols,
+    get_decompositions,
+    guard_or_false,
+    is_contiguous_or_false,
+    statically_known_true,
+)
 
 aten = torch.ops.aten
 

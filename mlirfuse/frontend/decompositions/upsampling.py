@@ -10,12 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._decomp.decompositions import upsample_bicubic2d_default, upsample_compute_output_size
-from torch._prims_common import suggest_memory_format
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from mlirfuse.frontend.decompositions.early import keep_whole, replace_early
 from mlirfuse.frontend.importer.terms import computation_type
+from mlirfuse.torch_private import (
+    guard_or_false,
+    statically_known_true,
+    suggest_memory_format,
+    upsample_bicubic2d_default,
+    upsample_compute_output_size,
+)
 
 aten = torch.ops.aten
 

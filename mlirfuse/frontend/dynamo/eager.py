@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import fx
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils.checkpoint import checkpoint
+
+from mlirfuse.torch_private import tag_activation_checkpoint
 
 
 def eager_function(module: fx.GraphModule) -> Callable[..., Any]:

@@ -6,10 +6,9 @@ from collections.abc import Collection, Mapping
 import sympy
 import torch
 from torch import fx
-from torch._dynamo.source import LocalSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from mlirfuse.errors import OptionError
+from mlirfuse.torch_private import InstructionTranslator, LocalSource
 
 Hints = Mapping[str, Mapping[int, int]]
 

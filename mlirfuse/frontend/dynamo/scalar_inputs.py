@@ -9,9 +9,10 @@ from contextlib import contextmanager
 
 import torch
 from torch import fx
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import TensorifyState
-from torch._guards import CompileContext
+
+from mlirfuse.torch_private import CompileContext, TensorifyScalarRestartAnalysis, TensorifyState
+
+_set_aside: set[str] = set()  # Dynamo compiles one frame at a time
 
 
 def _symbols_of_tensors(module: fx.GraphModule) -> Iterator[str]:
@@ -22,22 +23,28 @@ def _symbols_of_tensors(module: fx.GraphModule) -> Iterator[str]:
             yield str(value.node._expr)
 
 
-def _trace_again_if_stale() -> None:
-    """Dynamo keeps the unused symbols of earlier functions, and gives their names out again."""
-    trace = CompileContext.current_trace_id()
-    if trace is not None and trace.attempt == 0 and not TensorifyState.empty():
-        TensorifyState.clear()
-        raise TensorifyScalarRestartAnalysis
-
-
 @contextmanager
 def updates_of_scalars_kept(module: fx.GraphModule) -> Iterator[None]:
-    """The symbols count as settled while AOTAutograd runs, and as unknown to a second trace."""
-    _trace_again_if_stale()
-    names = set(_symbols_of_tensors(module))
-    TensorifyState.force_specializations |= names
+    """The symbols count as settled while AOTAutograd runs, and as unknown to a second trace.
+
+    Dynamo keeps the unused symbols of earlier functions, and gives their names out again. Those are
+    set aside for a trace of our own, and put back after it.
+    """
+    trace, unused = CompileContext.current_trace_id(), TensorifyState.force_specializations
+    if trace is not None and trace.attempt == 0 and unused:
+        _set_aside.update(unused)
+        unused.clear()
+        raise TensorifyScalarRestartAnalysis
+    names, is_last_trace = set(_symbols_of_tensors(module)), True
+    unused |= names
     try:
         yield
+    except TensorifyScalarRestartAnalysis:
+        is_last_trace = False
+        raise
     finally:
-        TensorifyState.force_specializations -= names
-    TensorifyState.clear()  # spares the next function a second trace
+        unused -= names
+        if is_last_trace:
+            unused.clear()
+            unused |= _set_aside
+            _set_aside.clear()

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from unittest import mock
 
-from torch._functorch._aot_autograd import runtime_wrappers
+from mlirfuse.torch_private import runtime_wrappers
 
 
 def inputs_kept_separate() -> AbstractContextManager[object]:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from mlirfuse import torch_private
 from mlirfuse.frontend.partition.support import tensors_in
+from mlirfuse.torch_private import guard_or_false, is_non_overlapping_and_dense_or_false
 
 
 def tracing_objection(module: fx.GraphModule, example_inputs: Sequence[Any]) -> str | None:
@@ -42,7 +42,7 @@ def _strays_from_an_updated_input(node: fx.Node) -> bool:
     view = _example(node)
     has_offset = len(node.args) > 3 or node.kwargs.get("storage_offset") is not None
     for given in tensors_in(list(map(_example, node.graph.find_nodes(op="placeholder")))):
-        if torch._C._is_alias_of(given, view) and (given.is_inference() or given._version):
+        if torch_private._is_alias_of(given, view) and (given.is_inference() or given._version):
             steps = zip(view.shape, view.stride(), strict=True)
             last = view.storage_offset() + sum((size - 1) * stride for size, stride in steps)
             is_inside = guard_or_false(last < given.storage_offset() + given.numel())

@@ -24,6 +24,7 @@ from mlirfuse.ir.locations import source_location
 from mlirfuse.ir.torch_dialect import load_torch_dialects
 from mlirfuse.ir.views.nodes import NodeTable, Parameter
 from mlirfuse.sizes import Expr
+from mlirfuse.torch_private import OpOverload
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class _Importer:
         if node.target is operator.getitem:
             return self.values[node.args[0]][node.args[1]]
         rule = rule_for(node.target)
-        assert rule is not None and isinstance(node.target, torch._ops.OpOverload)
+        assert rule is not None and isinstance(node.target, OpOverload)
 
         def passed_by_value(number: Any) -> Term:
             value = sympy_of(number)

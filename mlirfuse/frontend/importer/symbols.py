@@ -7,11 +7,10 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
-from torch.utils._sympy.functions import Max
-from torch.utils._sympy.printers import PythonPrinter
 
 from mlirfuse.ir.affine import Symbol
 from mlirfuse.sizes import Expr, expr, product, symbol
+from mlirfuse.torch_private import Max, PythonPrinter
 
 Size: TypeAlias = int | torch.SymInt
 

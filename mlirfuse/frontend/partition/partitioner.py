@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from mlirfuse.frontend.importer.rules.table import PRODUCTS, rule_for
 from mlirfuse.frontend.importer.symbols import sympy_of
@@ -19,6 +18,7 @@ from mlirfuse.frontend.partition.support import is_number, is_update, mutates, o
 from mlirfuse.frontend.rewrites.aliases import shares_memory
 from mlirfuse.ir.affine import UNHINTED_SIZE
 from mlirfuse.passes.fusion.materialize import RECOMPUTE_OPS, RECOMPUTE_TRAFFIC
+from mlirfuse.torch_private import free_symbols
 
 # Fusion's time grows faster than a region's length, so longer ones are cut.
 LONGEST_REGION = 600

@@ -6,12 +6,17 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
 
 from mlirfuse.frontend.importer.rules.base import aten
 from mlirfuse.frontend.importer.rules.table import positional_arguments, rule_for
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
+from mlirfuse.torch_private import (
+    OperatorBase,
+    OpOverload,
+    is_non_overlapping_and_dense_or_false,
+    statically_known_true,
+    tree_leaves,
+)
 
 DEVICE_TYPES = ("cpu", "cuda")
 # Beyond this, index arithmetic would outweigh the work.
@@ -40,12 +45,12 @@ def is_statically_empty(tensor: torch.Tensor) -> bool:
 
 
 def mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
 def is_opaque(node: fx.Node) -> bool:
     """A custom or higher-order operator, which may do more than its schema says."""
-    is_operator = isinstance(node.target, torch._ops.OperatorBase)
+    is_operator = isinstance(node.target, OperatorBase)
     return is_operator and node.target.namespace not in ("aten", "prims")
 
 
@@ -78,7 +83,7 @@ def objection(node: fx.Node) -> str | None:
         return reason
     if is_update(node) and (reason := _update_objection(node)):
         return reason
-    assert isinstance(node.target, torch._ops.OpOverload)
+    assert isinstance(node.target, OpOverload)
     arguments, keywords = positional_arguments(node.target, fake(node.args), fake(node.kwargs))
     names = (parameter.name for parameter in node.target._schema.arguments)
     for name, value in (*zip(names, arguments, strict=False), *keywords.items()):
@@ -119,7 +124,7 @@ def _layout_objection(node: fx.Node, results: list[torch.Tensor]) -> str | None:
         ):
             return "its result's elements overlap"
     reads_storage = any("as_strided" in str(user.target) for user in node.users)
-    if reads_storage and not torch._prims_common.is_non_overlapping_and_dense_or_false(results[0]):
+    if reads_storage and not is_non_overlapping_and_dense_or_false(results[0]):
         return "the storage around its result is read"
     return None
 

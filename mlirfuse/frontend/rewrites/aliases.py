@@ -4,11 +4,11 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import fx
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 
+from mlirfuse import torch_private
 from mlirfuse.frontend.partition.support import is_opaque, is_update, mutates, tensors_in
+from mlirfuse.torch_private import InputMutationAOTOutput, OpOverload
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -19,7 +19,7 @@ def _is_view(node: fx.Node) -> bool:
 def may_alias(node: fx.Node) -> bool:
     """Whether its result might share memory with its operands."""
     target = node.target
-    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+    if not isinstance(target, OpOverload) or target.namespace != "aten":
         return True
     return "unsafe" in str(target) or any(r.alias_info for r in target._schema.returns)
 
@@ -30,7 +30,9 @@ def shares_memory(node: fx.Node, source: fx.Node) -> bool:
     if node.target is operator.getitem or _is_view(node) or is_opaque(node):
         return bool(results)
     operands = tensors_in(source.meta.get("val"))
-    return any(torch._C._is_alias_of(result, operand) for result in results for operand in operands)
+    return any(
+        torch_private._is_alias_of(result, operand) for result in results for operand in operands
+    )
 
 
 def aliases_of(nodes: Iterable[fx.Node]) -> set[fx.Node]:

@@ -4,10 +4,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch import config
-from torch._functorch.compile_utils import fx_graph_cse
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils.checkpoint import CheckpointPolicy
 
 from mlirfuse.frontend.decompositions.random import is_draw
@@ -17,6 +13,14 @@ from mlirfuse.frontend.rewrites.saved import (
     is_random,
     read_backward_updates_late,
     unrepeatable_results_saved,
+)
+from mlirfuse.torch_private import (
+    OpOverload,
+    _functorch,
+    fx_graph_cse,
+    min_cut_rematerialization_partition,
+    statically_known_true,
+    sym_eq,
 )
 
 aten = torch.ops.aten
@@ -30,9 +34,11 @@ def forward_and_backward(joint: fx.GraphModule, *arguments: Any, **keywords: Any
     _drop_idle_copies(joint.graph)
     _redraw_random_numbers(joint.graph)
     read_backward_updates_late(joint.graph)
-    joint.graph = _without_common_subexpressions(joint.graph) if config.cse else joint.graph
+    joint.graph = (
+        _without_common_subexpressions(joint.graph) if _functorch.config.cse else joint.graph
+    )
     _repeat_biases(joint.graph)
-    with config.patch(cse=False), unrepeatable_results_saved():
+    with _functorch.config.patch(cse=False), unrepeatable_results_saved():
         forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
     # The cut loses these where it makes the graph return a generator's state.
     descriptions = joint.graph.output_node().meta["desc"][: keywords["num_fwd_outputs"]]
@@ -73,7 +79,7 @@ def _drop_idle_copies(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.clone.default):
         source = node.all_input_nodes[0]
         copy, original = node.meta["val"], source.meta["val"]
-        is_fresh = isinstance(source.target, torch._ops.OpOverload) and not may_alias(source)
+        is_fresh = isinstance(source.target, OpOverload) and not may_alias(source)
         is_plain = copy.layout == original.layout == torch.strided
         is_idle = is_plain and statically_known_true(sym_eq(copy.stride(), original.stride()))
         if is_fresh and is_idle and not any(map(may_alias, node.users)):

@@ -8,11 +8,11 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._functorch import partitioners
 
 from mlirfuse.frontend.decompositions.random import is_draw
 from mlirfuse.frontend.partition.support import is_opaque, is_update
 from mlirfuse.frontend.rewrites.aliases import aliases_of, updated_inputs
+from mlirfuse.torch_private import partitioners
 
 aten = torch.ops.aten
 

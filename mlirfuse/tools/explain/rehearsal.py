@@ -11,16 +11,22 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo import pgo
-from torch._dynamo.eval_frame import OptimizedModule, innermost_fn, reset_code
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.autograd.graph import GradientEdge
-from torch.nn.utils.stateless import _reparametrize_module
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mlirfuse import torch_private
 from mlirfuse.driver.api import compile_in
 from mlirfuse.driver.session import Session
 from mlirfuse.records import GraphRecord
+from mlirfuse.torch_private import (
+    InstructionTranslator,
+    OptimizedModule,
+    _reparametrize_module,
+    innermost_fn,
+    pgo,
+    reset_code,
+    tree_leaves,
+    tree_map_only,
+)
 
 
 def rehearse(
@@ -31,7 +37,7 @@ def rehearse(
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with _frames_forgotten(session) as watched, _buffers_copied(fn), torch.random.fork_rng(gpus):
         arguments = _copies(arguments)
-        first_node = torch.autograd._get_sequence_nr()
+        first_node = torch_private._get_sequence_nr()
         results = compile_in(watched, _twin(fn), dynamic=dynamic, fullgraph=False)(*arguments)
         _run_backward(results, first_node)
 
@@ -50,7 +56,7 @@ def _frames_forgotten(session: Session) -> Iterator[Session]:
     try:
         with (
             mock.patch.object(pgo, "_CODE_STATE", collections.defaultdict(pgo.CodeState)),
-            torch._dynamo.config.patch(recompile_limit=sys.maxsize),
+            torch_private._dynamo.config.patch(recompile_limit=sys.maxsize),
         ):
             yield replace(session, new_record=new_record)
     finally:

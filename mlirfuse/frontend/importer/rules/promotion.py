@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from mlirfuse.frontend.importer.rules.base import Rule, Rules, Site
 from mlirfuse.frontend.importer.terms import Term, computation_type
+from mlirfuse.torch_private import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 
 class Numbers(enum.Enum):

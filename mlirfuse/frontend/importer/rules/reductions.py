@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mlirfuse.frontend.importer.rules import combiners
 from mlirfuse.frontend.importer.rules.base import Rules, Site, aten, prims
 from mlirfuse.frontend.importer.rules.views import reshaped
 from mlirfuse.frontend.importer.terms import Term
 from mlirfuse.sizes import ZERO, dense_strides, indices_of, offset_of, product
+from mlirfuse.torch_private import statically_known_true
 
 RULES = Rules()
 reduction = functools.partial(RULES.of, reduces=True)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from mlirfuse.frontend.importer.rules import (
     arithmetic,
     creation,
@@ -15,6 +13,7 @@ from mlirfuse.frontend.importer.rules import (
     views,
 )
 from mlirfuse.frontend.importer.rules.base import Rule
+from mlirfuse.torch_private import OpOverload
 
 RULES: dict[Any, Rule] = {
     operator: rule
@@ -26,7 +25,7 @@ PRODUCTS = products.RULES.table
 
 
 def rule_for(operator: object) -> Rule | None:
-    if not isinstance(operator, torch._ops.OpOverload):
+    if not isinstance(operator, OpOverload):
         return None
     if any(argument.is_out for argument in operator._schema.arguments):
         return None
@@ -35,7 +34,7 @@ def rule_for(operator: object) -> Rule | None:
 
 
 def positional_arguments(
-    operator: torch._ops.OpOverload, arguments: Any, keywords: Any
+    operator: OpOverload, arguments: Any, keywords: Any
 ) -> tuple[list[Any], dict[str, Any]]:
     """Rules take by position all that the schema lets be positional."""
     arguments, keywords = list(arguments), dict(keywords)

@@ -8,13 +8,13 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mlirfuse.frontend.importer.rules.base import Rules, Site, aten, prims
 from mlirfuse.frontend.importer.symbols import Size, sympy_of
 from mlirfuse.frontend.importer.terms import Term
 from mlirfuse.ir.builders.tensors import Shape
 from mlirfuse.sizes import ZERO, Expr, dense_strides, indices_of, offset_of, unflatten
+from mlirfuse.torch_private import statically_known_true
 
 RULES = Rules()
 view = functools.partial(RULES.of, is_view=True)

@@ -1,0 +1,66 @@
+"""Every private or experimental name of torch's that we import, so an upgrade starts here.
+
+Each is found on first use: Inductor takes seconds to import, and a CPU build has no CUDA bindings.
+"""
+
+import pkgutil
+from typing import Any
+
+_NAMES = {
+    "torch": "_dynamo _functorch",
+    "torch._C": (
+        "DisableTorchFunction DispatchKey _cuda_getCurrentRawStream "
+        "_cuda_isCurrentStreamCapturing _has_storage _is_alias_of _storage_id"
+    ),
+    "torch._C._dynamo.guards": "_empty_strided_cpu _empty_strided_cuda _reinterpret_tensor",
+    "torch._C._profiler": "_RecordFunctionFast",
+    "torch._decomp": "decomposition_table get_decompositions",
+    "torch._decomp.decompositions": (
+        "apply_loss_reduction upsample_bicubic2d_default upsample_compute_output_size"
+    ),
+    "torch._dynamo": "pgo",
+    "torch._dynamo.backends.common": "aot_autograd",
+    "torch._dynamo.backends.cudagraphs": "get_stack_traces",
+    "torch._dynamo.eval_frame": "OptimizedModule innermost_fn reset_code",
+    "torch._dynamo.exc": "TensorifyScalarRestartAnalysis",
+    "torch._dynamo.source": "LocalSource",
+    "torch._dynamo.symbolic_convert": "InstructionTranslator TensorifyState",
+    "torch._functorch": "partitioners",
+    "torch._functorch._aot_autograd": "runtime_wrappers",
+    "torch._functorch._aot_autograd.descriptors": "InputMutationAOTOutput",
+    "torch._functorch.compile_utils": "fx_graph_cse",
+    "torch._functorch.partitioners": "min_cut_rematerialization_partition",
+    "torch._guards": "CompileContext",
+    "torch._higher_order_ops.wrap": "tag_activation_checkpoint",
+    "torch._inductor.compile_fx": "cudagraphify get_static_input_idxs",
+    "torch._inductor.cudagraph_trees": "get_manager",
+    "torch._inductor.cudagraph_utils": "get_placeholder_info",
+    "torch._inductor.utils": "ALIGNMENT count_tangents get_first_incompatible_cudagraph_node",
+    "torch._logging._internal": "LazyTraceHandler trace_log trace_structured",
+    "torch._ops": "OpOverload OperatorBase",
+    "torch._prims_common": (
+        "ELEMENTWISE_TYPE_PROMOTION_KIND compute_elementwise_output_logical_to_physical_perm "
+        "elementwise_dtypes is_contiguous_or_false is_non_overlapping_and_dense_or_false "
+        "suggest_memory_format"
+    ),
+    "torch._subclasses.fake_tensor": "unset_fake_temporarily",
+    "torch.autograd": "_get_sequence_nr",
+    "torch.cuda": "_DeviceGuard _sleep",
+    "torch.fx.experimental.proxy_tensor": "get_proxy_mode maybe_handle_decomp",
+    "torch.fx.experimental.symbolic_shapes": (
+        "ShapeEnv free_symbols free_unbacked_symbols guard_or_false has_free_symbols "
+        "statically_known_true sym_eq"
+    ),
+    "torch.nn.utils.stateless": "_reparametrize_module",
+    "torch.utils._pytree": "tree_leaves tree_map_only",
+    "torch.utils._sympy.functions": "Max",
+    "torch.utils._sympy.printers": "PythonPrinter",
+}
+_HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    globals()[name] = found = pkgutil.resolve_name(f"{_HOMES[name]}.{name}")
+    return found
