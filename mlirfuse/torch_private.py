@@ -7,7 +7,7 @@ import pkgutil
 from typing import Any
 
 _NAMES = {
-    "torch": "_dynamo _functorch",
+    "torch": "_C _dynamo _functorch",
     "torch._C": (
         "DisableTorchFunction DispatchKey _cuda_getCurrentRawStream "
         "_cuda_isCurrentStreamCapturing _has_storage _is_alias_of _storage_id"

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from llvmlite import binding as llvm
 
 from mlirfuse.errors import CompileError
 from mlirfuse.launch import OPENMP_FUNCTIONS
+from mlirfuse.torch_private import _C
 
 _serial_numbers = itertools.count()  # the linker takes each library name only once
 
@@ -56,7 +56,7 @@ def _linker() -> Any:
 @functools.cache
 def _openmp_addresses() -> dict[str, int]:
     # Searching torch's own dependencies finds its pool even if another libgomp came first.
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(_C.__file__)
     return {
         name: ctypes.cast(library[name], ctypes.c_void_p).value or 0
         for name in OPENMP_FUNCTIONS

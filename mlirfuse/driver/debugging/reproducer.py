@@ -14,6 +14,7 @@ from mlirfuse.frontend.importer.symbols import sympy_of
 from mlirfuse.frontend.partition.partitioner import Region
 from mlirfuse.frontend.partition.support import is_number, is_update
 from mlirfuse.options import Options
+from mlirfuse.torch_private import free_symbols
 
 _UNKNOWN_SIZE = 64  # for a size that depends on data: any size but 0 and 1 is an ordinary one
 
@@ -80,7 +81,7 @@ def _script(
     forward = graph.python_code("self").src.strip()
     values = [node.meta["val"] for node in inputs]
     settings = {
-        "dynamic": bool(torch.fx.experimental.symbolic_shapes.free_symbols(values)),
+        "dynamic": bool(free_symbols(values)),
         "strict": True,
         **({"plans": dict(options.plans)} if options.plans else {}),
         **({"autotune": True} if options.autotune else {}),
