@@ -13,13 +13,6 @@ from mlirfuse.sizes import ONE, ZERO, Expr
 
 # Some of the planner's numbers. `THREADS` is the most of a CPU's that have enough work.
 SPLITS, GROUPS, THREADS = "splits", "groups", "threads"
-# What a CPU kernel calls in torch's OpenMP runtime, with the types of result and arguments.
-OPENMP_FUNCTIONS = {
-    "GOMP_parallel": ("", ("ptr", "ptr", "i32", "i32")),
-    "GOMP_barrier": ("", ()),
-    "omp_get_thread_num": ("i32", ()),
-    "omp_get_num_threads": ("i32", ()),
-}
 
 
 @dataclass(frozen=True)
@@ -64,7 +57,7 @@ class Launch:
 def changing_arguments(scalars: Sequence[str], buffers: int) -> struct.Struct:
     """Packs the rest: scalars of these types, the buffers, the workspace and the counters."""
     codes = "".join("d" if dtype == "f64" else "q" for dtype in scalars)
-    return struct.Struct(f"<{codes}{buffers + 2}Q")
+    return struct.Struct(f"<{codes}{'Q' * (buffers + 2)}")
 
 
 def _reciprocal(divisor: int) -> int:

@@ -12,7 +12,7 @@ MODES: dict[str, dict[str, bool]] = {
     "default": {},
     "reduce-overhead": {"cuda_graphs": True},
     "max-autotune": {"autotune": True, "cuda_graphs": True},
-    "max-autotune-no-cudagraphs": {"autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True, "cuda_graphs": False},
 }
 
 
@@ -54,8 +54,11 @@ class Options:
         bool,
         "Always (True) or never (False) use the CPU's matmul template. Unset, `autotune` times it.",
     )
-    cuda_graphs: bool = _option(
-        False, bool, "Replay each graph as a CUDA graph. Set by `reduce-overhead`."
+    cuda_graphs: bool | None = _option(
+        None,
+        bool,
+        "Replay every graph as a CUDA graph whose results the next call overwrites (True, set by "
+        "`reduce-overhead`), or none (False). Unset, those that the host holds back are replayed.",
     )
 
     @staticmethod

@@ -7,10 +7,13 @@ import pkgutil
 from typing import Any
 
 _NAMES = {
-    "torch": "_C _dynamo _functorch",
+    "torch": "_C _dynamo _foreach_copy_ _functorch",
     "torch._C": (
-        "DisableTorchFunction DispatchKey _cuda_getCurrentRawStream "
-        "_cuda_isCurrentStreamCapturing _has_storage _is_alias_of _storage_id"
+        "DisableTorchFunction DispatchKey _cuda_endAllocateToPool _cuda_exchangeDevice "
+        "_cuda_getCurrentRawStream _cuda_isCurrentStreamCapturing _cuda_maybeExchangeDevice "
+        "_cuda_releasePool _get_cudnn_deterministic _get_deterministic_algorithms "
+        "_get_fp32_precision_getter _has_storage _is_alias_of _len_torch_dispatch_stack "
+        "_storage_id"
     ),
     "torch._C._dynamo.guards": "_empty_strided_cpu _empty_strided_cuda _reinterpret_tensor",
     "torch._C._profiler": "_RecordFunctionFast",
@@ -45,7 +48,7 @@ _NAMES = {
     ),
     "torch._subclasses.fake_tensor": "unset_fake_temporarily",
     "torch.autograd": "_get_sequence_nr",
-    "torch.cuda": "_DeviceGuard _sleep",
+    "torch.cuda": "_sleep",
     "torch.fx.experimental.proxy_tensor": "get_proxy_mode maybe_handle_decomp",
     "torch.fx.experimental.symbolic_shapes": (
         "ShapeEnv free_symbols free_unbacked_symbols guard_or_false has_free_symbols "

@@ -5,7 +5,6 @@ import functools
 import shutil
 import subprocess
 import tempfile
-import threading
 import types
 from pathlib import Path
 
@@ -57,11 +56,6 @@ def assemble(ptx, arch):
 class PoisoningCpu(CpuDevice):
     # Its kernels need no alignment, so the very next byte can fault.
     allocate = staticmethod(functools.partial(poisoned, alignment=1))
-    callers = threading.local()
-
-    def workspace(self, size):
-        self.callers.memory = self.allocate((size,), (1,), torch.uint8)
-        return self.callers.memory.data_ptr()
 
 
 class EmulatedGpu(GpuDevice):

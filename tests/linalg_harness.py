@@ -8,8 +8,9 @@ from mlirfuse.driver.variants.kernel import FusedKernel
 from mlirfuse.driver.variants.region import CompiledRegion, Expected, Signature
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
 from mlirfuse.ir.context import mlir_context
+from mlirfuse.ir.fields import attributes_of
 from mlirfuse.ir.functions import functions_in
-from mlirfuse.ir.views.host import host_of, read_host
+from mlirfuse.ir.views.host import CONVENTION, Convention, host_of
 from mlirfuse.ir.views.kernel_reader import kernels_in
 from mlirfuse.ir.views.program import Input, Program
 from mlirfuse.options import Options
@@ -33,21 +34,20 @@ class Fused:
             Pipeline.parse(passes).run(module)
             self.text, self.program = str(module), Program(functions_in(module)[0])
             Pipeline.named("fusion").run(module)
-            host = read_host(host_of(module))
+            host, convention = host_of(module), Convention(len(self.program.symbols))
+            host.op.attributes[CONVENTION] = ir.DictAttr.get(attributes_of(convention))
             kernels = {f.name: FusedKernel(f, place, Options(), None) for f in kernels_in(module)}
         arguments = dict(enumerate(self.program.arguments))
         self.tensors = {n: a for n, a in arguments.items() if isinstance(a, Input)}
         signature = Signature(
-            len(self.program.symbols),
             lambda *sizes: sizes,
             {
                 n: Expected(TORCH_TYPES[t.dtype], t.shape, t.strides)
                 for n, t in self.tensors.items()
             },
-            {n: "{}" for n in arguments if n not in self.tensors},
             [TORCH_TYPES[output.value.dtype] for output in self.program.outputs],
         )
-        self.region = CompiledRegion("f", host, kernels, signature, place, None, refuse)
+        self.region = CompiledRegion(host, kernels, signature, place, None, refuse)
 
     def __call__(self, *arguments, indices=()):
         known = {

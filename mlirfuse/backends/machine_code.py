@@ -75,6 +75,14 @@ def cpu_object(llvm_ir: str, cpu: str, features: str) -> bytes:
         return bytes(machine.emit_object(module))
 
 
+def host_object(llvm_ir: str) -> bytes:
+    """For any processor of this family. Host code only calls, so it is not worth optimising."""
+    llvm, machine = llvm_binding(), _cpu_machine("", "", level=0)
+    with llvm.create_context() as context, _parsed(llvm_ir, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        return bytes(machine.emit_object(module))
+
+
 def cpu_assembly(llvm_ir: str, cpu: str, features: str) -> str:
     """What `cpu_object` gives, for reading."""
     machine = _cpu_machine(cpu, features)
@@ -102,10 +110,10 @@ def ptx(llvm_ir: str, arch: str) -> str:
         return ptxas_faults.avoided_in(str(machine.emit_assembly(module)))
 
 
-def _cpu_machine(cpu: str, features: str) -> TargetMachine:
+def _cpu_machine(cpu: str, features: str, level: int = 2) -> TargetMachine:
     llvm = llvm_binding()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    return target.create_target_machine(cpu, features, opt=level, reloc="pic", codemodel="small")
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from mlirfuse.driver.calls.checks import (
     with_gradient_check,
     with_overlap_check,
 )
+from mlirfuse.driver.cuda_graphs import replayed
 from mlirfuse.driver.graph import BoxedCall, compile_graph
 from mlirfuse.driver.session import Session
 from mlirfuse.frontend.decompositions import decompositions
@@ -65,17 +66,21 @@ def compile_captured(
     session = replace(session, user_hints=hints)
     if reason := tracing_objection(module, example_inputs):
         return _left_to_eager(module, reason)
-    replayer = None
-    if session.options.cuda_graphs and not session.options.check:  # a check waits for the device
-        from mlirfuse.driver.cuda_graphs import Replayer  # imports most of Inductor
+    # A check waits for the device.
+    cuda_graphs, trees = False if session.options.check else session.options.cuda_graphs, None
+    if cuda_graphs:
+        from mlirfuse.driver.cuda_graph_trees import TreeReplayer  # imports most of Inductor
 
-        replayer = Replayer()
+        trees = TreeReplayer()
 
     def compiler(kind: str, graph: fx.GraphModule, _: Sequence[Any]) -> BoxedCall:
         with _without_collections():
-            run = compile_graph(graph, session, kind)
-        if replayer is not None:
-            run = replayer.replayed(graph, run, kind)
+            program = compile_graph(graph, session, kind)
+        run: BoxedCall = program
+        if trees is not None:
+            run = trees.replayed(graph, run, kind)
+        elif cuda_graphs is None:
+            run = replayed(graph, program, session)
         return (with_gradient_check if kind == "backward" else with_overlap_check)(graph, run)
 
     compile_with_autograd = aot_autograd(

@@ -1,123 +1,104 @@
-"""Replays compiled graphs as CUDA graphs, through torch's own trees of them.
+"""Finds the graphs that can be replayed as CUDA graphs with eager's semantics."""
 
-The trees share one memory pool among all graphs, record anew for each size, and copy the inputs
-that are not static. A result lives in the pool, so the next call overwrites it.
-"""
-
-import contextlib
 import logging
-from collections.abc import Sequence
-from typing import Any, cast
 
 import torch
 from torch import fx
 
 from mlirfuse.driver.graph import BoxedCall, boxed
+from mlirfuse.driver.session import Session
 from mlirfuse.errors import CompileError
-from mlirfuse.frontend.partition.support import is_update, mutates, tensors_in
+from mlirfuse.frontend.partition.support import fake, tensors_in
+from mlirfuse.frontend.rewrites.aliases import updated_inputs
 from mlirfuse.runtime.cuda_device import CudaDevice
-from mlirfuse.runtime.devices import device_for
-from mlirfuse.torch_private import (
-    ALIGNMENT,
-    count_tangents,
-    cudagraphify,
-    get_first_incompatible_cudagraph_node,
-    get_manager,
-    get_placeholder_info,
-    get_stack_traces,
-    get_static_input_idxs,
-)
+from mlirfuse.runtime.program import Program
+from mlirfuse.runtime.replay.policy import Replayer
+from mlirfuse.torch_private import OperatorBase, free_symbols, is_non_overlapping_and_dense_or_false
 
 log = logging.getLogger(__name__)
 
+# Fewer launches than this take the host less time than a replay does.
+FEWEST_LAUNCHES = 6
+_OWN_NAMESPACES = ("aten", "prims", "mlirfuse")
+_WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.cudagraph_unsafe}
+
 
 def capture_objection(module: fx.GraphModule) -> str | None:
-    """Why the graph cannot be recorded; None if it can."""
-    for node in module.graph.find_nodes(op="placeholder"):
-        if not isinstance(node.meta.get("val"), (torch.Tensor, torch.SymInt, int)):
-            return f"the input {node.name} is neither a tensor nor a size"
-    if (node := get_first_incompatible_cudagraph_node(module)) is not None:
-        return f"{node.target} needs the host"
+    """Why a replay might not do what a call does. It does none of the host's work."""
+    values = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    if not all(isinstance(value, (torch.Tensor, torch.SymInt, int)) for value in values):
+        return "an input is neither a tensor nor a size"
     for node in module.graph.nodes:
-        if node.op == "get_attr" and not tensors_in(node.meta.get("val")):
-            return "it has control flow"
-        if mutates(node) and not is_update(node):
-            return f"{node.target} changes its arguments"
-    places = _places(module)
-    if len(places) != 1 or places.pop().type != "cuda":
-        return "its tensors are not all on one CUDA device"
+        if node.op == "call_function" and (reason := _objection(node)):
+            return f"{node.target} {reason}"
+    ends = tensors_in([values, fake(module.graph.output_node().args)])
+    if len({t.device for t in ends}) != 1 or any(
+        not t.is_cuda or t.layout != torch.strided for t in ends
+    ):
+        return "its inputs and results are not all dense tensors of one CUDA device"
     return None
 
 
-class Replayer:
-    """Serves one forward graph and its backward graph."""
+def _objection(node: fx.Node) -> str | None:
+    if not isinstance(node.target, OperatorBase):
+        return None
+    if node.target.namespace not in _OWN_NAMESPACES:
+        return "may do anything on the host"
+    operands, results = tensors_in(fake((node.args, node.kwargs))), tensors_in(node.meta.get("val"))
+    if node.meta.get("unbacked_bindings") or not _WAITING_TAGS.isdisjoint(node.target.tags):
+        return "waits for the device"
+    if "index" in str(node.target) and any(t.dtype == torch.bool for t in operands[1:]):
+        return "may wait for the device"
+    if results and results[0].is_cuda:
+        copies = "copy" in str(node.target) or "put" in str(node.target)
+        if any(t.device != results[0].device and (t.dim() or copies) for t in operands):
+            return "copies between devices"
+    elif (
+        any(t.is_cuda for t in operands if results)
+        or torch.Tag.nondeterministic_seeded in node.target.tags
+    ):
+        return "computes on the host"
+    return None
 
-    def __init__(self) -> None:
-        self._forward_place: torch.device | None = None
 
-    def replayed(self, module: fx.GraphModule, run: BoxedCall, kind: str) -> BoxedCall:
-        """`run`, as a CUDA graph where that is safe."""
-        reason = capture_objection(module)
-        if kind == "backward" and self._forward_place is None:
-            reason = "its forward graph has none"  # so the saved tensors move from call to call
-        if reason is None:
-            (self._forward_place,) = _places(module)
-            return _recorded(module, run, kind, self._forward_place)
-        log.debug("the %s graph runs without a CUDA graph: %s", kind, reason)
-        return run if self._forward_place is None else _ending_step(run, self._forward_place)
-
-
-def _places(module: fx.GraphModule) -> set[torch.device]:
-    return {t.device for node in module.graph.nodes for t in tensors_in(node.meta.get("val"))}
-
-
-def _recorded(module: fx.GraphModule, run: BoxedCall, kind: str, place: torch.device) -> BoxedCall:
+def replayed(module: fx.GraphModule, run: Program, session: Session) -> BoxedCall:
+    """`run`, as a CUDA graph wherever that is safe and saves time."""
     inputs = module.graph.find_nodes(op="placeholder")
-    updated = [
-        number
-        for number, node in enumerate(inputs)
-        if any(is_update(user) and user.args[0] is node for user in node.users)
+    values = [node.meta.get("val") for node in inputs]
+    tensors = {n: value for n, value in enumerate(values) if isinstance(value, torch.Tensor)}
+    if run.launches < FEWEST_LAUNCHES or not any(tensor.is_cuda for tensor in tensors.values()):
+        return run
+    if reason := capture_objection(module):
+        log.debug("a graph runs without a CUDA graph: %s", reason)
+        return run
+    try:
+        device = session.device_for(next(iter(tensors.values())).device)
+    except CompileError:  # its regions run eagerly, and have said so
+        return run
+    if not isinstance(device, CudaDevice):
+        return run
+    numbers = [n for n in range(len(inputs)) if n not in tensors]
+    passed = free_symbols([values[n] for n in numbers])
+    updated = updated_inputs(module.graph)
+    reads_storage = any("as_strided" in str(node.target) for node in module.graph.nodes)
+    copyable = {
+        n
+        for n, tensor in tensors.items()
+        if is_non_overlapping_and_dense_or_false(tensor)
+        and not (reads_storage or inputs[n] in updated)
+    }
+    unguarded = [
+        n
+        for n, tensor in tensors.items()
+        if inputs[n].name.startswith("tangents") or not free_symbols(tensor) <= passed
     ]
-    static = range(count_tangents(module)) if kind == "backward" else get_static_input_idxs(0)
-    constants = [
-        fx.graph_module._get_attr(module, node.target)
-        for node in module.graph.find_nodes(op="get_attr")
-    ]
-
-    def run_leaving_nothing(arguments: list[Any]) -> Sequence[Any]:
-        """The trees insist that only the results stay alive in their pool."""
-        results = list(run(arguments))
-        with contextlib.suppress(CompileError):  # then the regions run eagerly, and have said so
-            cast(CudaDevice, device_for(place)).forget_counters()
-        return results
-
-    replay = cudagraphify(
-        run_leaving_nothing,
-        static_input_idxs=list(static),
-        device_index=place.index,
-        stack_traces=get_stack_traces(module),
-        is_backward=kind == "backward",
-        is_inference=kind == "inference",
-        constants=tuple(constants),
-        placeholders=tuple(get_placeholder_info(module.graph)),
-        mutated_input_idxs=tuple(updated),
+    return boxed(
+        Replayer(
+            run,
+            device,
+            numbers=numbers,
+            unguarded=unguarded,
+            tensors=list(tensors),
+            copyable=copyable,
+        )
     )
-    plain = _ending_step(run, place) if kind == "backward" else run
-
-    def replay_if_aligned(arguments: list[Any]) -> Any:
-        """The trees would update an aligned copy, and not the input."""
-        misaligned = any(arguments[number].data_ptr() % ALIGNMENT for number in updated)
-        return (plain if misaligned else replay)(arguments)
-
-    return boxed(replay_if_aligned if updated else replay)
-
-
-def _ending_step(backward: BoxedCall, place: torch.device) -> BoxedCall:
-    """The trees keep a forward graph's memory until they hear that its backward graph has run."""
-
-    def run(arguments: list[Any]) -> Any:
-        if (manager := get_manager(place.index, create_if_none_exists=False)) is not None:
-            manager.set_to_running_backward()
-        return backward(arguments)
-
-    return boxed(run)

@@ -1,10 +1,11 @@
 """Compiles one ATen graph into a program of region calls and ATen calls."""
 
+import functools
 import logging
 import operator
+import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import sympy
@@ -13,10 +14,14 @@ from torch import fx
 
 from mlirfuse.driver.calls.lazy_tensors import materialized
 from mlirfuse.driver.debugging.recording import open_record
+from mlirfuse.driver.host_code import compile_host
 from mlirfuse.driver.products import why_library
 from mlirfuse.driver.regions import RegionCompiler, numbers_of
 from mlirfuse.driver.session import Session
+from mlirfuse.driver.variants.binaries import stage_observer
+from mlirfuse.driver.variants.region import MOST_SHAPES
 from mlirfuse.errors import CompileError
+from mlirfuse.frontend.importer.graph import import_graph
 from mlirfuse.frontend.importer.symbols import evaluator, sympy_of
 from mlirfuse.frontend.partition.donation import donations
 from mlirfuse.frontend.partition.partitioner import (
@@ -28,24 +33,24 @@ from mlirfuse.frontend.partition.partitioner import (
 from mlirfuse.frontend.partition.support import is_number, is_opaque, is_update, tensors_in
 from mlirfuse.frontend.rewrites.aliases import may_leave_graph, view_updated_inputs
 from mlirfuse.frontend.rewrites.divisors import keep_divisors_wide
+from mlirfuse.ir.context import mlir_context
+from mlirfuse.ir.views.graph import read_graph
 from mlirfuse.records import Fallback, GraphRecord, Stage
 from mlirfuse.runtime.device import reinterpreted
+from mlirfuse.runtime.program import Program, linked
+from mlirfuse.targets import host_cpu
 from mlirfuse.torch_private import OpOverload, ShapeEnv
 
 log = logging.getLogger(__name__)
 
-# Their results are always contiguous, and these bindings cost the host less than the operators do.
-_MATMULS = {
-    torch.ops.aten.mm.default: torch.mm,
-    torch.ops.aten.addmm.default: torch.addmm,
-    torch.ops.aten.bmm.default: torch.bmm,
-}
+# Their results are always contiguous.
+_MATMULS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
 
 # Takes the arguments as a list, and empties it, so that each is freed at its last use.
 BoxedCall = Callable[[list[Any]], Any]
 
 
-def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> BoxedCall:
+def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Program:
     record = open_record(session, kind)
     keep_divisors_wide(module.graph)
     if kind == "inference":  # a forward graph also returns what it saves, which is no alias
@@ -58,14 +63,25 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> BoxedC
             n.name: tuple(s.name for s in n.all_input_nodes) for n in module.graph.nodes
         }
     try:
-        program = _Assembler(module, session, record, is_guarded=kind != "backward").assemble()
-        if record is not None:
-            record.stages.append(Stage("program", program.code, "py"))
+        assembler = _Assembler(module, session, record, is_guarded=kind != "backward")
+        program = Program(_compiled(assembler.assemble(), module, assembler.regions))
+        program.launches = assembler.launches
     finally:
         if record is not None:  # a failure's stages are the ones most wanted
             record.changed(record)
-    forward = program.forward
-    return boxed(lambda arguments: forward(arguments))  # a bound method takes no attribute
+    return program
+
+
+def _compiled(program: fx.Graph, owner: fx.GraphModule, regions: RegionCompiler) -> BoxedCall:
+    with mlir_context():
+        start = time.perf_counter()
+        function, objects = import_graph(program, owner, regions.module)
+        if regions.record is not None and regions.session.keeps_stages:
+            observe = stage_observer(regions.record.stages)
+            observe("graph", regions.module, time.perf_counter() - start)
+        steps = read_graph(function)
+        link = compile_host(function, steps.outline, host_cpu())
+    return link(linked(steps.constants, objects))
 
 
 def boxed(run: BoxedCall) -> BoxedCall:
@@ -93,31 +109,25 @@ class _Assembler:
     ) -> None:
         self.module, self.record = module, record
         self.regions = RegionCompiler(session, _shape_env(module), record)
-        self.partitioner = Partitioner(module.graph, partial(why_library, self.regions))
-        self.graph = fx.Graph()
+        self.partitioner = Partitioner(module.graph, functools.partial(why_library, self.regions))
+        self.graph, self.launches = fx.Graph(), 0
         self.values: dict[fx.Node, fx.Node] = {}
         # What surely has the strides that were traced.
         self.laid_out = set(module.graph.find_nodes(op="placeholder") if is_guarded else ())
         self.sizes: dict[sympy.Expr, fx.Node] = {}
 
-    def assemble(self) -> fx.GraphModule:
-        arguments = self.graph.placeholder("arguments")
-        numbered = enumerate(self.module.graph.find_nodes(op="placeholder"))
-        for number, node in sorted(numbered, key=lambda pair: not is_number(pair[1])):
-            self._define(
-                node,
-                self.graph.create_node(
-                    "call_function", operator.getitem, (arguments, number), name=node.name
-                ),
-            )
-        self.graph.call_method("clear", (arguments,))
+    def assemble(self) -> fx.Graph:
+        inputs = self.module.graph.find_nodes(op="placeholder")
+        copies = {node: self.graph.node_copy(node) for node in inputs}
+        for node in sorted(inputs, key=lambda node: not is_number(node)):
+            self._define(node, copies[node])
         for step in self._steps():
             if isinstance(step, Region):
                 self._run_region(step)
             elif step not in self.values and not _is_arithmetic(step):
                 self._define(step, self._aten_call(step))
                 self._note_fallback(step, self.partitioner.objections[step])
-        return fx.GraphModule(self.module, self.graph)
+        return self.graph
 
     def _steps(self) -> list[fx.Node | Region]:
         steps, options = list(self.partitioner.steps()), self.regions.session.options
@@ -134,13 +144,8 @@ class _Assembler:
             return self.graph.call_function(
                 materialized, (self.graph.node_copy(node, self._value),)
             )
-        if node.target not in _MATMULS:
-            return self.graph.node_copy(node, self._value)
-        self.laid_out.add(node)
-        arguments, keywords = fx.node.map_arg((node.args, node.kwargs), self._value)
-        return self.graph.create_node(
-            "call_function", _MATMULS[node.target], arguments, keywords, node.name
-        )
+        self.laid_out.update([node] * (node.target in _MATMULS))
+        return self.graph.node_copy(node, self._value)
 
     def _define(self, node: fx.Node, value: fx.Node) -> None:
         self.values[node], fake = value, node.meta.get("val")
@@ -160,9 +165,9 @@ class _Assembler:
             if size.is_Symbol:
                 raise CompileError(f"nothing in the graph gives the size {size}")
             symbols = sorted(size.free_symbols, key=str)
-            values = self.graph.call_function(
-                evaluator([size], symbols), tuple(map(self._size, symbols))
-            )
+            # A cache is a builtin, so no Python runs for sizes that were met before.
+            evaluate = functools.lru_cache(MOST_SHAPES, typed=True)(evaluator([size], symbols))
+            values = self.graph.call_function(evaluate, tuple(map(self._size, symbols)))
             self.sizes[size] = self.graph.call_function(operator.getitem, (values, 0))
         return self.sizes[size]
 
@@ -213,10 +218,11 @@ class _Assembler:
         numbers = numbers_of(region)
         sources = [*region.inputs, *(numbers[position] for position in compiled.by_value)]
         results = self.graph.call_function(compiled.run, (*sizes, *map(self._value, sources)))
+        results.meta["callee"] = compiled.name
+        self.launches += compiled.launches
         for number, node in enumerate(region.outputs):
-            self.values[node] = self.graph.create_node(
-                "call_function", operator.getitem, (results, number), name=node.name
-            )
+            self.values[node] = self.graph.call_function(operator.getitem, (results, number))
+            self.values[node].meta["val"] = node.meta["val"]
         self.laid_out.update(region.outputs)
         self.values.update((node, self._value(node.args[0])) for node in region.updates)
 
@@ -238,6 +244,7 @@ class _Assembler:
                 node.target, "is_view", False
             )
             if computes:
+                self.launches += 1
                 log.debug("%s stays with ATen: %s", node.target, reason)
                 if self.record is not None:
                     self.record.fallbacks.append(Fallback(str(node.target), reason, node.name))

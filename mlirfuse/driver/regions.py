@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch_mlir import ir
 
 from mlirfuse.driver.debugging.checking import checked
 from mlirfuse.driver.debugging.reproducer import write_reproducer
@@ -21,18 +22,20 @@ from mlirfuse.driver.variants.kernel import FusedKernel
 from mlirfuse.driver.variants.region import CompiledRegion, Expected, Signature
 from mlirfuse.errors import CompileError, FallbackWarning, OptionError
 from mlirfuse.frontend.dynamo.sources import user_line
-from mlirfuse.frontend.importer.region import import_region
+from mlirfuse.frontend.importer.region import Imported, import_region
 from mlirfuse.frontend.importer.rules.table import rule_for
 from mlirfuse.frontend.importer.symbols import SymbolTable, evaluator, sympy_of
 from mlirfuse.frontend.partition.partitioner import Region
 from mlirfuse.frontend.partition.support import is_number, tensors_in
 from mlirfuse.ir.context import mlir_context
+from mlirfuse.ir.fields import attributes_of
+from mlirfuse.ir.functions import functions_in
 from mlirfuse.ir.target import target_of
-from mlirfuse.ir.views.host import host_of, read_host
+from mlirfuse.ir.views.host import CONVENTION, Convention, host_of
 from mlirfuse.ir.views.kernel_reader import kernels_in
 from mlirfuse.passes.manager.pipeline import Pipeline
 from mlirfuse.progress import compiling
-from mlirfuse.records import GraphRecord, KernelRecord, RegionRecord, Stage
+from mlirfuse.records import GraphRecord, KernelRecord, RegionRecord
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +46,12 @@ Sizes = Mapping[sympy.Symbol, int]
 class Compiled:
     """`run` takes the values of `sizes`, the region's inputs, and the numbers at `by_value`."""
 
+    name: str
     run: Callable[..., tuple[torch.Tensor, ...]]
     sizes: tuple[sympy.Symbol, ...]
     by_value: tuple[int, ...]
     record: RegionRecord | None
+    launches: int
 
 
 def numbers_of(region: Region) -> list[fx.Node]:
@@ -85,6 +90,8 @@ class RegionCompiler:
     def __init__(self, session: Session, shape_env: Any, record: GraphRecord | None) -> None:
         self.session, self.shape_env, self.record = session, shape_env, record
         self._compiled: dict[Hashable, Compiled | None] = {}
+        with mlir_context():
+            self.module = ir.Module.create()  # the whole graph's
 
     def compile(self, region: Region) -> Compiled | None:
         """None if it failed, which has then been reported."""
@@ -92,7 +99,7 @@ class RegionCompiler:
         if key not in self._compiled:
             try:
                 name = f"region_{len(self._compiled)}"
-                with compiling(f"{name}, of {len(region.nodes)} operators"):
+                with compiling(f"{name}, of {len(region.nodes)} operators"), mlir_context():
                     self._compiled[key] = self._compile(region, name)
             except Exception as error:
                 self.report(region, error)
@@ -124,64 +131,69 @@ class RegionCompiler:
             SymbolTable(self.shape_env, self.session.user_hints),
             self._new_record(name),
         )
-        keeps_stages = self.session.keeps_stages
-        observer = None if record is None or not keeps_stages else stage_observer(record.stages)
-        with mlir_context():
-            start = time.perf_counter()
-            imported = import_region(region, name, symbols)
-            module = imported.module
-            target_of(module, str(device.target))
-            if observer is not None:
-                observer("torch", module, time.perf_counter() - start)
-            start = time.perf_counter()
-            Pipeline.named("import").run(module)
-            if observer is not None:
-                observer("linalg", module, time.perf_counter() - start)
-            Pipeline.named("fusion").run(module, observer)
-            program = read_host(host_of(module))
-            on_kernel = None if record is None else functools.partial(self._add_kernel, record)
-            kernels = {
-                f.name: FusedKernel(f, device, options, on_kernel, keeps_stages=keeps_stages)
-                for f in kernels_in(module)
-            }
+        imported = self._fused(region, name, symbols, record)
+        on_kernel = None if record is None else functools.partial(self._add_kernel, record)
+        kernels = {
+            f.name: FusedKernel(
+                f, device, options, on_kernel, keeps_stages=self.session.keeps_stages
+            )
+            for f in kernels_in(imported.module)
+        }
         log.debug("%s: %d operators became %s", name, len(region.nodes), ", ".join(kernels))
-        for refusal in program.refusals:
-            log.debug("%s: not fused: %s", name, refusal)
 
-        fakes = [node.meta["val"] for node in region.inputs]
+        fakes, numbers = [node.meta["val"] for node in region.inputs], numbers_of(region)
         tensors = {
             n: Expected(fakes[n].dtype, symbols.shape(fakes[n]), strides)
             for n, strides in imported.strides.items()
         }
-        numbers = numbers_of(region)
         passed = {sympy_of(node.meta["val"]) for node in imported.numbers}
         needed = [*symbols.values, *({sympy_of(node.meta["val"]) for node in numbers} - passed)]
         sizes = tuple(sorted({size for value in needed for size in value.free_symbols}, key=str))
-        scalars = {n: "{}.item()" for n in range(len(region.inputs)) if n not in imported.strides}
-        scalars |= dict.fromkeys(range(len(region.inputs), program.argument_count), "{}")
+        items = tuple(n for n in range(len(fakes)) if n not in tensors)
+        by_position = enumerate(imported.numbers, len(fakes))
+        integers = tuple(n for n, node in by_position if isinstance(node.meta["val"], torch.SymInt))
+        host, convention = host_of(imported.module), Convention(len(sizes), items, integers)
+        host.op.attributes[CONVENTION] = ir.DictAttr.get(attributes_of(convention))
+
         dtypes = [node.meta["val"].dtype for node in region.outputs]
         of_sizes = evaluator(list(symbols.values), sizes)
-        extents, updates = tuple(symbols.extents), bool(region.updates)
-        by_position = enumerate(imported.numbers, len(region.inputs))
-        integers = [n for n, node in by_position if isinstance(node.meta["val"], torch.SymInt)]
         signature = Signature(
-            len(sizes), of_sizes, tensors, scalars, dtypes, extents, updates, integers
+            of_sizes, tensors, dtypes, tuple(symbols.extents), bool(region.updates)
         )
         eager = eager_runner(region, sizes, imported.numbers)
         failed = _once(functools.partial(self.report, region), sizes)
-        compiled = CompiledRegion(
-            name, program, kernels, signature, device, eager, failed, autotune=options.autotune
-        )
+        compiled = CompiledRegion(host, kernels, signature, device, eager, failed, options.autotune)
+        for refusal in compiled.program.refusals:
+            log.debug("%s: not fused: %s", name, refusal)
         if record is not None:
-            record.refusals += program.refusals
-            record.stages.append(Stage("host", compiled.source, "py"))
+            record.refusals += compiled.program.refusals
         self._compile_ahead(compiled, {size: symbols.hint(size) for size in sizes})
         run = compiled.run
         if options.check:
             exact = eager_runner(region, sizes, imported.numbers, wide=True)
             run = checked(f"{name} ({', '.join(kernels)})", region, len(sizes), run, eager, exact)
-        by_value = tuple(map(numbers.index, imported.numbers))
-        return Compiled(run, sizes, by_value, record)
+        return Compiled(
+            name, run, sizes, tuple(map(numbers.index, imported.numbers)), record, len(kernels)
+        )
+
+    def _fused(
+        self, region: Region, name: str, symbols: SymbolTable, record: RegionRecord | None
+    ) -> Imported:
+        """Each region is lowered in a module of its own, so that a failure spares the others."""
+        start, observer = time.perf_counter(), None
+        imported = import_region(region, name, symbols)
+        target_of(module := imported.module, str(self.session.device_for(region.device).target))
+        if record is not None and self.session.keeps_stages:
+            observer = stage_observer(record.stages)
+            observer("torch", module, time.perf_counter() - start)
+            for function in functions_in(module):
+                function.op.clone(ir.InsertionPoint(self.module.body))
+        start = time.perf_counter()
+        Pipeline.named("import").run(module)
+        if observer is not None:
+            observer("linalg", module, time.perf_counter() - start)
+        Pipeline.named("fusion").run(module, observer)
+        return imported
 
     def _compile_ahead(
         self, region: CompiledRegion, hints: Mapping[sympy.Symbol, int | None]

@@ -1,23 +1,24 @@
 """Launches kernels on this processor."""
 
 import functools
+import mmap
 import struct
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
-from mlirfuse import torch_private
+from mlirfuse.host_abi import LAUNCH_ON_CPU, CpuLaunch
 from mlirfuse.launch import THREADS
-from mlirfuse.runtime.cpu_loader import load_object
+from mlirfuse.runtime.cpu_loader import load_builtin, load_object
 from mlirfuse.runtime.device import Device, Launcher, Request, saturates_e4m3
-from mlirfuse.runtime.huge_pages import with_huge_pages
 from mlirfuse.targets import CpuTarget, host_cpu
 
 _load = functools.lru_cache(maxsize=1024)(load_object)
-_callers = threading.local()
+# The allocator maps a result this large afresh for each call. Faulting it in 4 KB at a time takes
+# several times as long as the kernel that fills it, so Linux is asked for huge pages, as by NumPy.
+SMALLEST_IN_HUGE_PAGES = 8 << 20
 
 
 class CpuDevice(Device):
@@ -26,34 +27,25 @@ class CpuDevice(Device):
     def __init__(self, target: CpuTarget | None = None) -> None:
         self.target = replace(target or host_cpu(), saturate_e4m3=saturates_e4m3("cpu"))
 
-    @property
-    def allocate(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
-        return torch_private._empty_strided_cpu
-
-    def workspace(self, size: int) -> int:
-        """The address of so many bytes. The calling thread keeps them, as fresh pages are slow."""
-        if getattr(_callers, "size", 0) < size:
-            _callers.memory = torch.empty(size, dtype=torch.uint8, device="cpu")
-            _callers.size, _callers.address = size, _callers.memory.data_ptr()
-        address: int = _callers.address
-        return address
-
     def launcher(self, request: Request) -> Launcher:
         binary, launch, sizes = request.binary, request.binary.launch, request.sizes
-        entry = _load(binary.code, binary.name, binary.libraries).as_kernel()
-        common, own = launch.workspace_bytes.evaluate(sizes), launch.thread_bytes.evaluate(sizes)
-        fixed, changing = launch.fixed_arguments(sizes), request.changing.format[1:]
-        pack, workspace = struct.Struct(f"<q{len(fixed)}s{changing}").pack, self.workspace
-        is_pooled, available = request.planned[THREADS] > 1, torch.get_num_threads
-
-        def run(*arguments: float) -> int:
+        kernel = _load(binary.code, binary.name, binary.libraries)
+        huge = [pair for pair in request.written.items() if pair[1] >= SMALLEST_IN_HUGE_PAGES]
+        record = CpuLaunch(
+            torch=self.builtins,
+            fixed=launch.fixed_arguments(sizes),
+            kinds=request.kinds,
+            owner=kernel,
+            entry=kernel.address,
             # GOMP ends the threads that a smaller team leaves out, so take all of them or none.
-            threads = available() if is_pooled else 1
-            size = common + threads * own
-            status: int = entry(pack(threads, fixed, *arguments, size and workspace(size), 0))
-            return status
-
-        return with_huge_pages(run, request.written)
+            threads=torch.get_num_threads if request.planned[THREADS] > 1 else (1).__index__,
+            workspace_bytes=launch.workspace_bytes.evaluate(sizes),
+            thread_bytes=launch.thread_bytes.evaluate(sizes),
+            huge=b"".join(struct.pack("qq", *pair) for pair in huge),
+            page=mmap.PAGESIZE,
+            advice=getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL),
+        )
+        return load_builtin(request.launchers, LAUNCH_ON_CPU, record)
 
     def time(self, run: Callable[[], object]) -> float:
         start = time.perf_counter()

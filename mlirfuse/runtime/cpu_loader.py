@@ -10,9 +10,10 @@ from typing import Any
 from llvmlite import binding as llvm
 
 from mlirfuse.errors import CompileError
-from mlirfuse.launch import OPENMP_FUNCTIONS
 from mlirfuse.torch_private import _C
 
+_OPENMP_FUNCTIONS = "GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads"
+_FASTCALL = 0x80  # CPython's flag for a function that takes an array of arguments
 _serial_numbers = itertools.count()  # the linker takes each library name only once
 
 
@@ -22,12 +23,6 @@ class LoadedFunction:
 
     address: int
     _owners: tuple[object, ...]
-
-    def as_kernel(self) -> Callable[[bytes], int]:
-        """It takes packed arguments. A call releases the GIL."""
-        entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self.address)
-        entry.keep_alive = self  # type: ignore[attr-defined]
-        return entry
 
 
 def load_object(code: bytes, symbol: str, libraries: Sequence[bytes] = ()) -> LoadedFunction:
@@ -42,6 +37,36 @@ def load_object(code: bytes, symbol: str, libraries: Sequence[bytes] = ()) -> Lo
     except RuntimeError as error:
         raise CompileError(f"cannot load {symbol!r}: {error}") from error
     return LoadedFunction(library[symbol], (library, linker))
+
+
+class _MethodDefinition(ctypes.Structure):
+    """PyMethodDef."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def load_builtin(
+    code: bytes, symbol: str, constants: tuple[Any, ...], libraries: tuple[bytes, ...] = ()
+) -> Callable[..., Any]:
+    """A host function as a Python builtin, whose `self` is `constants`."""
+    signature = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    )
+    definition, _ = _definition(code, symbol, libraries)
+    create = signature(("PyCFunction_NewEx", ctypes.pythonapi))
+    function: Callable[..., Any] = create(ctypes.addressof(definition), constants, None)
+    return function
+
+
+@functools.cache  # for good: a builtin reads its definition even while it is being freed
+def _definition(code: bytes, symbol: str, libraries: tuple[bytes, ...]) -> tuple[Any, object]:
+    function = load_object(code, symbol, libraries)
+    return _MethodDefinition(symbol.encode(), function.address, _FASTCALL, None), function
 
 
 @functools.cache
@@ -59,6 +84,6 @@ def _openmp_addresses() -> dict[str, int]:
     library = ctypes.CDLL(_C.__file__)
     return {
         name: ctypes.cast(library[name], ctypes.c_void_p).value or 0
-        for name in OPENMP_FUNCTIONS
+        for name in _OPENMP_FUNCTIONS
         if hasattr(library, name)
     }

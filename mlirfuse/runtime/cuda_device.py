@@ -2,10 +2,9 @@
 
 import ctypes
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +12,15 @@ import torch
 
 from mlirfuse import torch_private
 from mlirfuse.errors import CompileError
+from mlirfuse.host_abi import LAUNCH_ON_GPU, GpuLaunch, Torch
 from mlirfuse.launch import Launch
+from mlirfuse.runtime.cpu_loader import load_builtin
 from mlirfuse.runtime.device import Binary, Launcher, Request, saturates_e4m3
-from mlirfuse.runtime.gpu_device import GpuDevice, GpuLaunch
+from mlirfuse.runtime.gpu_device import GpuDevice, SizedLaunch
 from mlirfuse.targets import OLDEST_GPU, GpuTarget
 from mlirfuse.units import WARP, power_of_two_below
 
-_FEWEST_COUNTERS = 1 << 14
+_SHARED_COUNTERS = 1 << 14
 # The driver takes about as long to compile PTX as we take to write it, and needs no GIL.
 _LOADING_THREADS = 4
 _HOST_LEAD_CYCLES = 1_000_000  # the device idles this long, so that a timing leaves the host out
@@ -63,6 +64,10 @@ def _library() -> Any:
     return ctypes.CDLL("libcuda.so.1")
 
 
+def _address(name: str) -> int:
+    return ctypes.cast(_library()[name], ctypes.c_void_p).value or 0
+
+
 def _checked(result: tuple[Any, ...]) -> Any:
     status, *values = result
     if int(status):
@@ -79,7 +84,7 @@ def _pushed(context: int) -> Iterator[None]:
         _driver().cuCtxPopCurrent()
 
 
-def _config(launch: Launch, sized: GpuLaunch) -> _Config:
+def _config(launch: Launch, sized: SizedLaunch) -> _Config:
     kinds, attributes = _driver().CUlaunchAttributeID, []
     if launch.cluster > 1:
         kind = int(kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
@@ -117,17 +122,18 @@ class CudaDevice(GpuDevice):
         )
         self._functions: dict[Binary, Future[Any]] = {}
         self._loader = ThreadPoolExecutor(_LOADING_THREADS, "mlirfuse-load")
-        self._counters: dict[tuple[int, int], torch.Tensor] = {}
+        self._counters: dict[int, torch.Tensor] = {}
+        self._shadows: dict[int, int] = {}
 
     @property
     def allocate(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
         return torch_private._empty_strided_cuda
 
-    @property
-    def guard(self) -> Callable[[], AbstractContextManager[object]] | None:
-        if torch.cuda.device_count() == 1:
-            return None
-        return functools.partial(torch_private._DeviceGuard, self.index)
+    @functools.cached_property
+    def builtins(self) -> Torch:
+        enter = functools.partial(torch_private._cuda_exchangeDevice, self.index)
+        leave = torch_private._cuda_maybeExchangeDevice
+        return super().builtins._replace(enter_device=enter, leave_device=leave)
 
     def available(self) -> GpuTarget:
         """A green context has some of the multiprocessors, where no block may wait for another."""
@@ -137,6 +143,19 @@ class CudaDevice(GpuDevice):
         kind = _driver().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
         sms = _checked(_driver().cuCtxGetDevResource(context, kind)).sm.smCount
         return replace(self.target, sms=sms, cluster=self._largest_cluster(context), cooperative=0)
+
+    def is_whole(self, stream: int) -> bool:
+        return self._context_of(stream) == self._context
+
+    def shadow_of(self, stream: int) -> int:
+        """A stream of our own, on which to capture the graphs that will replay on this one."""
+        if stream not in self._shadows:
+            flags = _driver().CUstream_flags.CU_STREAM_NON_BLOCKING
+            with _pushed(self._context):
+                shadow = int(_checked(_driver().cuStreamCreate(flags)))
+            self._new_counters(0, shadow)
+            self._shadows[stream] = shadow
+        return self._shadows[stream]
 
     def _context_of(self, stream: int) -> int:
         """A new thread has none until torch launches something, and is given the primary one."""
@@ -178,55 +197,45 @@ class CudaDevice(GpuDevice):
         # A load can fail for want of memory, which may be free by now.
         return self._load(binary.code, binary.name) if loading.exception() else loading.result()
 
-    def _zeroed_counters(self, stream: int, count: int) -> torch.Tensor:
+    def _new_counters(self, count: int, key: int) -> torch.Tensor:
         """Kernels leave their counters at zero, so those of one stream can share them."""
-        zeros = functools.partial(torch.zeros, dtype=torch.int32, device=self.name)
-        if torch_private._cuda_isCurrentStreamCapturing():
-            return zeros(count)  # a graph replays on any stream
-        key = self._context_of(stream), stream
-        if key not in self._counters or self._counters[key].numel() < count:
-            self._counters[key] = zeros(max(count, _FEWEST_COUNTERS))
-        return self._counters[key]
+        if count <= _SHARED_COUNTERS and key in self._shadows.values():
+            return self._counters[key]
+        is_shared = count <= _SHARED_COUNTERS and not torch_private._cuda_isCurrentStreamCapturing()
+        count = _SHARED_COUNTERS if is_shared else count  # a captured graph replays on any stream
+        counters = torch.zeros(count, dtype=torch.int32, device=self.name)
+        return self._counters.setdefault(key, counters) if is_shared else counters
 
     def forget_counters(self) -> None:
         """Free those of the current stream. The next launch that needs them makes new ones."""
         stream = torch_private._cuda_getCurrentRawStream(self.index)
-        self._counters.pop((self._context_of(stream), stream), None)
+        self._counters.pop(stream or self._context_of(stream), None)
 
-    def launcher_for(self, request: Request, sized: GpuLaunch) -> Launcher:
+    def launcher_for(self, request: Request, sized: SizedLaunch) -> Launcher:
         launch, config = request.binary.launch, _config(request.binary.launch, sized)
-        function = ctypes.c_void_p(int(self._function(request.binary)))
-        slots = ctypes.create_string_buffer(sized.fixed + bytes(request.changing.size))
-        starts = range(ctypes.addressof(slots), ctypes.addressof(slots) + len(slots) - 1, 8)
-        addresses = (ctypes.c_void_p * len(starts))(*starts)
-        call = functools.partial(
-            _library().cuLaunchKernelEx, ctypes.byref(config), function, addresses, None
+        record = GpuLaunch(
+            torch=self.builtins,
+            fixed=sized.fixed,
+            kinds=request.kinds,
+            owner=config,
+            function=int(self._function(request.binary)),
+            config=bytes(config),
+            stream_offset=_Config.stream.offset,
+            stream=functools.partial(torch_private._cuda_getCurrentRawStream, self.index),
+            context=self._context,
+            workspace_bytes=sized.workspace_bytes,
+            clears_workspace=launch.clears_workspace,
+            has_counters=sized.counters > 0,
+            counters=self._counters if sized.counters <= _SHARED_COUNTERS else {},
+            is_capturing=torch_private._cuda_isCurrentStreamCapturing,
+            new_counters=functools.partial(self._new_counters, sized.counters),
+            refuse=lambda status: _checked((_driver().CUresult(status),)),
+            launch=_address("cuLaunchKernelEx"),
+            clear=_address("cuMemsetD32Async"),
+            get_context=_address("cuCtxGetCurrent"),
+            set_context=_address("cuCtxSetCurrent"),
         )
-        pack, offset, lock = request.changing.pack_into, len(sized.fixed), threading.Lock()
-        current_stream, index = torch_private._cuda_getCurrentRawStream, self.index
-        allocate, workspace_bytes = self.allocate, sized.workspace_bytes
-
-        def run(*arguments: float) -> None:
-            stream, scratch = current_stream(index), [0, 0]
-            if workspace_bytes:
-                workspace = allocate((workspace_bytes,), (1,), torch.uint8)
-                scratch[0] = workspace.data_ptr()
-                if sized.counters:
-                    counters = self._zeroed_counters(stream, sized.counters)
-                    scratch[1] = counters.data_ptr()
-                if launch.clears_workspace:
-                    self._context_of(stream)
-                    _checked(
-                        _driver().cuMemsetD32Async(scratch[0], 0, workspace_bytes // 4, stream)
-                    )
-            with lock:
-                pack(slots, offset, *arguments, *scratch)
-                config.stream = stream
-                if call():
-                    self._context_of(stream)
-                    _checked((_driver().CUresult(call()),))
-
-        return run
+        return load_builtin(request.launchers, LAUNCH_ON_GPU, record)
 
     def time(self, run: Callable[[], object]) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -1,14 +1,16 @@
 """What the runtime needs of a device."""
 
+import functools
+import operator
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
 
 from mlirfuse import torch_private
+from mlirfuse.host_abi import Torch
 from mlirfuse.launch import Launch
 from mlirfuse.targets import Target
 from mlirfuse.torch_private import DisableTorchFunction, unset_fake_temporarily
@@ -16,8 +18,8 @@ from mlirfuse.torch_private import DisableTorchFunction, unset_fake_temporarily
 # Like `as_strided` with a relative offset, without the dispatcher's microseconds.
 reinterpreted = torch_private._reinterpret_tensor
 
-# Takes a kernel's scalars and then its buffers' addresses. Gives true after a bad index.
-Launcher = Callable[..., int | None]
+# Takes a kernel's scalars and then its buffers' addresses. May raise `BadIndexError`.
+Launcher = Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Request:
     planned: Mapping[str, int]
     changing: struct.Struct  # packs the arguments of one call
     written: Mapping[int, int]  # the bytes that are surely written behind each of them
+    launchers: bytes  # object code
+
+    @property
+    def kinds(self) -> bytes:
+        return self.changing.format[1:].encode()
 
 
 class Device(ABC):
@@ -63,14 +70,28 @@ class Device(ABC):
         """The seconds that the device spends on one call."""
 
     @property
-    @abstractmethod
     def allocate(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
         """Like `torch.empty_strided`, without the dispatcher's microseconds."""
+        return torch_private._empty_strided_cpu
 
-    @property
-    def guard(self) -> Callable[[], AbstractContextManager[object]] | None:
-        """Makes this the current device, if another one might be."""
-        return None
+    @functools.cached_property
+    def builtins(self) -> Torch:
+        """What host code calls."""
+        tensor, profiler = torch.Tensor, torch.autograd.profiler
+        return Torch(
+            allocate=self.allocate,
+            reinterpreted=reinterpreted,
+            data_ptr=tensor.data_ptr,
+            size=tensor.size,
+            stride=tensor.stride,
+            dtype=operator.attrgetter("dtype"),
+            item=tensor.item,
+            unit_strides=(1,),
+            byte=torch.uint8,
+            is_profiled=functools.partial(getattr, profiler, "_is_profiler_enabled"),
+            enter_device=int,
+            leave_device=int,
+        )
 
 
 def saturates_e4m3(device: str) -> int:

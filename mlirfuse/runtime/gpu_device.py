@@ -1,13 +1,10 @@
 """Works out a GPU launch: its grid, its parameters and its workspace."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-import torch
-
-from mlirfuse import torch_private
 from mlirfuse.errors import CompileError
 from mlirfuse.launch import SPLITS
 from mlirfuse.runtime.device import Device, Launcher, Request
@@ -15,7 +12,7 @@ from mlirfuse.targets import GpuTarget
 
 
 @dataclass(frozen=True)
-class GpuLaunch:
+class SizedLaunch:
     """What a launch has at the sizes of a request. `fixed` are its leading arguments."""
 
     blocks: int
@@ -31,11 +28,11 @@ class GpuDevice(Device):
     needs_alignment = True
 
     @abstractmethod
-    def launcher_for(self, request: Request, sized: GpuLaunch) -> Launcher: ...
+    def launcher_for(self, request: Request, sized: SizedLaunch) -> Launcher: ...
 
     def launcher(self, request: Request) -> Launcher:
         launch, sizes = request.binary.launch, request.sizes
-        sized = GpuLaunch(
+        sized = SizedLaunch(
             blocks=launch.blocks.evaluate(sizes),
             shared_bytes=launch.shared_bytes.evaluate(sizes),
             workspace_bytes=launch.workspace_bytes.evaluate(sizes),
@@ -54,11 +51,7 @@ class AbsentGpu(GpuDevice):
     def __init__(self, target: GpuTarget) -> None:
         self.target = target
 
-    @property
-    def allocate(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
-        return torch_private._empty_strided_cpu
-
-    def launcher_for(self, request: Request, sized: GpuLaunch) -> Launcher:
+    def launcher_for(self, request: Request, sized: SizedLaunch) -> Launcher:
         return lambda *_: self._refuse()
 
     def time(self, run: Callable[[], object]) -> float:

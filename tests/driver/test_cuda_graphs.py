@@ -1,136 +1,201 @@
-"""`mode="reduce-overhead"`, and capture by hand."""
+"""The default mode replays what the host holds back, and nobody can tell."""
 
 import copy
+import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import Compiled
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from mlirfuse.driver.cuda_graphs import capture_objection
+from mlirfuse.driver import cuda_graphs
+from mlirfuse.runtime.replay import capture
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-LONG = 1 << 22  # so many elements that a sum is split among blocks
+CALLS = 10
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    """Grows by one at each replay of a CUDA graph."""
-    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-    seen, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: (seen.append(1), replay(g))[1])
-    yield seen
-    torch._dynamo.reset()
-    reset_cudagraph_trees()
+@torch.library.custom_op("test_cuda_graphs::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
 
 
-def overheadless(fn, device="cuda", **options):
-    return Compiled(fn, device, mode="reduce-overhead", **options)
-
-
-def test_cpu_tensors_run_without_a_graph():
-    x = torch.randn(4, 8, requires_grad=True)
-    compiled = overheadless(lambda x: x.softmax(-1)[:, 0].sum(), "cpu")
-    expected = torch.autograd.grad(x.softmax(-1)[:, 0].sum(), x)
-    torch.testing.assert_close(torch.autograd.grad(compiled(x), x), expected)
-    assert compiled.kernels
+counted.register_fake(torch.empty_like)
+aten = torch.ops.aten
 
 
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (lambda x: x + 1, "not all on one CUDA device"),
-        (lambda x: x.nonzero(), "needs the host"),
-        (lambda x: x.add_(1), "changes its arguments"),
+        (lambda x, _: aten.mm(x, x), None),
+        (lambda x, _: aten.mul(x, aten.scalar_tensor(2.0)), None),
+        (lambda x, _: counted(x), "may do anything on the host"),
+        (lambda x, mask: aten.index_put(x, [mask], aten.sum(x)), "may wait for the device"),
+        (lambda x, _: aten.mul(x, aten.rand([])), "computes on the host"),
+        (lambda x, _: aten._to_copy(x, device="cpu"), "computes on the host"),
+        (lambda x, _: aten.copy(x, aten.ones([])), "copies between devices"),
     ],
 )
 def test_objections(fn, reason):
-    assert reason in capture_objection(make_fx(fn, tracing_mode="symbolic")(torch.ones(3)))
+    with FakeTensorMode():
+        x, mask = (torch.empty(3, 3, dtype=t, device="cuda") for t in (torch.float, torch.bool))
+        found = cuda_graphs.capture_objection(make_fx(fn)(x, mask))
+    assert found is None if reason is None else reason in found
+
+
+def test_a_thread_that_knows_torch_holds_captures_off():
+    release = threading.Event()
+    thread = threading.Thread(target=lambda: release.wait())
+    thread.start()
+    assert capture.other_threads_may_use_cuda()
+    release.set()
+    thread.join()
+    assert not capture.other_threads_may_use_cuda()
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Grows by one at each replay of a CUDA graph."""
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: (seen.append(1), replay(g))[1])
+    return seen
+
+
+def layers(x, w):
+    for _ in range(12):
+        x = (x @ w).softmax(-1) * 8 - 0.1
+    return x
+
+
+def inputs(rows=16):
+    torch.cuda.current_stream().synchronize()
+    return torch.randn(rows, 64, device="cuda"), torch.randn(64, 64, device="cuda") / 8
 
 
 @needs_cuda
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_inference_replays_on_new_inputs(replays, dynamic):
-    def fn(x):
-        return x.softmax(-1), x.abs().sum()
+def test_results_stay_valid_and_inputs_may_move(replays, dynamic):
+    def fn(x, w):
+        y = layers(x, w)
+        return y, y[1:], y.argmax(-1), x.t(), y.sum(0)
 
-    compiled = overheadless(fn, dynamic=dynamic)
-    for rows in [64] * 4 + [96] * 4:
-        x = torch.randn(rows, LONG // 64, device="cuda")
-        torch.testing.assert_close(compiled(x), fn(x), rtol=1e-4, atol=1e-6)
-    assert len(replays) >= 4
+    compiled, kept = Compiled(fn, "cuda", dynamic=dynamic), []
+    for rows in [16, 24] * CALLS:
+        arguments = inputs(rows)
+        kept.append((arguments, compiled(*arguments)))
+    assert len(replays) >= CALLS
+    for arguments, results in kept:
+        torch.testing.assert_close(results, fn(*arguments), check_stride=True)
+        assert results[1].data_ptr() == results[0][1:].data_ptr()
+        assert results[3].data_ptr() == arguments[0].data_ptr()
 
 
 @needs_cuda
-def test_training_replays_both_passes_and_sees_new_parameters(replays):
-    layers = torch.nn.Linear(64, 64), torch.nn.BatchNorm1d(64), torch.nn.GELU()
-    eager = torch.nn.Sequential(*layers, torch.nn.LayerNorm(64)).cuda()
-    model = copy.deepcopy(eager)
-    compiled = overheadless(model)
-    optimisers = [torch.optim.SGD(m.parameters(), lr=0.1) for m in (eager, model)]
-    for _ in range(6):
-        replays.clear()
-        x, wanted = torch.randn(2, 512, 64, device="cuda")
-        for run, optimiser in zip((eager, compiled), optimisers, strict=True):
-            optimiser.zero_grad()
-            F.mse_loss(run(x), wanted).backward()
-            optimiser.step()
-    assert len(replays) == 2
+def test_an_update_reaches_whichever_input_is_given(replays):
+    def fn(total, x, w):
+        return layers(total.add_(x), w)
+
+    compiled, (x, w) = Compiled(fn, "cuda"), inputs()
+    totals = torch.zeros(2, *x.shape, device="cuda").unbind()
+    for _ in range(CALLS):
+        for total in totals:
+            torch.cuda.synchronize()
+            torch.testing.assert_close(compiled(total, x, w), layers(total, w))
+    torch.testing.assert_close(totals, (x * CALLS,) * 2)
+    assert replays
+
+
+@needs_cuda
+def test_gradients_accumulate_over_calls_that_overlap(replays):
+    blocks = [m for _ in range(6) for m in (torch.nn.Linear(64, 64), torch.nn.LayerNorm(64))]
+    eager = torch.nn.Sequential(*blocks, torch.nn.BatchNorm1d(64)).cuda()
+    compiled = Compiled(model := copy.deepcopy(eager), "cuda")
+    for _ in range(2 * CALLS):
+        first, second = inputs()[0], inputs()[0]
+        for run in (eager, compiled):
+            (run(first).sin() * run(second)).mean().backward()
+    assert len(replays) >= CALLS
+    for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(model.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-4)
 
 
 @needs_cuda
-@pytest.mark.parametrize("offset", [0, 1])
-def test_an_update_reaches_the_input(replays, offset):
-    compiled, x = overheadless(lambda x: x.add_(1).sum()), torch.zeros(65, device="cuda")[offset:]
-    for step in range(1, 5):
-        assert compiled(x).item() == step * len(x)
-    assert x.eq(4).all()
+def test_random_numbers_are_those_of_plain_calls(replays):
+    def fn(x, w):
+        return F.dropout(layers(x, w)) + torch.randn_like(x)
+
+    arguments, drawn = inputs(), []
+    for options in ({"cuda_graphs": False}, {}):
+        assert not replays
+        compiled = Compiled(fn, "cuda", **options)
+        torch.manual_seed(0)
+        drawn.append([compiled(*arguments).cpu() for _ in range(CALLS)])
+    torch.testing.assert_close(*drawn, rtol=0, atol=0)
+    assert replays
 
 
 @needs_cuda
-def test_a_graph_with_a_cpu_tensor_runs_plainly(replays):
-    compiled, x = overheadless(lambda x, scale: x * scale), torch.ones(8, device="cuda")
-    for scale in range(4):
-        assert compiled(x, torch.tensor(float(scale))).eq(scale).all()
+@pytest.mark.parametrize("warm", [False, True])
+def test_threads_and_streams(replays, warm):
+    compiled, failures = Compiled(layers, "cuda"), []
+    streams = [torch.cuda.current_stream()] * 2 + [torch.cuda.Stream() for _ in range(2)]
+
+    def serve(stream, calls):
+        try:
+            with torch.cuda.stream(stream):
+                for _ in range(calls):
+                    arguments = inputs()
+                    torch.testing.assert_close(compiled(*arguments), layers(*arguments))
+                    torch.cuda.synchronize()
+        except Exception as failure:
+            failures.append(failure)
+
+    for stream in streams:
+        serve(stream, CALLS if warm else 1)
+    replays.clear()
+    threads = [threading.Thread(target=serve, args=(stream, 5 * CALLS)) for stream in streams]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            step(thread)
+    assert not failures
+    assert replays or not warm
+
+
+@needs_cuda
+def test_inside_the_users_own_capture(replays):
+    compiled, (x, w) = Compiled(layers, "cuda"), inputs()
+    for _ in range(CALLS):
+        compiled(x, w).cpu()
+    assert replays
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = compiled(x, w)
+    x.uniform_()
+    graph.replay()
+    torch.testing.assert_close(result, layers(x, w))
+
+
+@needs_cuda
+def test_a_graph_that_cannot_be_captured_just_runs(replays, caplog):
+    def fn(x, w):
+        return layers(
+            x, torch.linalg.inv(w + 2 * torch.eye(64, device="cuda"))
+        )  # checks its result
+
+    compiled = Compiled(fn, "cuda")
+    with caplog.at_level("DEBUG", "mlirfuse"):
+        for _ in range(CALLS):
+            torch.testing.assert_close(compiled(*(arguments := inputs())), fn(*arguments))
+    assert "captur" in caplog.text
     assert not replays
 
 
 @needs_cuda
-def test_replayed_dropout_draws_anew(replays):
-    compiled, x = overheadless(lambda x: F.dropout(x, 0.5)), torch.ones(4096, device="cuda")
-    masks = {tuple(compiled(x).tolist()) for _ in range(5)}
-    assert len(masks) == 5
-    assert replays
-
-
-def captured(compiled, x):
-    compiled(x)
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = compiled(x)
-    return graph, result
-
-
-@needs_cuda
-def test_capturing_a_split_reduction_by_hand():
-    x = torch.rand(LONG, device="cuda")
-    graph, total = captured(Compiled(lambda x: x.sum(), "cuda"), x)
-    for _ in range(3):
-        x.uniform_()
-        graph.replay()
-        torch.testing.assert_close(total, x.double().sum().float())
-
-
-@needs_cuda
-def test_capturing_dropout_by_hand():
-    compiled = Compiled(lambda x: F.dropout(x, 0.5), "cuda")
-    graph, dropped = captured(compiled, x := torch.ones(4096, device="cuda"))
-    masks = set()
-    for _ in range(3):
-        graph.replay()
-        assert abs(dropped.mean() - x.mean()) < 0.1
-        masks.add(tuple(dropped.tolist()))
-    assert len(masks) == 3
+def test_the_number_of_graphs_is_bounded(replays, monkeypatch):
+    monkeypatch.setattr(capture, "MOST_GRAPHS", 0)
+    compiled, arguments = Compiled(layers, "cuda"), inputs()
+    for _ in range(CALLS):
+        torch.testing.assert_close(compiled(*arguments), layers(*arguments))
+    assert not replays

@@ -37,8 +37,8 @@ def overwrites(tail, device, **options):
         keeps_stages=True,
         **options,
     )
-    hosts = [s.text for r in compiled.graphs[0].regions for s in r.stages if s.name == "host"]
-    return any("reinterpreted" in host for host in hosts)
+    hosts = [s.text for r in compiled.graphs[0].regions for s in r.stages if s.name == "group"]
+    return any("memref.cast" in host for host in hosts)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -11,7 +11,7 @@ from mlirfuse.codegen.scalars import stored_type
 from mlirfuse.codegen.vectors import iota
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.builders.control import when
-from mlirfuse.ir.builders.memory import advance, load, masked_load, masked_store, store
+from mlirfuse.ir.builders.memory import address_of, advance, load, masked_load, masked_store, store
 from mlirfuse.ir.builders.values import Value, build, constant, number_attribute
 from mlirfuse.ir.tiles.kernel import TiledKernel
 from mlirfuse.ir.views.nodes import Load, Store
@@ -61,7 +61,7 @@ class CpuEvaluator(Evaluator):
             self.store_masked(value, address, mask)
         elif self.streams(node):
             width = min(CACHE_LINE, value.lanes * size_of(value.dtype))
-            aligned = (build("llvm.ptrtoint", "i64", 1, [address]) & (width - 1)).eq(0)
+            aligned = (address_of(address) & (width - 1)).eq(0)
             with when(aligned):
                 store(value, address, width, "nontemporal")
             with when(~aligned):  # volatile, or LLVM merges the two and drops the hint

@@ -9,12 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch_mlir import ir
-from torch_mlir.dialects import llvm
 
+from mlirfuse.ir.builders.calls import Functions, leave
 from mlirfuse.ir.builders.control import branch, loop, when
 from mlirfuse.ir.builders.memory import advance, load, stack_array, store
-from mlirfuse.ir.builders.values import Operand, Value, build, constant, mlir_type
-from mlirfuse.launch import OPENMP_FUNCTIONS
+from mlirfuse.ir.builders.values import Operand, Value, build, constant
 
 
 def share(count: Value, number: Operand, among: Operand) -> tuple[Value, Value]:
@@ -26,6 +25,7 @@ def share(count: Value, number: Operand, among: Operand) -> tuple[Value, Value]:
 class Worker:
     """One thread's view of a launch."""
 
+    functions: Functions
     slots: Value
     status: Value
     thread: Value
@@ -42,65 +42,36 @@ class Worker:
 
     def barrier(self) -> None:
         with when(self.threads > 1):
-            _call("GOMP_barrier", "", [])
-
-
-def _function(
-    module: ir.Module, name: str, result: str, arguments: Sequence[str]
-) -> llvm.LLVMFuncOp:
-    returned = mlir_type(result) if result else ir.Type.parse("!llvm.void")
-    signature = llvm.FunctionType.get(returned, [mlir_type(dtype) for dtype in arguments])
-    with ir.InsertionPoint(module.body):
-        return llvm.LLVMFuncOp(name, ir.TypeAttr.get(signature))
-
-
-def _call(name: str, result: str, arguments: Sequence[Value]) -> ir.OpView:
-    returned = mlir_type(result) if result else None
-    return llvm.CallOp(returned, [argument.raw for argument in arguments], [], [], callee=name)
-
-
-@contextmanager
-def _body(function: llvm.LLVMFuncOp) -> Iterator[Value]:
-    block = function.regions[0].blocks.append(mlir_type("ptr"))
-    with ir.InsertionPoint(block):
-        yield Value(block.arguments[0], "ptr")
+            self.functions.call("GOMP_barrier", "")
 
 
 @contextmanager
 def parallel_function(module: ir.Module, name: str, *, pooled: bool) -> Iterator[Worker]:
     """Add the entry `name`, and build inside the function that each of its threads runs."""
+    functions, queries = Functions(module), ("omp_get_thread_num", "omp_get_num_threads")
 
     def wanted(slots: Value) -> Value:
         return load(slots, "i64") if pooled else constant(1, "i64")
 
-    for symbol, signature in OPENMP_FUNCTIONS.items():
-        if symbol not in ir.SymbolTable(module.operation):
-            _function(module, symbol, *signature)
-    worker = _function(module, f"{name}_worker", "", ["ptr"])
-    worker.attributes["no_inline"] = ir.UnitAttr.get()
-    with _body(worker) as shared:
+    with functions.define(f"{name}_worker", "", "ptr") as (shared,):
         slots = load(shared, "ptr")
         # Alone, we may be inside someone else's team, whose numbering is not ours.
         thread, threads = branch(
             wanted(slots) > 1,
-            lambda: [
-                Value(_call(f"omp_get_{what}", "i32", []).result, "i32")
-                for what in ("thread_num", "num_threads")
-            ],
-            lambda: [constant(0, "i32"), constant(1, "i32")],
+            lambda: [functions.call(query, "i32").to("i64") for query in queries],
+            lambda: [constant(0, "i64"), constant(1, "i64")],
         )
-        yield Worker(slots, advance(shared, 1, "i64"), thread.to("i64"), threads.to("i64"))
-        ir.Operation.create("llvm.return")
+        yield Worker(functions, slots, advance(shared, 1, "i64"), thread, threads)
+        leave()
 
-    with _body(_function(module, name, "i64", ["ptr"])) as slots:
-        shared = stack_array("i64", 2)
-        store(slots, shared)
+    with functions.define(name, "i64", "ptr") as (slots,):
+        store(slots, shared := stack_array("i64", 2))
         store(constant(0, "i64"), status := advance(shared, 1, "i64"))
         threads = wanted(slots)
         with when(threads > 1):
             callee = ir.FlatSymbolRefAttr.get(f"{name}_worker")
             work = build("llvm.mlir.addressof", "ptr", 1, [], global_name=callee)
-            _call("GOMP_parallel", "", [work, shared, threads.to("i32"), constant(0, "i32")])
+            functions.call("GOMP_parallel", "", work, shared, threads.to("i32"), constant(0, "i32"))
         with when(threads <= 1):
-            _call(f"{name}_worker", "", [shared])
-        ir.Operation.create("llvm.return", [], [load(status, "i64").raw])
+            functions.call(f"{name}_worker", "", shared)
+        leave(load(status, "i64"))

@@ -6,6 +6,7 @@ import linecache
 import logging
 from collections.abc import Callable, Container, Sequence
 
+from mlirfuse.driver.host_code import routines
 from mlirfuse.driver.variants.binaries import cached_binary, compile_kernel
 from mlirfuse.driver.variants.trials import against_floor, made_up, trial
 from mlirfuse.ir.functions import Function
@@ -99,7 +100,8 @@ class FusedKernel:
             if pattern.facts.writes and not pattern.facts.conditional
         }
         changing = changing_arguments(self.scalars, len(self.buffers))
-        return Request(binary, binary.launch.sizes(symbols, planned), planned, changing, written)
+        values = binary.launch.sizes(symbols, planned)
+        return Request(binary, values, planned, changing, written, routines())
 
     def _described(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> KernelRecord:
         stages: list[Stage] = []
@@ -110,7 +112,9 @@ class FusedKernel:
         )
 
         def measure() -> Timing:
-            with self.device.guard() if self.device.guard else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                builtins = self.device.builtins
+                stack.callback(builtins.leave_device, builtins.enter_device())
                 request = self.request(variant, sizes, symbols, self.device.target)
                 tensors = made_up(self.device, self.buffers, [request.sizes])
                 run = trial(self.device.launcher(request), len(self.scalars), tensors)

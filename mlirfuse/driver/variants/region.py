@@ -2,21 +2,21 @@
 
 import contextlib
 import logging
-import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from mlirfuse import torch_private
+from mlirfuse import host_abi, torch_private
+from mlirfuse.driver.host_code import compile_host
 from mlirfuse.driver.variants.autotune import tuned
-from mlirfuse.driver.variants.host_code import host_source
 from mlirfuse.driver.variants.kernel import FusedKernel
 from mlirfuse.dtypes import size_of
-from mlirfuse.ir.views.host import Allocation, Call, HostProgram
-from mlirfuse.runtime.device import Device, Launcher, Request, reinterpreted
+from mlirfuse.ir.functions import Function
+from mlirfuse.ir.views.host import Allocation, Call, read_host
+from mlirfuse.runtime.device import Device, Launcher, Request
 from mlirfuse.sizes import Expr, evaluated
 from mlirfuse.targets import CpuTarget, Target
 
@@ -27,6 +27,9 @@ MOST_SHAPES = 4096
 _UNTYPED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Outputs = tuple[torch.Tensor, ...]
+Layout = tuple[Sequence[int], Sequence[int], torch.dtype]  # a shape, strides and a dtype
+Key = tuple[Any, ...]
+Binding = tuple[object, ...]
 
 
 @dataclass(frozen=True)
@@ -37,38 +40,38 @@ class Expected:
     shape: Sequence[Expr]
     strides: Sequence[Expr]
 
-    def guard(self, symbols: Sequence[int]) -> tuple[object, ...]:
-        """What the host function compares."""
-        count = math.prod(evaluated(self.shape, symbols))
-        return evaluated(self.strides, symbols), self.dtype, count
+    def has_its_kind(self, layout: Layout, symbols: Sequence[int]) -> bool:
+        return (layout[0], layout[2]) == (evaluated(self.shape, symbols), self.dtype)
 
-    def has_its_kind(self, tensor: torch.Tensor, symbols: Sequence[int]) -> bool:
-        return (tensor.dtype, tensor.shape) == (self.dtype, evaluated(self.shape, symbols))
-
-    def fits(self, tensor: torch.Tensor, symbols: Sequence[int]) -> bool:
+    def fits(self, layout: Layout, symbols: Sequence[int]) -> bool:
         """Strides may differ where no step is taken."""
-        if not self.has_its_kind(tensor, symbols):
+        if not self.has_its_kind(layout, symbols):
             return False
-        found = zip(tensor.shape, tensor.stride(), evaluated(self.strides, symbols), strict=True)
-        return not tensor.numel() or all(extent == 1 or a == b for extent, a, b in found)
+        found = zip(layout[0], layout[1], evaluated(self.strides, symbols), strict=True)
+        return 0 in layout[0] or all(extent == 1 or a == b for extent, a, b in found)
 
 
 @dataclass(frozen=True)
 class Signature:
-    """How a region meets its caller, who passes `size_count` sizes and then the arguments."""
+    """What a region expects of its arguments, and gives."""
 
-    size_count: int
-    symbols: Callable[..., Sequence[int]]  # the module's symbols, from those sizes
+    symbols: Callable[..., Sequence[int]]  # the module's symbols, from the sizes that lead a call
     tensors: Mapping[int, Expected]
-    scalars: Mapping[int, str]  # how to read each by-value argument, such as "{}.item()"
     result_dtypes: Sequence[torch.dtype]
     extents: Sequence[Expr] = ()  # of all its tensors, also those that are never stored
     updates_arguments: bool = False
-    integers: Sequence[int] = ()  # the by-value arguments that are Python ints, of any size
 
     def has_an_empty_tensor(self, sizes: Sequence[int]) -> bool:
         """Spare threads and bad indices read a real element instead, so there has to be one."""
         return 0 in evaluated(self.extents, self.symbols(*sizes))
+
+
+class _Bindings(dict[object, Binding]):
+    def __init__(self, bind: Callable[[Key], Binding]) -> None:
+        self.bind = bind
+
+    def __missing__(self, key: Key) -> Binding:
+        return self.bind(key)
 
 
 class CompiledRegion:
@@ -76,66 +79,37 @@ class CompiledRegion:
 
     def __init__(
         self,
-        name: str,
-        program: HostProgram,
+        host: Function,
         kernels: Mapping[str, FusedKernel],
         signature: Signature,
         device: Device,
         eager: Callable[..., Outputs],
         failed: Callable[[Exception, Sequence[int]], None],
-        *,
         autotune: bool = False,
     ) -> None:
-        self.program, self.kernels, self.signature = program, kernels, signature
+        self.name, self.program, self.kernels = host.name, read_host(host), kernels
+        self.signature, self.size_count = signature, self.program.convention.sizes
         self.device, self.eager, self.failed, self.autotune = device, eager, failed, autotune
-        self._bindings: dict[object, tuple[object, ...]] = {}
-        self._lock = threading.RLock()
-        self.source = host_source(
-            name,
-            program,
-            signature.size_count,
-            signature.scalars,
-            integers=signature.integers,
-            check_alignment=device.needs_alignment,
-            name_launches=isinstance(device.target, CpuTarget),  # the profiler names a GPU's
+        self._bindings, self._lock = _Bindings(lambda key: self.bind(key)), threading.RLock()
+        constants = host_abi.Region(
+            torch=device.builtins,
+            binding_of=self._bindings.__getitem__,
+            fits_i64=range(-1 << 63, 1 << 63).__contains__,
+            unbound=self._unbound,
+            recover=self._recover,
         )
-        results = dict(zip(program.results, signature.result_dtypes, strict=True))
-        namespace: dict[str, Any] = {
-            f"dtype{step.value}": results.get(step.value, _UNTYPED[size_of(step.dtype)])
-            for step in program.steps
-            if isinstance(step, Allocation)
-        }
-        namespace |= {
-            "__name__": __name__,
-            "bindings": self._bindings,
-            "bind": self.bind,
-            "allocate": device.allocate,
-            "reinterpreted": reinterpreted,
-            "run_eagerly": eager,
-            "with_expected_layouts": self._with_expected_layouts,
-            "bad_index": self._bad_index,
-            "profiler": torch.autograd.profiler,
-            "named": _named,
-        }
-        exec(compile(self.source, f"<{name}>", "exec"), namespace)
-        self._entry: Callable[..., Outputs] = namespace[name]
-        self.run = self._entry if device.guard is None else self._guarded
-
-    def _guarded(self, *arguments: object) -> Outputs:
-        assert self.device.guard is not None
-        with self.device.guard():
-            return self._entry(*arguments)
+        self.run = compile_host(host, self.program.outline, device.target)(constants)
 
     def prepare(self, sizes: Sequence[int], *, adopts: bool) -> None:
         """Compile for hinted sizes ahead of time. They are only a guess, and may be impossible."""
         with contextlib.suppress(Exception):
-            self._requests(tuple(sizes), self.device.target, adopts=adopts)
+            self._requests(sizes, (), self.device.target, adopts=adopts)
 
-    def bind(self, key: tuple[int, ...]) -> tuple[object, ...]:
-        """`key` is the sizes, and if any tensor is misaligned, a flag for each.
+    def bind(self, key: Key) -> Binding:
+        """For a key of `host_abi.Region`, which the host function did not find.
 
-        The host function looks for that key alone. What only holds for a certain part of the device
-        is kept under a longer one, so that each of its calls comes here.
+        What only holds for a certain part of the device is kept under a longer key, so that each of
+        its calls comes here.
         """
         with self._lock:
             target = self.device.available()
@@ -147,7 +121,7 @@ class CompiledRegion:
             except Exception as error:
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
-                self.failed(error, key[: self.signature.size_count])
+                self.failed(error, key[: self.size_count])
                 bound, holds_anywhere = (), True
             if len(self._bindings) >= MOST_SHAPES:
                 del self._bindings[next(iter(self._bindings))]
@@ -155,16 +129,30 @@ class CompiledRegion:
             self._bindings[key if holds_anywhere else (key, target)] = bound
             return bound
 
-    def _bound(self, key: tuple[int, ...], target: Target) -> tuple[tuple[object, ...], bool]:
-        if self.signature.has_an_empty_tensor(sizes := key[: self.signature.size_count]):
-            log.debug("%s at %s: runs eagerly, as a tensor is empty", self._entry.__name__, sizes)
+    def _bound(self, key: Key, target: Target) -> tuple[Binding, bool]:
+        sizes, fields, program = key[: self.size_count], iter(key[self.size_count :]), self.program
+        is_profiled, integers_fit = (
+            next(fields),
+            [next(fields) for _ in program.convention.integers],
+        )
+        layouts = {n: (next(fields), next(fields), next(fields)) for n in program.tensors}
+        if self.signature.has_an_empty_tensor(sizes):
+            log.debug("%s at %s: runs eagerly, as a tensor is empty", self.name, sizes)
             return (), True
-        (symbols, requests), tensors = self._requests(key, target), sorted(self.signature.tensors)
-        launchers = map(self.device.launcher, requests)
-        bound: list[object] = [{self.signature.tensors[n].guard(symbols)} for n in tensors]
-        for step in self.program.steps:
+        expected, given = self.signature.tensors, self.signature.symbols(*sizes)
+        if not all(integers_fit) or not all(expected[n].fits(layouts[n], given) for n in layouts):
+            return (), True
+        misaligned = {number for number, flag in zip(layouts, fields, strict=False) if flag}
+        symbols, requests = self._requests(sizes, misaligned, target)
+        dtypes = dict(zip(program.results, self.signature.result_dtypes, strict=True))
+        launchers, bound = map(self.device.launcher, requests), list[object]()
+        for step in program.steps:
             if isinstance(step, Allocation):
                 bound += [evaluated(step.shape, symbols), evaluated(step.strides, symbols)]
+                dtype = dtypes.get(step.value, _UNTYPED[size_of(step.dtype)])
+                bound.append(dtype if step.reuses is None else 0)
+            elif is_profiled and isinstance(target, CpuTarget):  # the profiler names a GPU's
+                bound.append(_named(next(launchers), step.kernel))
             else:
                 bound.append(next(launchers))
         launches = [request.binary.launch for request in requests]
@@ -172,13 +160,11 @@ class CompiledRegion:
         return tuple(bound), target == self.device.target and not blocks_meet
 
     def _requests(
-        self, key: tuple[int, ...], target: Target, *, adopts: bool = True
+        self, at: Sequence[int], misaligned: Container[int], target: Target, *, adopts: bool = True
     ) -> tuple[list[int], list[Request]]:
         """All symbols, and a request for each call. Those that count partial results start at 1."""
-        count, tensors = self.signature.size_count, sorted(self.signature.tensors)
-        symbols, requests = list(self.signature.symbols(*key[:count])), []
+        symbols, requests = list(self.signature.symbols(*at)), []
         symbols += [1] * (self.program.symbol_count - len(symbols))
-        misaligned = {number for number, flag in zip(tensors, key[count:], strict=False) if flag}
         for call in (step for step in self.program.steps if isinstance(step, Call)):
             kernel, own = self.kernels[call.kernel], [symbols[number] for number in call.symbols]
             buffers = enumerate(call.values[len(kernel.scalars) :])
@@ -192,30 +178,29 @@ class CompiledRegion:
                 symbols[number] = value
         return symbols, requests
 
-    def _with_expected_layouts(self, bound: Sequence[Any], *arguments: Any) -> Outputs:
-        """An ATen operator may give another tensor than its meta function promised."""
-        count = self.signature.size_count
-        sizes, values = arguments[:count], list(arguments[count:])
-        symbols, tensors = self.signature.symbols(*sizes), sorted(self.signature.tensors.items())
-        can_copy = not self.signature.updates_arguments
-        for accepted, (number, expected) in zip(bound, tensors, strict=False):
+    def _unbound(self, *arguments: Any) -> Outputs:
+        """An ATen operator may give another layout than its meta function promised."""
+        sizes, values = arguments[: self.size_count], list(arguments[self.size_count :])
+        symbols, copies = self.signature.symbols(*sizes), {}
+        for number, expected in self.signature.tensors.items():
             tensor, strides = values[number], evaluated(expected.strides, symbols)
-            if expected.fits(tensor, symbols):
-                accepted.add((tensor.stride(), tensor.dtype, tensor.numel()))
-                values[number] = tensor.as_strided(tensor.shape, strides)
-            elif not can_copy or 0 in strides or not expected.has_its_kind(tensor, symbols):
-                return self.eager(*arguments)
-            else:
-                values[number] = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-        return self._entry(*sizes, *values)
+            if not expected.fits(layout := (tensor.shape, tensor.stride(), tensor.dtype), symbols):
+                can_copy = 0 not in strides and not self.signature.updates_arguments
+                if not can_copy or not expected.has_its_kind(layout, symbols):
+                    return self.eager(*arguments)
+                copies[number] = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+        if not copies:
+            return self.eager(*arguments)
+        outputs: Outputs = self.run(*sizes, *(copies.get(n, v) for n, v in enumerate(values)))
+        return outputs
 
-    def _bad_index(self, *arguments: object) -> Outputs:
+    def _recover(self, *arguments: object) -> Outputs:
         self.eager(*arguments)  # raises eager's own error
         raise IndexError("an index is out of range, or an integer is divided by zero")
 
 
 def _named(launch: Launcher, name: str) -> Launcher:
-    def run(*arguments: float) -> int | None:
+    def run(*arguments: float) -> object:
         with torch_private._RecordFunctionFast(name):
             return launch(*arguments)
 

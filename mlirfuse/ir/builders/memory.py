@@ -30,6 +30,18 @@ def advance(pointer: Value, offset: Operand, dtype: str) -> Value:
     )
 
 
+def null() -> Value:
+    return build("llvm.mlir.zero", "ptr", 1, [])
+
+
+def address_of(pointer: Value) -> Value:
+    return build("llvm.ptrtoint", "i64", 1, [pointer])
+
+
+def pointer_to(address: Value) -> Value:
+    return build("llvm.inttoptr", "ptr", 1, [address])
+
+
 def _access(dtype: str, alignment: int, flags: tuple[str, ...]) -> dict[str, ir.Attribute]:
     attributes = {flag: ir.UnitAttr.get() for flag in flags}
     return attributes | {
@@ -68,13 +80,13 @@ def prefetch(pointer: Value, level: int = 2) -> None:
     ir.Operation.create("llvm.intr.prefetch", [], [pointer.raw], attributes)
 
 
-def stack_array(dtype: str, count: int, alignment: int = 64) -> Value:
+def stack_array(dtype: str, count: Operand, alignment: int = 64) -> Value:
     """Stack space. Make it outside every loop."""
     return build(
         "llvm.alloca",
         "ptr",
         1,
-        [constant(count * size_of(dtype), "i64")],
+        [as_value(count * size_of(dtype), "i64")],
         elem_type=ir.TypeAttr.get(mlir_type("i8")),
         alignment=number_attribute(alignment, "i64"),
     )

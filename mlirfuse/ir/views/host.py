@@ -5,12 +5,23 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from mlirfuse.ir.affine import read_map
-from mlirfuse.ir.functions import SHAPE, STRIDES, Function, functions_in
+from mlirfuse.ir.fields import read_fields
+from mlirfuse.ir.functions import SHAPE, SIZE, STRIDES, Function, functions_in
 from mlirfuse.sizes import Expr
 
 HOST = "fuse.host"
 REFUSALS = "fuse.refusals"
+CONVENTION = "fuse.convention"
 SAVED_BYTES = "fuse.saved_bytes"  # of a kernel: the traffic that fusion spared it
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How Python calls the function: with so many `sizes`, and then the arguments."""
+
+    sizes: int = 0
+    items: tuple[int, ...] = ()  # the scalar arguments that come as tensors
+    integers: tuple[int, ...] = ()  # those that come as Python ints, of any size
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,14 @@ class HostProgram:
     steps: tuple[Allocation | Call, ...]
     results: tuple[int, ...]
     refusals: tuple[str, ...]
+    tensors: tuple[int, ...]  # the arguments that are no scalars
+    convention: Convention
+
+    @property
+    def outline(self) -> object:
+        """All that its machine code depends on."""
+        steps = [s.values if isinstance(s, Call) else s.reuses for s in self.steps]
+        return self.argument_count, steps, self.results, self.tensors, self.convention
 
 
 def host_of(module: ir.Module) -> Function:
@@ -65,4 +84,8 @@ def read_host(function: Function) -> HostProgram:
             steps.append(Call(op.attributes["callee"].value, symbols, values))
     results = tuple(numbers[value] for value, _ in function.results)
     refusals = tuple(function.strings(REFUSALS))
-    return HostProgram(len(function.symbols), argument_count, tuple(steps), results, refusals)
+    tensors = tuple(n for n, (_, attributes) in enumerate(function.arguments) if SIZE in attributes)
+    stated = function.op.attributes.get(CONVENTION, ())
+    convention = read_fields(Convention, stated, function.op.location)
+    counts = len(function.symbols), argument_count
+    return HostProgram(*counts, tuple(steps), results, refusals, tensors, convention)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from harness import DEVICES, check, device_named, numbers, on
 
+from mlirfuse.driver.host_code import routines
 from mlirfuse.driver.variants import binaries
 from mlirfuse.errors import CompileError
 from mlirfuse.launch import THREADS, changing_arguments
@@ -100,7 +101,9 @@ def test_a_reduction_nests_in_another(device, vectors):
     where = device_named(device)
     binary = binaries.cached_binary("best", source, Variant(plan, any_size(0), ""), where.target)
     where.load(binary)
-    launch = where.launcher(Request(binary, [], {THREADS: 2}, changing_arguments([], 3), {}))
+    launch = where.launcher(
+        Request(binary, [], {THREADS: 2}, changing_arguments([], 3), {}, routines())
+    )
     queries, keys, best = tensors = on(device, [numbers(10, 7), numbers(7, 45), torch.empty(10)])
     launch(*(tensor.data_ptr() for tensor in tensors))
     assert torch.equal(best, (queries @ keys).amax(1))

@@ -1,0 +1,53 @@
+"""Functions of the llvm dialect, and calls of them. A type of "" is void."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch_mlir import ir
+from torch_mlir.dialects import llvm
+
+from mlirfuse.ir.builders.values import Value, mlir_type
+
+
+class Functions:
+    """Those of one module. One that is called and not defined is declared."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self.module, self._known = module, set[str]()
+
+    def _declare(self, name: str, result: str, arguments: Sequence[str]) -> llvm.LLVMFuncOp:
+        self._known.add(name)
+        returned = mlir_type(result) if result else ir.Type.parse("!llvm.void")
+        signature = llvm.FunctionType.get(returned, [mlir_type(dtype) for dtype in arguments])
+        with ir.InsertionPoint(self.module.body):
+            return llvm.LLVMFuncOp(name, ir.TypeAttr.get(signature))
+
+    @contextmanager
+    def define(self, name: str, result: str, *arguments: str) -> Iterator[list[Value]]:
+        """Build inside it, and end with `leave`. It is never inlined."""
+        function = self._declare(name, result, arguments)
+        function.attributes["no_inline"] = ir.UnitAttr.get()
+        block = function.regions[0].blocks.append(*map(mlir_type, arguments))
+        with ir.InsertionPoint(block):
+            yield [Value(*pair) for pair in zip(block.arguments, arguments, strict=True)]
+
+    def call(self, callee: str | Value, result: str, *arguments: Value) -> Value:
+        """By name or by address. The value of a void call must not be used."""
+        raws = [argument.raw for argument in arguments]
+        attributes: dict[str, ir.Attribute] = {"op_bundle_sizes": ir.DenseI32ArrayAttr.get([])}
+        if isinstance(callee, Value):
+            raws.insert(0, callee.raw)
+        else:
+            attributes["callee"] = ir.FlatSymbolRefAttr.get(callee)
+            if callee not in self._known and callee not in ir.SymbolTable(self.module.operation):
+                self._declare(callee, result, [argument.dtype for argument in arguments])
+            self._known.add(callee)
+        attributes["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([len(raws), 0])
+        op = ir.Operation.create(
+            "llvm.call", [mlir_type(result)] if result else [], raws, attributes
+        )
+        return Value(op.result if result else None, result)
+
+
+def leave(*result: Value) -> None:
+    ir.Operation.create("llvm.return", [], [value.raw for value in result])

@@ -1,0 +1,1 @@
+"""CUDA graphs with eager's semantics, for calls that the host holds back."""
