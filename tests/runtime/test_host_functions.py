@@ -1,5 +1,6 @@
 """A call is machine code from its first operator to its last, and leaks nothing."""
 
+import contextlib
 import ctypes
 import gc
 import struct
@@ -63,7 +64,8 @@ def test_errors_are_eagers_and_every_tensor_is_released(shift, index, error):
         if error is None:
             torch.testing.assert_close(compiled(*arguments), lookup(*arguments))
         else:
-            pytest.raises(error, compiled, *arguments)
+            with pytest.raises(error):
+                compiled(*arguments)
         return [weakref.ref(argument) for argument in arguments]
 
     call()
@@ -118,7 +120,8 @@ def test_the_gpu_launcher(status):
         **{name: ctypes.cast(f, ctypes.c_void_p).value for name, f in driver.functions.items()},
     )
     launch, held = load_builtin(routines(), LAUNCH_ON_GPU, record), sys.getrefcount(counters)
-    pytest.raises(RuntimeError, launch, 1, 22).match("720") if status else launch(1, 22)
+    with pytest.raises(RuntimeError, match="720") if status else contextlib.nullcontext():
+        launch(1, 22)
     one = struct.unpack("q", struct.pack("d", 1))[0]
     words = [11, one, 22, workspace.data_ptr(), counters.data_ptr()]
     assert driver.calls == [(44,), (workspace.data_ptr(), 0, 16, 33), ("launch", 5, 33, 77, words)]
