@@ -43,8 +43,8 @@ class DumpWriter:
         counts: Counter[tuple[str, ...]] = Counter()
         files: dict[int, str] = {}
         for owners, stage in stages_of(graph):
-            # The first digit is the level, so that the numbers rise from FX to assembly.
-            file = "/".join((*owners, f"{len(owners)}{counts[owners]}-{stage.name}.{stage.suffix}"))
+            number = 10 * len(owners) + counts[owners]  # rises from FX to assembly
+            file = "/".join((*owners, f"{number:02}-{stage.name}.{stage.suffix}"))
             counts[owners] += 1
             files[id(stage)] = file
             if file not in self._written:

@@ -14,6 +14,8 @@ from mlirfuse.tools.explain.report import Report
 from mlirfuse.tools.inspect import main as inspector
 from mlirfuse.tools.opt import main as opt
 
+TILE_LEVEL = ["split", "tile", "distribute", "vectorize", "promote", "launch"]
+
 
 def scaled_softmax(x):
     return (x * 2).softmax(-1)
@@ -57,7 +59,7 @@ def test_every_mlir_stage_compiles_on_to_the_same_kernel(tmp_path, capfd, target
     (kernel,) = dumped(tmp_path, target=target, dynamic=dynamic).kernels
     remaining = {"torch": ["--import", f"--{machine}"], "emit": [f"--lower-{machine}"], "lower": []}
     paths = sorted(tmp_path.rglob("*.mlir"))
-    assert len(paths) >= 8
+    assert {path.stem[3:] for path in paths} > set(TILE_LEVEL)
     for path in paths:
         flags = remaining.get(path.stem[3:], [f"--{machine}"])
         status, out, errors = opt.run([str(path), *flags, "--emit=asm"]), *capfd.readouterr()
@@ -112,6 +114,14 @@ def test_summary_list_stage_and_difference(inspect, original):
     ]
     assert any("linalg.generic" in line for line in added)
     assert inspect("--diff", "plan", "plan") == (0, "", "")
+
+
+def test_each_pass_of_the_tile_level_is_shown(inspect, tmp_path):
+    assert inspect("-o", str(page := tmp_path / "report.html")) == (0, "", "")
+    for stage in TILE_LEVEL:
+        assert ("fuse.parallel" in inspect("--stage", stage)[1]) == (stage != "split")
+        assert f">{stage}<" in page.read_text()
+    assert '+    "fuse.launch"' in inspect("--diff", "promote", "launch")[1]
 
 
 @pytest.mark.parametrize(
