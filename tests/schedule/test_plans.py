@@ -55,7 +55,7 @@ def centred_sum(x):
     return centred(plus_transpose(x))
 
 
-def totalled(x):
+def reduced_across_rows(x):
     y = x - x.amax(-1, keepdim=True)
     return y, y.sum(0), y.amin()
 
@@ -135,27 +135,27 @@ GPU_PLANS = {
         f"{ACROSS} split(rows=32) unroll(7, staged) {REGISTERS}",
     ),
 }
-TOTALS = {
+COLUMN_PARTIALS = {
     "registers": f"{ALONG} split(rows=4) unroll(3) bind(lanes=32) {REGISTERS}",
     "cluster": f"{ALONG} unroll(2) bind(lanes=32, cluster=2) {REGISTERS}",
     "memory": f"{ALONG} bind(lanes=32)",
     "row_ahead": f"{ALONG} bind(lanes=32, blocks=4) rfactor(parts) {REGISTERS}",
-    "phases": f"{ALONG} split(rows=8) unroll(5) bind(lanes=16) rfactor(phases) {REGISTERS}",
-    "phases_of_blocks": f"{ALONG} bind(lanes=128, blocks=3) rfactor(phases) {REGISTERS}",
-    "phases_in_parts": f"{ALONG} bind(lanes=32, blocks=4) rfactor(parts, phases) {REGISTERS}",
+    "peeled": f"{ALONG} split(rows=8) unroll(5) bind(lanes=16) rfactor(phases) {REGISTERS}",
+    "peeled_blocks": f"{ALONG} bind(lanes=128, blocks=3) rfactor(phases) {REGISTERS}",
+    "peeled_splits": f"{ALONG} bind(lanes=32, blocks=4) rfactor(parts, phases) {REGISTERS}",
 }
 CPU_PLANS = {
     "cache": (centred, [5, 197], f"{ROWS} vectorize(swept, 8) unroll(2) compute_at(cache)"),
-    "parts": (centred, [2, 70001], f"{ROWS} vectorize(swept, 8) rfactor(parts, levels=3)"),
+    "splits": (centred, [2, 70001], f"{ROWS} vectorize(swept, 8) rfactor(parts, levels=3)"),
     "apart": (summed, [3, 9001], f"{ROWS} vectorize(swept, 8) unroll(3, apart)"),
-    "apart_in_parts": (
+    "apart_splits": (
         centred,
         [2, 70001],
         f"{ROWS} vectorize(swept, 8) unroll(4, apart) rfactor(parts)",
     ),
     "columns": (centred_columns, [301, 44], f"{ROWS} vectorize(rows, 8) split(rows=2) unroll(4)"),
     "short_rows": (centred, [70, 3], f"{ROWS} vectorize(rows, 8) unroll(2, transposed)"),
-    "scan_parts": (scanned, [2, 70001], f"{ROWS} vectorize(swept, 8) rfactor(parts)"),
+    "scan_splits": (scanned, [2, 70001], f"{ROWS} vectorize(swept, 8) rfactor(parts)"),
 }
 
 
@@ -188,13 +188,13 @@ def test_cpu_plan(kind):
 
 
 @pytest.mark.parametrize("device", GPUS)
-@pytest.mark.parametrize("kind", TOTALS)
+@pytest.mark.parametrize("kind", COLUMN_PARTIALS)
 @pytest.mark.parametrize("width", [300, 299])
-def test_totals_across_rows(width, kind, device):
-    skip_without_clusters(device, TOTALS[kind])
-    compiled = Compiled(totalled, device, plans={"fused_amax_*": TOTALS[kind]})
-    assert_exact(compiled, totalled, on(device, numbers(601, width)))
-    assert parse_plan(compiled.plans[0]) == parse_plan(TOTALS[kind])
+def test_column_partials(width, kind, device):
+    skip_without_clusters(device, COLUMN_PARTIALS[kind])
+    compiled = Compiled(reduced_across_rows, device, plans={"fused_amax_*": COLUMN_PARTIALS[kind]})
+    assert_exact(compiled, reduced_across_rows, on(device, numbers(601, width)))
+    assert parse_plan(compiled.plans[0]) == parse_plan(COLUMN_PARTIALS[kind])
     assert all(math.prod(last.extents) < 601 * width for last in compiled.kernels[1:])
 
 
@@ -210,7 +210,7 @@ def test_shifted_rows_of_every_short_width(lanes, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_totals_whose_columns_lie_across_the_vectors(device):
+def test_column_partials_that_lie_across_the_vectors(device):
     def fn(x):
         y = x - x.amax((1, 2), keepdim=True)
         return y, y.sum(0)
@@ -266,7 +266,7 @@ def test_a_shifted_row_draws_the_same_random_numbers(device):
 
 
 @pytest.mark.parametrize("device", GPUS)
-def test_an_operand_that_only_the_online_form_reads_twice_is_stashed_too(device):
+def test_an_operand_that_only_the_online_form_reads_twice_is_cached_too(device):
     def fn(x, y):
         weights = (x - x.amax(1, keepdim=True)).exp() * y
         return weights, x - weights.sum(1, keepdim=True).log()
