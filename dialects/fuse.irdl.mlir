@@ -77,8 +77,8 @@ irdl.dialect @fuse {
     irdl.operands(values: variadic %values, last: %last)
   }
 
-  // Deals the elements along `dimensions` into `parts` chunks of one length, filling up with
-  // `identity`. The result has the other dimensions, then the part, then the place in the chunk.
+  // Splits the elements along `dimensions` into `parts` chunks of one length, filling up with
+  // `identity`. The result has the other dimensions, then the chunk, then the place in the chunk.
   irdl.operation @chunks {
     %source = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"
@@ -128,9 +128,9 @@ irdl.dialect @fuse {
     irdl.attributes {"map" = %map, "guards" = %guards}
   }
 
-  // In a kernel: the first level of a reduction across the kernel's rows. The plan deals the rows
-  // into parts, whose number is the symbol `parts`. Part p of element i is folded into
-  // buffer[map(i, p)]. A later kernel combines the parts.
+  // In a kernel: the first level of a reduction across the kernel's rows. The plan divides the rows
+  // into groups, whose number is the symbol `parts`. Group p of element i is folded into
+  // buffer[map(i, p)]. A later kernel combines the groups.
   irdl.operation @partial {
     %value = irdl.base "!builtin.tensor"
     %buffer = irdl.base "!builtin.memref"

@@ -93,11 +93,8 @@ def ptx_arch(arch: str) -> int:
 def ptx(llvm_ir: str, arch: str) -> str:
     """PTX for `arch`, such as "sm_90". Products and sums carry `.rn`, so ptxas won't fuse them."""
     written = ptx_arch(arch)
-    machine = (
-        llvm_binding()
-        .Target.from_triple(_GPU_TRIPLE)
-        .create_target_machine(f"sm_{written}", _PTX_VERSIONS[written], opt=2, codemodel="default")
-    )
+    target, version = llvm_binding().Target.from_triple(_GPU_TRIPLE), _PTX_VERSIONS[written]
+    machine = target.create_target_machine(f"sm_{written}", version, opt=2, codemodel="default")
     with _optimized(llvm_ir, machine) as module:
         return ptxas_faults.avoided_in(str(machine.emit_assembly(module)))
 
@@ -122,16 +119,15 @@ def _optimized(llvm_ir: str, machine: TargetMachine) -> Iterator[ModuleRef]:
 
 def _parsed(llvm_ir: str, context: object) -> ModuleRef:
     try:
-        module = llvm_binding().parse_assembly(llvm_ir, context)
+        return llvm_binding().parse_assembly(llvm_ir, context)
     except RuntimeError as error:
         raise CompileError(f"LLVM cannot read the module: {error}") from error
-    return module
 
 
 def _pass_builder(machine: TargetMachine) -> PassBuilder:
     """O1 is the shortest of llvmlite's pipelines that hoists out of loops.
 
-    Emitters choose their own widths and unrolling, so LLVM is not asked to try again.
+    The tile level has fixed the widths and unrolling, so LLVM is not asked to try again.
     """
     llvm = llvm_binding()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)

@@ -81,13 +81,13 @@ class Accumulators:
 
     def values_at(self, point: Point) -> State:
         """Lanes past the edge hold anything."""
-        values = [
-            self.evaluator.narrow_index(point, operand)
-            if isinstance(operand, Index) and self._is_narrow_index(reduction, operand)
-            else self.evaluator.value(point, operand)
-            for reduction in self.reductions
-            for operand in reduction.operands
-        ]
+        values = []
+        for reduction in self.reductions:
+            for operand in reduction.operands:
+                if isinstance(operand, Index) and self._is_narrow_index(reduction, operand):
+                    values.append(self.evaluator.narrow_index(point, operand))
+                else:
+                    values.append(self.evaluator.value(point, operand))
         return [value.splat(point.lanes) for value in values]
 
     def of_tile(self, tile: Tile, *, to_scalar: bool) -> State:

@@ -73,20 +73,19 @@ class Evaluator(ABC):
         return self.position(value, Point({}))
 
     def in_workspace(self, offset: Expr) -> Value:
-        return advance(
-            self.arguments.workspace, self.position(offset, Point({}), dtype="i64"), "i8"
-        )
+        start = self.position(offset, Point({}), dtype="i64")
+        return advance(self.arguments.workspace, start, "i8")
 
     def position(
         self,
         value: Expr,
         point: Point,
-        data: Sequence[Value] = (),
+        indirect: Sequence[Value] = (),
         *,
         lanes: bool = False,
         dtype: str = "",
     ) -> Value:
-        """At the point's first lane, or with `lanes` at each of them."""
+        """At the point's first lane, or with `lanes` at each. `indirect` are loaded indices."""
         dtype = dtype or self.index_type
 
         def of(atom: Atom) -> Value:
@@ -94,13 +93,12 @@ class Evaluator(ABC):
                 case Kind.SYMBOL:
                     return self.arguments.sizes[atom.number].to(dtype)
                 case Kind.INDIRECT:
-                    return data[atom.number].to(dtype)
+                    return indirect[atom.number].to(dtype)
                 case Kind.QUOTIENT:
                     return total(atom.dividend) // larger(total(atom.bound), 1)
             first = point.indices[atom.number].to(dtype)
-            return (
-                first + iota(point.lanes, dtype) if lanes and atom.number == point.axis else first
-            )
+            is_vector = lanes and atom.number == point.axis
+            return first + iota(point.lanes, dtype) if is_vector else first
 
         def total(polynomial: Expr) -> Value:
             terms = []
@@ -122,12 +120,13 @@ class Evaluator(ABC):
         return node.offset.stride(atom) == 1 and atom not in self.kernel.gathered_axes(node)
 
     def _guards(
-        self, point: Point, node: Addressed, data: Sequence[Value]
+        self, point: Point, node: Addressed, indirect: Sequence[Value]
     ) -> tuple[Value | None, Value | None]:
         """The condition for the whole vector, and that for each lane."""
         conditions: dict[bool, Value | None] = {False: None, True: None}
         for guard in node.guards:
-            holds = self.position(guard, point, data, lanes=not self._is_uniform(guard, point)) >= 0
+            varies = not self._is_uniform(guard, point)
+            holds = self.position(guard, point, indirect, lanes=varies) >= 0
             conditions[holds.lanes > 1] = both(conditions[holds.lanes > 1], holds)
         return conditions[False], conditions[True]
 
@@ -161,9 +160,8 @@ class Evaluator(ABC):
             if ready and placed and not isinstance(node, (Reduction, Result, Store)):
                 known.add(node)
                 scope.values[node] = self._compute(scope, node)
-        return list(
-            dict.fromkeys(o for n in nodes if n not in known for o in n.operands if o in scope)
-        )
+        used = (o for node in nodes if node not in known for o in node.operands if o in scope)
+        return list(dict.fromkeys(used))
 
     def _compute(self, point: Point, node: Node) -> Value:
         operands = [point[operand] for operand in node.operands]
@@ -175,21 +173,16 @@ class Evaluator(ABC):
             case Index():
                 return self.narrow_index(point, node).to("i64")
             case Load():
-                stored = self._load(point, node, operands)
-                return from_stored(stored, node.dtype)
+                return from_stored(self._load(point, node, operands), node.dtype)
             case Random():
                 return self._random(point, node, operands[0])
             case Scalar(name=name) if name == CHECKED_INDEX:
                 return self._checked(point, *operands)
-            case Scalar(
-                name="arith.extf", dtype="f32", operands=(Scalar(name="arith.truncf") as down,)
-            ):
-                if (
-                    is_narrow_float(down.dtype)
-                    and down.operands[0].dtype == "f32"
-                    and down.operands[0] in point
-                ):
-                    return self.ops.rounded(down, point[down.operands[0]])
+            case Scalar(name="arith.extf", operands=(Scalar(name="arith.truncf") as down,)):
+                (wide,) = down.operands
+                is_round_trip = node.dtype == wide.dtype == "f32" and is_narrow_float(down.dtype)
+                if is_round_trip and wide in point:
+                    return self.ops.rounded(down, point[wide])
         assert isinstance(node, Scalar), f"{type(node).__name__} must be bound before it is used"
         return self.ops.apply(node, operands)
 
@@ -212,9 +205,8 @@ class Evaluator(ABC):
             first = self.position(node.offset, point).to("i64") >> PHILOX_WORDS.bit_length() - 1
             groups = point.lanes // PHILOX_WORDS
             words = concatenated(philox.uniform(seed, first + iota(groups, "i64")))
-            return words.shuffle(
-                [i % PHILOX_WORDS * groups + i // PHILOX_WORDS for i in range(point.lanes)]
-            )
+            picks = [i % PHILOX_WORDS * groups + i // PHILOX_WORDS for i in range(point.lanes)]
+            return words.shuffle(picks)
         position = self.position(node.offset, point, lanes=True).to("i64")
         first, *others = philox.uniform(seed, position // PHILOX_WORDS)
         for number, word in enumerate(others, 1):
@@ -225,6 +217,9 @@ class Evaluator(ABC):
 
     def address(self, node: Access, offset: Value) -> Value:
         return advance(self.arguments.pointers[node.buffer], offset, node.dtype)
+
+    def address_at(self, node: Access, point: Point, indirect: Sequence[Value] = ()) -> Value:
+        return self.address(node, self.position(node.offset, point, indirect))
 
     def load_flags(self, node: Load) -> tuple[str, ...]:
         return () if node.buffer in self.kernel.overwritten else ("invariant",)
@@ -238,14 +233,14 @@ class Evaluator(ABC):
             return read()[0]
         return branch(condition, read, lambda: [constant(0, stored_type(node.dtype))])[0]
 
-    def _load(self, point: Point, node: Load, data: Sequence[Value]) -> Value:
-        condition, guard = self._guards(point, node, data)
+    def _load(self, point: Point, node: Load, indirect: Sequence[Value]) -> Value:
+        condition, guard = self._guards(point, node, indirect)
         if not self._varies(point, node):
-            return self._load_one(node, self.position(node.offset, point, data), condition)
+            return self._load_one(node, self.position(node.offset, point, indirect), condition)
 
         def read() -> list[Value]:
             is_run = point.axis is not None and self.runs_along(node, point.axis)
-            offset = self.position(node.offset, point, data, lanes=not is_run)
+            offset = self.position(node.offset, point, indirect, lanes=not is_run)
             return [(self.load_vector if is_run else self.load_lanes)(point, node, offset, guard)]
 
         if condition is None:
@@ -268,11 +263,9 @@ class Evaluator(ABC):
         is_adjacent = sweep.spacing is Spacing.ADJACENT and depth > 1
         if not is_adjacent or first.mask is not None or first.axis is None:
             return
-        for node in nodes:
-            plain = isinstance(node, Load) and not node.guards and not node.operands
-            if not (plain and self._varies(first, node)):
+        for node in (n for n in nodes if isinstance(n, Load) and self._varies(first, n)):
+            if node.guards or node.operands:
                 continue
-            assert isinstance(node, Load)
             if self.runs_along(node, sweep.axes[-1]) and not self.runs_along(node, first.axis):
                 starts = self.position(node.offset, first, lanes=True)
                 runs = [self.load_run(node, starts[lane], depth) for lane in range(first.lanes)]
@@ -285,22 +278,24 @@ class Evaluator(ABC):
         for node, value in zip(stores, values, strict=True):
             self.store(point, node, value)
 
-    def store(self, point: Point, node: Store, value: Value, data: Sequence[Value] = ()) -> None:
+    def store(
+        self, point: Point, node: Store, value: Value, indirect: Sequence[Value] = ()
+    ) -> None:
         value = to_stored(value)
-        condition, guard = self._guards(point, node, data)
+        condition, guard = self._guards(point, node, indirect)
         with when(both(condition, point.active)):
             if point.axis is None or point.lanes == 1:
-                store(value, self.address(node, self.position(node.offset, point, data)))
+                store(value, self.address_at(node, point, indirect))
             elif self.runs_along(node, point.axis):
-                offset = self.position(node.offset, point, data)
+                offset = self.position(node.offset, point, indirect)
                 self.store_vector(point, node, offset, value.splat(point.lanes), guard)
             else:
-                offsets = self.position(node.offset, point, data, lanes=True)
+                offsets = self.position(node.offset, point, indirect, lanes=True)
                 self.store_lanes(point, node, offsets, value, guard)
 
-    def read_back(self, point: Point, node: Store, data: Sequence[Value]) -> Value:
+    def read_back(self, point: Point, node: Store, indirect: Sequence[Value]) -> Value:
         """What `store` left there, one element at a time."""
-        offsets = self.position(node.offset, point, data, lanes=True)
+        offsets = self.position(node.offset, point, indirect, lanes=True)
         offsets = offsets if point.mask is None else select(point.mask, offsets, 0)
         addresses = (self.address(node, offsets[lane]) for lane in range(point.lanes))
         stored = from_lanes([load(address, stored_type(node.dtype)) for address in addresses])

@@ -42,7 +42,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Tile:
-    """The vectors that a thread has in hand. `scope` is their parent, inside the row."""
+    """The vectors that a thread takes in one iteration. `scope` is their parent, inside the row."""
 
     scope: Point
     points: list[Point]

@@ -29,9 +29,9 @@ def is_representable(node: Node, dtype: str, depth: int = 0) -> bool:
     """Whether rounding this f32 value to the narrow `dtype` provably changes nothing."""
     match node:
         case Constant(value=value):
-            return value in (0, 1, -1) or (
-                dtype == "bf16" and struct.pack("<f", value)[:2] == b"\0\0"
-            )
+            if value in (0, 1, -1):
+                return True
+            return dtype == "bf16" and struct.pack("<f", value)[:2] == b"\0\0"
         case Scalar(name="arith.extf", operands=(source,)):
             return source.dtype == dtype
         case Scalar(name=name) if name in _PICKS_AN_OPERAND and depth < _LONGEST_PROOF:

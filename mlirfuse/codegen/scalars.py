@@ -74,10 +74,9 @@ class ScalarOps:
         if name == "math.absi":
             return select(operands[0] < 0, -operands[0], operands[0])
         if node.predicate is not None:
-            return apply(
-                name, *operands, dtype=dtype, predicate=number_attribute(node.predicate, "i64")
-            )
-        # An index that was kept narrow stays so through a combiner.
+            predicate = number_attribute(node.predicate, "i64")
+            return apply(name, *operands, dtype=dtype, predicate=predicate)
+        # A 32-bit index stays 32 bits wide through a combiner, although its node says i64.
         same_type = node.dtype == node.operands[0].dtype
         return apply(name, *operands, dtype=operands[0].dtype if same_type else dtype)
 

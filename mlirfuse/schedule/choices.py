@@ -57,5 +57,4 @@ def planned_numbers(variant: Variant, sizes: Sizes, target: Target) -> dict[str,
     if variant.plan.product is not None:
         blocks, threads = products.blocks_of(variant.plan.product, sizes, target)
         return {**blocks, THREADS: threads}
-    division = cpu.division_of(variant.plan, sizes, target)
-    return {SPLITS: division.splits, GROUPS: division.row_groups, THREADS: division.most_threads}
+    return cpu.planned_numbers(variant.plan, sizes, target)

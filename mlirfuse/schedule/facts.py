@@ -57,7 +57,7 @@ class KernelFacts:
     picks_indices: bool = False  # a reduction carries an index beside its value
     scans: int = 0
     nested_scans: bool = False  # one scan needs another's values
-    column_partials: int = 0  # reductions across rows that keep the columns
+    column_partials: int = 0  # reductions across rows with a result for each column
     partials: int = 0  # all reductions across rows
     costly_ops: int = 0  # such as exp: a long chain of dependent instructions
     costly_repeats: int = 0  # values that a later sweep would compute a second time
@@ -65,6 +65,10 @@ class KernelFacts:
     widest: int = 4  # the bytes of the widest value that is computed for each element
     product: ProductFacts | None = None
     why_no_product: str = ""
+
+    @property
+    def has_online_form(self) -> bool:
+        return self.online_sweeps < self.sweeps
 
     def at(self, symbols: Sequence[int], misaligned: Container[int] = ()) -> "Sizes":
         """`misaligned` are the buffers whose address is no multiple of 16."""
@@ -77,23 +81,19 @@ class KernelFacts:
     def _pattern(
         self, access: AccessFacts, symbols: Sequence[int], misaligned: Container[int]
     ) -> "AccessPattern":
-        steps = [
-            None if a.number in access.gathered else access.offset.stride(a) for a in self.axes
-        ]
+        offset, gathered = access.offset, access.gathered
+        steps = (None if axis.number in gathered else offset.stride(axis) for axis in self.axes)
         strides = tuple(None if step is None else step.evaluate(symbols) for step in steps)
-        linear = {
-            atom for atom, stride in zip(self.axes, strides, strict=True) if stride is not None
-        }
+        linear = {atom for atom in self.axes if strides[atom.number] is not None}
         start, jumps = 0, []
-        for monomial, factor in access.offset.terms:
+        for monomial, factor in offset.terms:
             scale = factor * math.prod(symbols[a.number] for a in monomial if a.kind is Kind.SYMBOL)
             if all(atom.kind is Kind.SYMBOL for atom in monomial):
                 start += scale
             elif linear.isdisjoint(monomial):
                 jumps.append(scale)
-        return AccessPattern(
-            access, strides, start, math.gcd(*jumps), access.buffer not in misaligned
-        )
+        is_aligned = access.buffer not in misaligned
+        return AccessPattern(access, strides, start, math.gcd(*jumps), is_aligned)
 
 
 @dataclass(frozen=True)
@@ -149,9 +149,7 @@ class Sizes:
         return sum(w.facts.itemsize for w in self.patterns if w.is_full and not w.facts.writes)
 
     def contiguous_traffic(self, number: int) -> int:
-        return sum(
-            self.traffic(pattern) for pattern in self.patterns if pattern.strides[number] == 1
-        )
+        return sum(self.traffic(w) for w in self.patterns if w.strides[number] == 1)
 
     def _is_strided(self, number: int) -> bool:
         inner = (pattern for pattern in self.patterns if pattern.strides[self.reduced[-1]] != 0)
@@ -162,32 +160,25 @@ class Sizes:
         """Whether memory runs along the reduced axes rather than across them."""
         if not self.parallel or self.facts.partials:
             return True
-        if all(pattern.strides[self.reduced[-1]] == 0 for pattern in self.patterns):
+        across, along = self.parallel[-1], self.reduced[-1]
+        if all(pattern.strides[along] == 0 for pattern in self.patterns):
             return True
-        if self._is_strided(self.parallel[-1]) and not self._is_strided(self.reduced[-1]):
+        if self._is_strided(across) and not self._is_strided(along):
             return True  # as in a[:, None] * b: small operands, but loaded at every point
-        return self.contiguous_traffic(self.reduced[-1]) >= self.contiguous_traffic(
-            self.parallel[-1]
-        )
+        return self.contiguous_traffic(along) >= self.contiguous_traffic(across)
 
     @property
     def crossing_axis(self) -> int | None:
         """An axis other than the last along which a large operand is contiguous."""
-        for pattern in self.streams:
-            if (
-                not pattern.facts.writes
-                and 1 in pattern.strides[:-1]
-                and pattern.strides[-1] not in (0, 1)
-            ):
-                return pattern.strides.index(1)
-        return None
+        reads = (pattern.strides for pattern in self.streams if not pattern.facts.writes)
+        return next((s.index(1) for s in reads if 1 in s[:-1] and s[-1] not in (0, 1)), None)
 
 
 def plain_reduction(extents: Sequence[int], dimensions: Sequence[int]) -> Sizes:
     """A lone reduction of a dense f32 tensor."""
     order = [d for d in range(len(extents)) if d not in dimensions] + list(dimensions)
-    axes, kept = tuple(axes_of([expr(extents[d]) for d in order])), len(order) - len(dimensions)
+    axes, rank = tuple(axes_of([expr(extents[d]) for d in order])), len(order) - len(dimensions)
     strides = dense_strides([expr(extent) for extent in extents])
     offset = offset_of([atom.expr for atom in axes], [strides[d] for d in order])
     load = AccessFacts(0, 4, offset, writes=False, gathered=frozenset(), conditional=False)
-    return KernelFacts(axes, kept, (load,), (offset,)).at([])
+    return KernelFacts(axes, rank, (load,), (offset,)).at([])

@@ -19,14 +19,11 @@ def objection(plan: Plan, sizes: Sizes, target: Target) -> str | None:
     if plan.product is not None:
         if isinstance(target, GpuTarget):
             return "gemm is for the CPU only"
-        product = sizes.facts.product
-        return (
-            sizes.facts.why_no_product if product is None else unmet_demand(plan.product, product)
-        )
-    reasons = (
-        _on_gpu(plan, sizes, target) if isinstance(target, GpuTarget) else _on_cpu(plan, sizes)
-    )
-    return next(_anywhere(plan, sizes), None) or next(reasons, None)
+        if sizes.facts.product is None:
+            return sizes.facts.why_no_product
+        return unmet_demand(plan.product, sizes.facts.product)
+    own = _on_gpu(plan, sizes, target) if isinstance(target, GpuTarget) else _on_cpu(plan, sizes)
+    return next(_anywhere(plan, sizes), None) or next(own, None)
 
 
 def _anywhere(plan: Plan, sizes: Sizes) -> Iterator[str]:
@@ -46,16 +43,16 @@ def _anywhere(plan: Plan, sizes: Sizes) -> Iterator[str]:
     if plan.online and not sizes.count(sizes.reduced):
         yield "an empty row has no mean or maximum for an online form to start from"
     if plan.split and facts.scans and facts.reductions:
-        yield "a scan that shares its kernel with a reduction cannot be split into parts"
+        yield "a scan that shares its kernel with a reduction cannot be split"
 
 
 def _on_cpu(plan: Plan, sizes: Sizes) -> Iterator[str]:
     if (plan.threads_per_row, plan.cluster, plan.blocks) != (1, 1, 1):
         yield "bind is for GPUs"
     if plan.staged or plan.peeled:
-        yield "staged tiles and phases are for GPUs"
+        yield "staged tiles and alignment peeling are for GPUs"
     if plan.promotion in (Promotion.SHARED, Promotion.REGISTERS):
-        yield "on the CPU a row waits in cache or in memory"
+        yield "on the CPU a row is held in cache or in memory"
     if plan.rows_per_tile > 1 and not plan.across:
         yield "a tile of rows needs vectors along the rows"
     if plan.across and not plan.inner:
@@ -67,15 +64,15 @@ def _on_cpu(plan: Plan, sizes: Sizes) -> Iterator[str]:
     if plan.rows_per_tile * plan.vector > 4 * cpu.WIDEST_COLUMN_TILE:
         yield "the tile's accumulators would overflow the stack"
     if plan.split and sizes.facts.partials:
-        yield "rows that are also reduced across cannot be split into parts"
+        yield "rows that are also reduced across cannot be split"
     if plan.split and sizes.facts.nested_scans:
-        yield "a scan of a scan cannot be split into parts"
+        yield "a scan of a scan cannot be split"
     if plan.promotion is Promotion.CACHE and (plan.split or plan.across):
         yield "only whole contiguous rows can be kept in cache"
 
 
 def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
-    facts = sizes.facts
+    facts, in_registers = sizes.facts, plan.promotion is Promotion.REGISTERS
     if not WARP <= plan.threads <= MOST_THREADS:
         yield f"a block of {plan.threads} threads: lanes × rows must be {WARP} to {MOST_THREADS}"
     if plan.threads * plan.blocks > target.threads or plan.blocks > target.resident_blocks:
@@ -84,37 +81,33 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
         most = target.largest_cluster
         yield f"{target.arch_name} has no clusters" + f" of over {most} blocks here" * (most > 1)
     if plan.cluster > 1 and (plan.split or facts.scans or not facts.reductions):
-        yield "a cluster is for reductions that are not split into parts, and not for scans"
+        yield "a cluster is for reductions that are not split otherwise, and not for scans"
     if plan.promotion is Promotion.CACHE or plan.levels > 1 or plan.streaming or plan.apart:
         yield "compute_at(cache), levels, streaming stores and tiles that lie apart are for the CPU"
     if plan.transposed and (sizes.reduced or sizes.extents[plan.inner[-1]] % plan.unroll):
         yield "a transposed tile is for pointwise kernels, and its depth must divide the swept axis"
-    if plan.split and facts.scans and plan.promotion is not Promotion.REGISTERS:
-        yield "a scan in parts keeps its tile in registers"
-    if (
-        facts.column_partials
-        and plan.rows_per_tile > 1
-        and plan.promotion is not Promotion.REGISTERS
-    ):
-        yield "several rows can only share their columns' totals in registers"
-    if plan.promotion is Promotion.REGISTERS and 0 in sizes.extents and sizes.reduced:
+    if plan.split and facts.scans and not in_registers:
+        yield "a split scan keeps its tile in registers"
+    if facts.column_partials and plan.rows_per_tile > 1 and not in_registers:
+        yield "several rows can only share their column partials in registers"
+    if in_registers and 0 in sizes.extents and sizes.reduced:
         yield "an empty row has no tile"
-    if plan.peeled and not (facts.column_partials and plan.promotion is Promotion.REGISTERS):
-        yield "phases are for columns' totals that stay in registers"
+    if plan.peeled and not (facts.column_partials and in_registers):
+        yield "rfactor(phases) is for column partials that stay in registers"
     if plan.peeled and not _rows_are_evenly_spaced(plan, sizes):
-        yield "phases need one axis of rows, along which the operands lie a fixed step apart"
+        yield "rfactor(phases) needs one axis of rows, along which the operands have a stride"
     if plan.staged and (plan.promotion is Promotion.SHARED or not plan.outer or not plan.inner):
         yield "a staged tile needs axes in both loops, and shared memory to itself"
         return
     size_class = gpu_size_class(plan, sizes)
     grid, resident = gpu_grid.grid_of(plan, size_class, sizes, target), target.sms * plan.blocks
-    if plan.promotion is Promotion.REGISTERS and grid.tiles_per_row > grid.splits:
+    if in_registers and grid.tiles_per_row > grid.splits:
         yield "a row is longer than its threads' tiles, so it cannot stay in registers"
     if grid.tile_bytes > grid.tile_room:
         yield "the blocks need more shared memory than a multiprocessor has"
     waits = gpu_grid.waits_for_grid(plan, facts) and grid.splits > 1
     if waits and grid.blocks > resident * target.cooperative:
-        yield "a row's parts wait for each other, but more of them are needed than can be resident"
+        yield "a row's splits wait for each other, but they cannot all be resident"
     if grid.blocks > MOST_BLOCKS:
         yield "the grid would have too many blocks"
 

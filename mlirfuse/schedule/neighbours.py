@@ -15,14 +15,8 @@ def neighbours(plan: Plan, sizes: Sizes, target: Target) -> list[Plan]:
     if plan.product is not None:
         return []
     others = _on_gpu(plan) if isinstance(target, GpuTarget) else _on_cpu(plan)
-    plans = dict.fromkeys([*_anywhere(plan), *others])
-    sane = (
-        p
-        for p in plans
-        if p != plan
-        and p.unroll <= LARGEST_UNROLL
-        and min(p.threads_per_row, p.rows_per_tile, p.blocks, p.cluster)
-    )
+    plans = [p for p in dict.fromkeys([*_anywhere(plan), *others]) if p != plan]
+    sane = (p for p in plans if p.unroll <= LARGEST_UNROLL and p.threads and p.blocks)
     return [candidate for candidate in sane if objection(candidate, sizes, target) is None]
 
 
@@ -44,29 +38,16 @@ def _on_cpu(plan: Plan) -> Iterator[Plan]:
 
 def _on_gpu(plan: Plan) -> Iterator[Plan]:
     held = plan.promotion is Promotion.REGISTERS and not plan.split
-    fewer, more = (
-        (ceil_div(plan.unroll, 2), plan.unroll * 2) if held else (plan.unroll, plan.unroll)
-    )
+    wider = replace(plan, threads_per_row=plan.threads_per_row * 2)
+    narrower = replace(plan, threads_per_row=plan.threads_per_row // 2)
+    if held:  # the tile must still cover the row
+        wider = replace(wider, unroll=ceil_div(plan.unroll, 2))
+        narrower = replace(narrower, unroll=plan.unroll * 2)
     half, double = ceil_div(plan.blocks, 2), min(32, plan.blocks * 2)
-    yield replace(plan, threads_per_row=plan.threads_per_row * 2, unroll=fewer, blocks=half)
-    yield replace(
-        plan,
-        threads_per_row=plan.threads_per_row // 2,
-        unroll=more,
-        blocks=plan.blocks if held else double,
-    )
-    yield replace(
-        plan,
-        threads_per_row=plan.threads_per_row * 2,
-        unroll=fewer,
-        rows_per_tile=plan.rows_per_tile // 2,
-    )
-    yield replace(
-        plan,
-        threads_per_row=plan.threads_per_row // 2,
-        unroll=more,
-        rows_per_tile=plan.rows_per_tile * 2,
-    )
+    yield replace(wider, blocks=half)
+    yield narrower if held else replace(narrower, blocks=double)
+    yield replace(wider, rows_per_tile=plan.rows_per_tile // 2)
+    yield replace(narrower, rows_per_tile=plan.rows_per_tile * 2)
     yield replace(plan, rows_per_tile=plan.rows_per_tile * 2, blocks=half)
     yield replace(plan, blocks=double)
     yield replace(plan, blocks=half)

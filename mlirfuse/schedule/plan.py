@@ -7,12 +7,12 @@ from mlirfuse.tiling import Packing
 
 
 class Promotion(enum.Enum):
-    """Where a row waits between sweeps."""
+    """Where a row is held between sweeps."""
 
     NOWHERE = "memory"  # each sweep reads it again
     REGISTERS = "registers"  # a thread's share is one tile
-    SHARED = "shared"  # GPU: the operands wait in shared memory, in their own types
-    CACHE = "cache"  # CPU: costly values wait in a buffer of the thread's own
+    SHARED = "shared"  # GPU: the operands are cached in shared memory, in their own types
+    CACHE = "cache"  # CPU: costly values are cached in a buffer of the thread's own
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,14 @@ class Plan:
     unroll: int = 1
     transposed: bool = False  # a tile's vectors are neighbours, so loads can run the other way
     apart: bool = False  # CPU: they lie far apart in the row, so memory serves several streams
-    staged: bool = (
-        False  # GPU: operands that lie across the vectors are transposed in shared memory
-    )
+    staged: bool = False  # GPU: operands in the other layout are transposed in shared memory
     rows_per_tile: int = 1  # rows (or vectors of rows) that a block or a CPU thread takes at once
     threads_per_row: int = 1  # GPU threads that share a row in a block
     cluster: int = 1  # GPU blocks that share a row through shared memory
     blocks: int = 1  # GPU blocks that must fit a multiprocessor at once
     split: bool = False  # a row is split, into as many pieces as its size calls for
     online: bool = False  # dependent reductions share a sweep
-    peeled: bool = False  # GPU: rows of each alignment keep column partials of their own
+    peeled: bool = False  # GPU: alignment peeling; each alignment has its own column partials
     levels: int = 1  # CPU: nested blocks of accumulators, which keep long sums accurate
     promotion: Promotion = Promotion.NOWHERE
     product: ProductPlan | None = None

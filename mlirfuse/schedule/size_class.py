@@ -18,9 +18,8 @@ class SizeClass:
     alignments: tuple[int, ...]
 
     def __str__(self) -> str:
-        return " ".join(
-            map(str, [self.index_bits, self.edges.value, self.anchor, *self.alignments])
-        )
+        words = [self.index_bits, self.edges.value, self.anchor, *self.alignments]
+        return " ".join(map(str, words))
 
     @staticmethod
     def parse(text: str) -> "SizeClass":
@@ -59,7 +58,7 @@ def anchor_of(sizes: Sizes, axis: int) -> AccessPattern | None:
 
 
 def may_shift(plan: Plan, sizes: Sizes) -> bool:
-    """Shifted vectors meet other columns in each row, which totals only allow for in phases."""
+    """Shifted vectors meet other columns in each row, so column partials need peeling for them."""
     if plan.across or plan.staged or sizes.facts.scans:
         return False
     if sizes.extents[plan.inner[-1]] <= WRAPPED_STEPS * plan.vector + 1:
@@ -88,13 +87,10 @@ def gpu_size_class(plan: Plan, sizes: Sizes) -> SizeClass:
 
 def cpu_size_class(plan: Plan, sizes: Sizes) -> SizeClass:
     """The CPU masks tails and needs no alignment. Only random numbers, which come in fours, do."""
-    axis = plan.vector_axis
-    alignments = (
-        alignment(pattern, axis, plan.vector)
-        if pattern.facts.buffer is None and axis is not None
-        else 1
-        for pattern in sizes.patterns
-    )
+    axis, alignments = plan.vector_axis, [1] * len(sizes.patterns)
+    for number, pattern in enumerate(sizes.patterns):
+        if pattern.facts.buffer is None and axis is not None:
+            alignments[number] = alignment(pattern, axis, plan.vector)
     return SizeClass(sizes.index_bits, Edges.TAIL, 0, tuple(alignments))
 
 

@@ -68,29 +68,25 @@ def split(plan: Plan, rows: int) -> Plan:
 
 
 def bind(plan: Plan, lanes: int = 1, cluster: int = 1, blocks: int = 1) -> Plan:
-    """Share a row among `lanes` GPU threads in each of `cluster` blocks; `blocks` fit an SM."""
-    return replace(
-        plan,
-        threads_per_row=_number("lanes", lanes, LARGEST_TILE),
-        cluster=_number("cluster", cluster, 8),
-        blocks=_number("blocks", blocks, 32, power_of_two=False),
-    )
+    """GPU threads per row (`lanes`), blocks per row (`cluster`) and `blocks` per SM."""
+    lanes, cluster = _number("lanes", lanes, LARGEST_TILE), _number("cluster", cluster, 8)
+    blocks = _number("blocks", blocks, 32, power_of_two=False)
+    return replace(plan, threads_per_row=lanes, cluster=cluster, blocks=blocks)
 
 
 def rfactor(plan: Plan, *ways: str, levels: int = 1) -> Plan:
-    """Reduce in `parts` across the machine, `online`, by `phases` of rows, or in `levels`."""
+    """Split a row (`parts`), reduce it `online` or in `levels`, or peel by alignment (`phases`)."""
     for way in ways:
         if way not in ("parts", "online", "phases"):
             raise OptionError(f"the ways are 'parts', 'online' and 'phases', not '{way}'")
     levels = _number("levels", levels, MOST_LEVELS, power_of_two=False)
-    return replace(
-        plan, split="parts" in ways, online="online" in ways, peeled="phases" in ways, levels=levels
-    )
+    split, online, peeled = "parts" in ways, "online" in ways, "phases" in ways
+    return replace(plan, split=split, online=online, peeled=peeled, levels=levels)
 
 
 def compute_at(plan: Plan, place: str) -> Plan:
-    """Between sweeps, a row waits in `registers`, `shared` memory, `cache` or `memory`."""
-    places = [keep.value for keep in Promotion]
+    """Between sweeps, a row is held in `registers`, `shared` memory, `cache` or `memory`."""
+    places = [promotion.value for promotion in Promotion]
     if place not in places:
         raise OptionError(f"the places are {', '.join(places)}, not '{place}'")
     return replace(plan, promotion=Promotion(place))
@@ -105,10 +101,8 @@ def gemm(plan: Plan, tile: str, left: str, right: str) -> Plan:
     return Plan(product=ProductPlan(rows, vectors, lanes, Packing(left), Packing(right)))
 
 
-TRANSFORMS: dict[str, Callable[..., Plan]] = {
-    transform.__name__: transform
-    for transform in (reorder, merge, split, vectorize, unroll, bind, rfactor, compute_at, gemm)
-}
+_ALL = reorder, merge, split, vectorize, unroll, bind, rfactor, compute_at, gemm
+TRANSFORMS: dict[str, Callable[..., Plan]] = {each.__name__: each for each in _ALL}
 _STEP = re.compile(r"\s*(\w+)\(([\w\s,=-]*)\)\s*", re.ASCII)
 
 
@@ -139,31 +133,17 @@ def format_plan(plan: Plan) -> str:
     if (product := plan.product) is not None:
         tile = f"{product.rows}x{product.vectors}x{product.lanes}"
         return f"gemm(tile={tile}, left={product.left.value}, right={product.right.value})"
+    loop = "rows" if plan.across else "swept"
+    layouts = "transposed" * plan.transposed, "staged" * plan.staged, "apart" * plan.apart
+    ways = "parts" * plan.split, "online" * plan.online, "phases" * plan.peeled
     steps = [
         step("reorder", *plan.outer, *plan.inner),
         f"merge(rows={len(plan.outer)})",
         step("split", rows=plan.rows_per_tile),
-        step(
-            "vectorize",
-            "rows" if plan.across else "swept",
-            plan.vector,
-            "streaming" * plan.streaming,
-        ),
-        step(
-            "unroll",
-            plan.unroll,
-            "transposed" * plan.transposed,
-            "staged" * plan.staged,
-            "apart" * plan.apart,
-        ),
+        step("vectorize", loop, plan.vector, "streaming" * plan.streaming),
+        step("unroll", plan.unroll, *layouts),
         step("bind", lanes=plan.threads_per_row, cluster=plan.cluster, blocks=plan.blocks),
-        step(
-            "rfactor",
-            "parts" * plan.split,
-            "online" * plan.online,
-            "phases" * plan.peeled,
-            levels=plan.levels,
-        ),
+        step("rfactor", *ways, levels=plan.levels),
         step("compute_at", plan.promotion.value),
     ]
     return " ".join(filter(None, steps))

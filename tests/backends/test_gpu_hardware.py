@@ -66,7 +66,6 @@ EVERYWHERE = [
     (".maxntid 128", 1, lambda _: None),
     (".minnctapersm 2", 1, lambda _: None),
     ("%ctaid.x", 1, lambda _: gpu.block_id()),
-    ("%nctaid.x", 1, lambda _: gpu.grid_size()),
     ("bar.sync", 1, lambda _: gpu.barrier()),
     *[("shfl.sync.bfly", 1, shuffles(dtype, 1)) for dtype in ("i1", "i8", "i16", "i32", "f32")],
     *[("shfl.sync.bfly", 2, shuffles(dtype, 1)) for dtype in ("i64", "f64")],

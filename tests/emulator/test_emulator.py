@@ -12,8 +12,12 @@ from emulator import DeadlockError, EmulatedKernel, EmulatorError, MemoryFaultEr
 from mlirfuse.backends.nvidia import hardware as gpu
 from mlirfuse.ir.builders.control import carrying_loop, retried, when
 from mlirfuse.ir.builders.memory import advance, load, stack_array, store
-from mlirfuse.ir.builders.values import apply, constant
+from mlirfuse.ir.builders.values import apply, build, constant
 from mlirfuse.ir.context import mlir_context
+
+
+def grid_size():
+    return build("nvvm.read.ptx.sreg.nctaid.x", "i32", 1, [])
 
 
 def emulated(body, dtypes=("ptr",), threads=1024):
@@ -55,7 +59,7 @@ def poll_until(pointer, value):
 def test_indices_and_scalar_arguments():
     def body(out, small, large, real):
         index = gpu.block_id() * 64 + gpu.thread_id()
-        value = (index * gpu.grid_size() + small).to("f64") + large.to("f64") + real
+        value = (index * grid_size() + small).to("f64") + large.to("f64") + real
         store(value, advance(out, index, "f64"))
 
     out = np.zeros(3 * 64)
@@ -195,7 +199,7 @@ def grid_barrier(count, out):
     with when(gpu.thread_id().eq(0)):
         gpu.store_relaxed(gpu.block_id().to("i64"), advance(out, gpu.block_id(), "i64"))
         gpu.atomic_add(count, 1)
-        poll_until(count, gpu.grid_size())
+        poll_until(count, grid_size())
     gpu.barrier()
     other = gpu.load_coherent(advance(out, 3 - gpu.block_id(), "i64"), "i64", 1, 8)
     store(other, advance(out, gpu.block_id() + 4, "i64"))

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlirfuse.errors import OptionError
-from mlirfuse.schedule.plan import Plan, Promotion
+from mlirfuse.schedule.plan import Plan, ProductPlan, Promotion
 from mlirfuse.schedule.transforms import TRANSFORMS, format_plan, parse_plan
+from mlirfuse.tiling import Packing
 
 START = "reorder(0, 1, 2) merge(rows=1)"
 EFFECTS = {
@@ -34,8 +35,15 @@ def test_a_transform_changes_only_its_own_decision(step):
     assert parse_plan(f"{START} {step}") == replace(Plan((0,), (1, 2)), **EFFECTS[step])
 
 
+def test_gemm_replaces_every_other_decision():
+    step = "gemm(tile=6x2x8, left=in-place, right=gather)"
+    plan = parse_plan(f"{START} {step}")
+    assert plan == Plan(product=ProductPlan(6, 2, 8, Packing.IN_PLACE, Packing.GATHER))
+    assert format_plan(plan) == step
+
+
 def test_every_transform_is_covered():
-    assert {step.partition("(")[0] for step in EFFECTS} == set(TRANSFORMS)
+    assert {step.partition("(")[0] for step in EFFECTS} == set(TRANSFORMS) - {"gemm"}
 
 
 @pytest.mark.parametrize(
@@ -52,6 +60,7 @@ def test_every_transform_is_covered():
         ("bind(warps=4)", "warps"),
         ("rfactor(twice)", "'parts', 'online' and 'phases'"),
         ("compute_at(disk)", "the places are"),
+        ("gemm(tile=8x3, left=gather, right=gather)", "such as 8x3x16"),
         ("tile(4)", "expected one of reorder"),
         ("unroll(4", "expected one of reorder"),
     ],

@@ -53,13 +53,10 @@ class AcrossRows(RowTiles):
     def sweep(self, work: Work, sweep: Sweep, out: RowStates) -> None:
         indices, _, start, stop = self.tiles.locate(work.tile)
         scope, evaluator, lanes = Point(indices), self.evaluator, self.lanes
-        body, axis, depth = (
-            CpuSweep(evaluator, sweep, work.group),
-            sweep.loop.axes[-1],
-            sweep.loop.unroll,
-        )
+        body = CpuSweep(evaluator, sweep, work.group)
+        axis, depth = sweep.loop.axes[-1], sweep.loop.unroll
         evaluator.hoist(scope, sweep.roots)
-        spilled: dict[Node, tuple[Value, str]] = {}  # what there is one of for each row
+        spilled: dict[Node, tuple[Value, str]] = {}  # per-row values, computed once
 
         def spill(rows: Point, row: Value) -> None:
             work.bind(rows, row)

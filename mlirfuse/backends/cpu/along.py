@@ -15,6 +15,8 @@ from mlirfuse.ir.views.nodes import Partial
 from mlirfuse.sizes import ONE
 from mlirfuse.tiling import BLOCKS_PER_LEVEL, Spacing
 
+_Bounds = tuple[Value, Value, Operand]
+
 
 class AlongRows(RowTiles):
     def __init__(self, evaluator: CpuEvaluator) -> None:
@@ -96,17 +98,15 @@ class _SweepLoops:
         state = self.body.accumulators.identity(vector) + carries
         rest = stop - (stop - start) % self.step
         if self.segments.may_hold(self.step):
-            first, end, stride, gap = self._whole_tiles(start, rest)
+            bounds, gap = self._whole_tiles(start, rest)
             gaps = [gap * number for number in range(self.loop.unroll)]
-            state = carrying_loop(
-                first, end, stride, state, lambda i, s: step([i + g for g in gaps], s)
-            )
+            state = carrying_loop(*bounds, state, lambda i, s: step([i + g for g in gaps], s))
         if self.segments.may_leave(self.step):
             edge = stop if self.segments.may_leave(vector) else None
             state = carrying_loop(rest, stop, vector, state, lambda i, s: step([i], s, edge))
         return state
 
-    def _whole_tiles(self, start: Value, stop: Value) -> tuple[Value, Value, Operand, Operand]:
+    def _whole_tiles(self, start: Value, stop: Value) -> tuple[_Bounds, Operand]:
         """The bounds of the loop over a segment's tiles, and the gap between a tile's vectors.
 
         For several streams, a line's whole segments are cut into `unroll` runs, and each segment
@@ -114,9 +114,9 @@ class _SweepLoops:
         """
         vector, unroll, length = self.loop.vector, self.loop.unroll, self.segments.length
         if self.loop.spacing is not Spacing.STREAMS:
-            return start, stop, self.step, vector
+            return (start, stop, self.step), vector
         is_whole = (stop - start).eq(length)
         run = self.segments.inner // length * (length // unroll)
         first, end = (select(is_whole, place // unroll, place) for place in (start, stop))
         stride = select(is_whole, self.evaluator.index(vector), self.step)
-        return first, end, stride, select(is_whole, run, vector)
+        return (first, end, stride), select(is_whole, run, vector)

@@ -3,25 +3,19 @@
 from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
-from torch_mlir.dialects import llvm
 
+from mlirfuse.codegen.intrinsics import call
 from mlirfuse.codegen.math import coefficients, exponential
 from mlirfuse.codegen.math.formats import F32
 from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.math.primitives import nan_where
-from mlirfuse.ir.builders.values import Value, constant, constants, from_lanes, mlir_type, select
+from mlirfuse.ir.builders.values import Value, constant, constants, from_lanes, select
 
 _AVX2_LANES, _AVX512_LANES = 8, 16
 _CURRENT_ROUNDING = 4  # the rounding operand that means "as MXCSR says"
 _ROUND_DOWN_QUIETLY = 0b1001  # vreduceps: towards minus infinity, with no inexact exception
 _THREE_QUARTERS_OR_NAN = 0b1111  # vgetmantps: into [0.75, 1.5), and NaN for a negative number
 _EXP_IS_ZERO = -104.0  # below this, exp(x) is under half the smallest denormal
-
-
-def _intrinsic(name: str, lanes: int, *operands: Value) -> Value:
-    raws = [operand.raw for operand in operands]
-    op = llvm.CallIntrinsicOp(mlir_type("f32", lanes), f"llvm.x86.{name}", raws, [], [])
-    return Value(op.operation.result, "f32", lanes)
 
 
 def _by_register(width: int, function: Callable[..., Value], *operands: Value) -> Value:
@@ -45,7 +39,7 @@ def _avx512(name: str, *operands: Value, control: int | None = None) -> Value:
         immediate = [] if control is None else [constant(control, "i32")]
         unmasked = [constant(0, "f32", _AVX512_LANES), constant(-1, "i16")]
         arguments = [*registers, *immediate, *unmasked, constant(_CURRENT_ROUNDING, "i32")]
-        return _intrinsic(f"avx512.mask.{name}.ps.512", _AVX512_LANES, *arguments)
+        return call(f"x86.avx512.mask.{name}.ps.512", "f32", _AVX512_LANES, *arguments)
 
     return _by_register(_AVX512_LANES, on_register, *operands)
 
@@ -92,10 +86,10 @@ class CpuMath(MathLibrary):
     def lookup(self, table: Sequence[float], index: Value) -> Value:
         def in_two_registers(picks: Value) -> Value:
             low, high = (constants(half, "f32") for half in (table[:16], table[16:]))
-            return _intrinsic("avx512.vpermi2var.ps.512", _AVX512_LANES, low, picks, high)
+            return call("x86.avx512.vpermi2var.ps.512", "f32", _AVX512_LANES, low, picks, high)
 
         def in_one_register(picks: Value) -> Value:
-            return _intrinsic("avx2.permps", _AVX2_LANES, constants(table, "f32"), picks)
+            return call("x86.avx2.permps", "f32", _AVX2_LANES, constants(table, "f32"), picks)
 
         if self.has_avx512:
             return _by_register(_AVX512_LANES, in_two_registers, index)

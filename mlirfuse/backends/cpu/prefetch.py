@@ -27,17 +27,9 @@ _PACE_BITS = 8  # of the fraction in a number of bytes for each element
 def _streams(evaluator: CpuEvaluator) -> list[Access]:
     """The accesses that bring in new memory at every point, in the order of its addresses."""
     kernel, axis = evaluator.kernel, evaluator.kernel.fastest.vector_axis
-    return [
-        node
-        for node in kernel.accesses
-        if isinstance(node, Access) and node in kernel.streams
-        if axis is not None and evaluator.runs_along(node, axis)
-        if not (evaluator.streams(node) if isinstance(node, Store) else node.operands)
-    ]
-
-
-def _address(evaluator: CpuEvaluator, node: Access, indices: dict[int, Value]) -> Value:
-    return evaluator.address(node, evaluator.position(node.offset, Point(indices)))
+    accesses = [n for n in kernel.accesses if isinstance(n, Access) and n in kernel.streams]
+    runs = [node for node in accesses if axis is not None and evaluator.runs_along(node, axis)]
+    return [n for n in runs if not (evaluator.streams(n) if isinstance(n, Store) else n.operands)]
 
 
 class RowPrefetcher:
@@ -63,7 +55,7 @@ class RowPrefetcher:
                 if self.by_rows:
                     start, lines = self._paced(node, first), ceil_div(lines, self.sweeps)
                 elif node in self.sweep.nodes:
-                    here = _address(self.evaluator, node, first.indices)
+                    here = self.evaluator.address_at(node, first)
                     start = advance(here, self.distance, "i8")
                 else:
                     continue
@@ -71,11 +63,11 @@ class RowPrefetcher:
                     prefetch(advance(start, line * CACHE_LINE, "i8"), level=1 + self.by_rows)
 
     def _paced(self, node: Access, point: Point) -> Value:
-        """All but the last step is the same along a row, and so leaves the loop."""
+        """The address to prefetch. All but its last step is loop-invariant, so LLVM hoists it."""
         evaluator, kernel, axis = self.evaluator, self.evaluator.kernel, self.sweep.loop.axes[-1]
         start = evaluator.size(kernel.extents[axis]) * kernel.body.index(self.sweep) // self.sweeps
-        share = _address(evaluator, node, point.indices | self.next_row | {axis: start})
-        ahead = _address(evaluator, node, point.indices | {axis: evaluator.index(0)})
+        share = evaluator.address_at(node, point.inside(self.next_row | {axis: start}))
+        ahead = evaluator.address_at(node, point.inside({axis: evaluator.index(0)}))
         origin = select(self.is_short, share, advance(ahead, self.distance, "i8"))
         full_pace = size_of(node.dtype) << _PACE_BITS
         pace = select(self.is_short, evaluator.index(full_pace // self.sweeps), full_pace)
@@ -87,5 +79,5 @@ def prefetch_next_lines(evaluator: CpuEvaluator, tile: Tile, used: Container[Nod
     axis = evaluator.kernel.inner.axes[-1]
     for node in _streams(evaluator):
         for point in tile.points if node in used else ():
-            later = point.indices | {axis: point.indices[axis] + len(tile.points)}
-            prefetch(_address(evaluator, node, later), level=1)
+            later = point.inside({axis: point.indices[axis] + len(tile.points)})
+            prefetch(evaluator.address_at(node, later), level=1)

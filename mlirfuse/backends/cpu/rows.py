@@ -62,4 +62,4 @@ class RowTiles(ABC):
 
     @abstractmethod
     def finish(self, work: Work) -> None:
-        """Write what there is one of for each row."""
+        """Run the stores that follow the sweeps."""

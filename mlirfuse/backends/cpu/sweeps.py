@@ -1,4 +1,4 @@
-"""The body of a sweep on the CPU: its slots and column partials lie in memory."""
+"""The body of a sweep on the CPU: its cached values and column partials lie in memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,7 +57,7 @@ def add_to_partial(
         before = evaluator.read_back(point, partial, [group])
         evaluator.store(point, partial, combine([before], [value])[0], [group])
         return
-    address = evaluator.address(partial, evaluator.position(partial.offset, point, [group]))
+    address = evaluator.address_at(partial, point, [group])
     _write(evaluator, combine([_read(address, value.dtype, point)], [value])[0], address, point)
 
 

@@ -1,7 +1,7 @@
 """Runs a kernel on torch's own OpenMP threads.
 
-The entry takes an array of 8-byte slots, and gives a status that is not zero after a bad index.
-Slot 0 is the number of threads to use, and the kernel's arguments follow.
+The entry takes an array of 8-byte words, and gives a status that is not zero after a bad index.
+The first is the number of threads to use, and the kernel's arguments follow.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,13 +26,13 @@ def share(count: Value, number: Operand, among: Operand) -> tuple[Value, Value]:
 class Worker:
     """One thread's view of a launch."""
 
-    slots: Value
+    words: Value
     status: Value
     thread: Value
     threads: Value
 
     def arguments(self, dtypes: Sequence[str]) -> list[Value]:
-        return [load(advance(self.slots, n, "i64"), dtype) for n, dtype in enumerate(dtypes, 1)]
+        return [load(advance(self.words, n, "i64"), dtype) for n, dtype in enumerate(dtypes, 1)]
 
     @contextmanager
     def share_of(self, count: Value) -> Iterator[Value]:
@@ -70,8 +70,8 @@ def _body(function: llvm.LLVMFuncOp) -> Iterator[Value]:
 def parallel_function(module: ir.Module, name: str, *, pooled: bool) -> Iterator[Worker]:
     """Add the entry `name`, and build inside the function that each of its threads runs."""
 
-    def wanted(slots: Value) -> Value:
-        return load(slots, "i64") if pooled else constant(1, "i64")
+    def wanted(words: Value) -> Value:
+        return load(words, "i64") if pooled else constant(1, "i64")
 
     for symbol, signature in OPENMP_FUNCTIONS.items():
         if symbol not in ir.SymbolTable(module.operation):
@@ -79,24 +79,22 @@ def parallel_function(module: ir.Module, name: str, *, pooled: bool) -> Iterator
     worker = _function(module, f"{name}_worker", "", ["ptr"])
     worker.attributes["no_inline"] = ir.UnitAttr.get()
     with _body(worker) as shared:
-        slots = load(shared, "ptr")
+        words = load(shared, "ptr")
+        queries = "omp_get_thread_num", "omp_get_num_threads"
         # Alone, we may be inside someone else's team, whose numbering is not ours.
         thread, threads = branch(
-            wanted(slots) > 1,
-            lambda: [
-                Value(_call(f"omp_get_{what}", "i32", []).result, "i32")
-                for what in ("thread_num", "num_threads")
-            ],
+            wanted(words) > 1,
+            lambda: [Value(_call(query, "i32", []).result, "i32") for query in queries],
             lambda: [constant(0, "i32"), constant(1, "i32")],
         )
-        yield Worker(slots, advance(shared, 1, "i64"), thread.to("i64"), threads.to("i64"))
+        yield Worker(words, advance(shared, 1, "i64"), thread.to("i64"), threads.to("i64"))
         ir.Operation.create("llvm.return")
 
-    with _body(_function(module, name, "i64", ["ptr"])) as slots:
+    with _body(_function(module, name, "i64", ["ptr"])) as words:
         shared = stack_array("i64", 2)
-        store(slots, shared)
+        store(words, shared)
         store(constant(0, "i64"), status := advance(shared, 1, "i64"))
-        threads = wanted(slots)
+        threads = wanted(words)
         with when(threads > 1):
             callee = ir.FlatSymbolRefAttr.get(f"{name}_worker")
             work = build("llvm.mlir.addressof", "ptr", 1, [], global_name=callee)

@@ -33,14 +33,11 @@ class Combines:
 
     def lower(self, body: Body, state: State, row_tile: Value, only_last_block: ExitStack) -> State:
         """What only a row's last block may run is put under `only_last_block`."""
-        layout, team, accumulators, combines = (
-            self.layout,
-            self.team,
-            body.results,
-            body.sweep.combines,
-        )
+        layout, team = self.layout, self.team
+        accumulators, combines = body.results, body.sweep.combines
         if not combines:
             return state
+        # With vectors across rows, threads first trade their vectors for one column each.
         by_column = 1 < state[0].lanes <= team.size and combines[-1].audience is not Audience.PREFIX
         if by_column:
             team, state = self.block.to_columns(team, accumulators, state)
@@ -69,7 +66,7 @@ class Combines:
                 state = self.block.reduce(team, accumulators, state, for_all=for_all)
         return self.block.to_vectors(team, self.team, state) if by_column else state
 
-    # The two halves of `lower` for vectors along the rows, so that a block can work while it waits.
+    # `lower` in two halves, for lookahead: a block sends its state, and receives a row later.
 
     def send(self, body: Body, state: State, row_tile: Value) -> None:
         state = self.block.reduce(self.team, body.results, state, for_all=False)

@@ -19,9 +19,8 @@ def load_in_pieces(address: Value, dtype: str, lanes: int, alignment: int, *flag
     piece = min(WIDEST_ACCESS, min(alignment, lanes) * size)
     unit = "i32" if size < WORD <= piece else dtype
     starts = (advance(address, start, "i8") for start in range(0, lanes * size, piece))
-    return concatenated(
-        [load(start, unit, piece // size_of(unit), piece, *flags) for start in starts]
-    )
+    pieces = [load(start, unit, piece // size_of(unit), piece, *flags) for start in starts]
+    return concatenated(pieces)
 
 
 def store_in_pieces(value: Value, address: Value, alignment: int) -> None:
@@ -50,9 +49,8 @@ class GpuEvaluator(Evaluator):
         def by_lane() -> Value:
             return self.load_lanes(point, node, offset + iota(point.lanes, offset.dtype), guard)
 
-        if guard is not None or (
-            point.mask is not None and self.kernel.form_of(node).alignment == 1
-        ):
+        is_unaligned = self.kernel.form_of(node).alignment == 1
+        if guard is not None or (point.mask is not None and is_unaligned):
             return by_lane()
         if point.mask is None:
             return self.load_run(node, offset, point.lanes)

@@ -1,4 +1,4 @@
-"""Passes states between the blocks that share a row, through the launch's workspace."""
+"""Inter-block exchange: the blocks that share a row pass states through the workspace."""
 
 import functools
 import operator

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 from torch_mlir import ir
 
+from mlirfuse.codegen.intrinsics import call, call_for_effect
 from mlirfuse.dtypes import BITS, size_of
-from mlirfuse.ir.builders.memory import load
+from mlirfuse.ir.builders.memory import advance, load
 from mlirfuse.ir.builders.values import (
     Operand,
     Value,
@@ -26,22 +27,13 @@ _SHARED_MEMORY = "dynamic_shared_memory"
 _WHOLE_WARP = -1
 _PAUSE_NANOSECONDS = 32  # well under a round trip to L2, which each poll costs anyway
 _MONOTONIC = 2  # the number of this ordering in the LLVM dialect
-_APPROXIMATIONS = {
-    "ex2": "llvm.nvvm.ex2.approx.ftz",
-    "lg2": "llvm.nvvm.lg2.approx.ftz.f",
-    "rcp": "llvm.nvvm.rcp.approx.ftz.f",
-    "rsqrt": "llvm.nvvm.rsqrt.approx.ftz.f",
-    "sqrt": "llvm.nvvm.sqrt.approx.ftz.f",
-}
+_APPROXIMATIONS = {op: f"nvvm.{op}.approx.ftz.f" for op in ("lg2", "rcp", "rsqrt", "sqrt")}
+_APPROXIMATIONS["ex2"] = "nvvm.ex2.approx.ftz"
 
 
 @contextmanager
 def kernel_function(
-    module: ir.Module,
-    name: str,
-    argument_dtypes: Sequence[str],
-    threads: int,
-    min_blocks_per_sm: int,
+    module: ir.Module, name: str, argument_dtypes: Sequence[str], threads: int, blocks_per_sm: int
 ) -> Iterator[list[Value]]:
     """Add a gpu.module with one kernel for blocks of `threads`, and build inside the kernel."""
     types = [mlir_type(dtype) for dtype in argument_dtypes]
@@ -50,7 +42,7 @@ def kernel_function(
         "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
         "kernel": ir.UnitAttr.get(),
         "nvvm.maxntid": ir.DenseI32ArrayAttr.get([threads]),
-        "nvvm.minctasm": number_attribute(min_blocks_per_sm, "i32"),
+        "nvvm.minctasm": number_attribute(blocks_per_sm, "i32"),
     }
     with ir.InsertionPoint(module.body):
         module_name = {"sym_name": ir.StringAttr.get(f"{name}_module")}
@@ -70,11 +62,6 @@ def thread_id() -> Value:
 
 def block_id() -> Value:
     return build("nvvm.read.ptx.sreg.ctaid.x", "i32", 1, [])
-
-
-def grid_size() -> Value:
-    """The number of blocks."""
-    return build("nvvm.read.ptx.sreg.nctaid.x", "i32", 1, [])
 
 
 def barrier() -> None:
@@ -99,8 +86,8 @@ def shuffle_from(value: Value, lane: Value) -> Value:
 
 def _shuffle(kind: str, value: Value, source: Operand, limit: int) -> Value:
     members, lane, bound = (as_value(operand, "i32") for operand in (_WHOLE_WARP, source, limit))
-    intrinsic = f"llvm.nvvm.shfl.sync.{kind}.i32"
-    return by_words(value, lambda word: _call(intrinsic, "i32", [members, word, lane, bound]))
+    intrinsic = f"nvvm.shfl.sync.{kind}.i32"
+    return by_words(value, lambda word: call(intrinsic, "i32", 1, members, word, lane, bound))
 
 
 def by_words(value: Value, move: Callable[[Value], Value]) -> Value:
@@ -128,10 +115,11 @@ def _declare_shared_memory() -> None:
     ir.Operation.create("llvm.mlir.global", attributes=attributes, regions=1)
 
 
-def shared_memory() -> Value:
-    """The start of the block's shared memory, aligned to 16 bytes. The launch gives its size."""
+def shared_memory(offset: Operand | None = None) -> Value:
+    """`offset` bytes into the block's shared memory, whose start is aligned to 16 bytes."""
     name = ir.FlatSymbolRefAttr.get(_SHARED_MEMORY)
-    return build("llvm.mlir.addressof", "ptr<3>", 1, [], global_name=name)
+    start = build("llvm.mlir.addressof", "ptr<3>", 1, [], global_name=name)
+    return start if offset is None else advance(start, offset, "i8")
 
 
 def cluster_arrive(*, publishes: bool = True) -> None:
@@ -184,24 +172,21 @@ def load_coherent(pointer: Value, dtype: str, lanes: int, alignment: int) -> Val
 
 def pause() -> None:
     """Give way to other warps. Call it in every loop that waits for another block."""
-    _call_for_effect("llvm.nvvm.nanosleep", [constant(_PAUSE_NANOSECONDS, "i32")])
+    call_for_effect("nvvm.nanosleep", constant(_PAUSE_NANOSECONDS, "i32"))
 
 
 def assertion_failed(message: str) -> None:
     """Print `message` and stop the kernel. The next synchronisation raises, as in eager."""
-    ir.Operation.create(
-        "cf.assert", [], [constant(0, "i1").raw], {"msg": ir.StringAttr.get(message)}
-    )
+    text = {"msg": ir.StringAttr.get(message)}
+    ir.Operation.create("cf.assert", [], [constant(0, "i1").raw], text)
 
 
 def approximate(name: str, value: Value) -> Value:
     """The special function unit's, of f32 lanes. Subnormal inputs and results are flushed."""
     if name not in _APPROXIMATIONS or value.dtype != "f32":
         raise ValueError(f"the GPU has no approximate {name} of {value.dtype}")
-    flags = ir.Attribute.parse("#llvm.fastmath<afn>")
-    return _each_lane(
-        value, lambda x: _call(_APPROXIMATIONS[name], "f32", [x], fastmathFlags=flags)
-    )
+    intrinsic, flags = _APPROXIMATIONS[name], ir.Attribute.parse("#llvm.fastmath<afn>")
+    return _each_lane(value, lambda x: call(intrinsic, "f32", 1, x, fastmathFlags=flags))
 
 
 def copy_async(shared_pointer: Value, global_pointer: Value, bytes: int) -> None:
@@ -210,12 +195,12 @@ def copy_async(shared_pointer: Value, global_pointer: Value, bytes: int) -> None
         raise ValueError(f"an asynchronous copy moves 4, 8 or 16 bytes, not {bytes}")
     cache = "cg" if bytes == WIDEST_ACCESS else "ca"  # only the widest can bypass L1
     operands = [shared_pointer, _in_global_memory(global_pointer)]
-    _call_for_effect(f"llvm.nvvm.cp.async.{cache}.shared.global.{bytes}", operands)
+    call_for_effect(f"nvvm.cp.async.{cache}.shared.global.{bytes}", *operands)
 
 
 def wait_for_copies() -> None:
     """Wait for this thread's copies. Other threads see them after a barrier."""
-    _call_for_effect("llvm.nvvm.cp.async.wait.all", [])
+    call_for_effect("nvvm.cp.async.wait.all")
 
 
 def prefetch_l2(pointer: Value) -> None:
@@ -225,24 +210,6 @@ def prefetch_l2(pointer: Value) -> None:
 
 def _in_global_memory(pointer: Value) -> Value:
     return build("llvm.addrspacecast", "ptr<1>", 1, [pointer])
-
-
-def _intrinsic_attributes(name: str, operand_count: int) -> dict[str, ir.Attribute]:
-    return {
-        "intrin": ir.StringAttr.get(name),
-        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([operand_count, 0]),
-        "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
-    }
-
-
-def _call(name: str, dtype: str, operands: Sequence[Value], **extra: ir.Attribute) -> Value:
-    attributes = _intrinsic_attributes(name, len(operands)) | extra
-    return build("llvm.call_intrinsic", dtype, 1, operands, **attributes)
-
-
-def _call_for_effect(name: str, operands: Sequence[Value]) -> None:
-    raws = [operand.raw for operand in operands]
-    ir.Operation.create("llvm.call_intrinsic", [], raws, _intrinsic_attributes(name, len(raws)))
 
 
 def _assembly(

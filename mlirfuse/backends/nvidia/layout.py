@@ -18,7 +18,7 @@ from mlirfuse.tiling import WRAPPED_STEPS, Edges, Loop, Spacing
 
 @dataclass(eq=False, kw_only=True)
 class Row(Point):
-    """A thread's row among those that its block has in hand."""
+    """A thread's row within its block's current tile of rows."""
 
     row_tile: Value
 
@@ -32,7 +32,7 @@ class BlockTile(Tile):
     iteration: Value
 
     def afresh(self) -> "BlockTile":
-        """A copy whose new values this one doesn't see."""
+        """A copy in a nested scope, so that values computed there are not reused here."""
         scope = self.scope.inside()
         points = [replace(point, parent=scope, values={**point.values}) for point in self.points]
         return replace(self, scope=scope, points=points)
@@ -82,7 +82,7 @@ class Layout:
         return row_tile * self.rows.threads + self.team.number.to(row_tile.dtype)
 
     def _divided(self, number: Value, divisor: Expr, position: int) -> Value:
-        """By the divisor at that position of the launch's."""
+        """`position` is the divisor's in `Launch.divisors`, whose reciprocals are arguments."""
         if divisor.constant is not None or number.dtype == "i64":
             return number // larger(self.evaluator.size(divisor), 1).to(number.dtype)
         reciprocal = self.evaluator.arguments.reciprocals[position]

@@ -7,17 +7,8 @@ from pathlib import Path
 from mlirfuse.errors import CompileError
 
 # convert-gpu-to-nvvm calls libdevice even for these, which the hardware computes exactly.
-_INTRINSICS = {
-    "ceil": "ceil",
-    "copysign": "copysign",
-    "fabs": "fabs",
-    "floor": "floor",
-    "fma": "fma",
-    "fmax": "maxnum",
-    "fmin": "minnum",
-    "rint": "roundeven",
-    "sqrt": "sqrt",
-}
+_INTRINSICS = {name: name for name in ("ceil", "copysign", "fabs", "floor", "fma", "sqrt")}
+_INTRINSICS |= {"fmax": "maxnum", "fmin": "minnum", "rint": "roundeven"}
 _FUNCTION = rf"@__nv_({'|'.join(_INTRINSICS)})(f?)\("
 _CALL = re.compile(_FUNCTION)
 _DECLARATION = re.compile(rf"\ndeclare \w+ {_FUNCTION}.*")
@@ -43,6 +34,5 @@ def bitcode() -> bytes:
 
         return Path(find_bitcode_lib("device")).read_bytes()
     except (ImportError, RuntimeError, OSError) as error:
-        raise CompileError(
-            "this kernel needs NVIDIA's libdevice: install it with `pip install 'mlirfuse[cuda]'`"
-        ) from error
+        advice = "install it with `pip install 'mlirfuse[cuda]'`"
+        raise CompileError(f"this kernel needs NVIDIA's libdevice: {advice}") from error

@@ -73,9 +73,8 @@ class _BlockProgram:
         """The first sweep runs an iteration early, so the other blocks' states come in time."""
         kernel, layout, (first, *later) = self.kernel, self.layout, self.kernel.body
         loads = (node for node in kernel.nodes if isinstance(node, Load) and not node.operands)
-        columns = [
-            n for n in loads if layout.keeps_columns and kernel.axes_of[n] <= {*kernel.reduced}
-        ]
+        columns = [node for node in loads if kernel.axes_of[node] <= {*kernel.reduced}]
+        columns = columns if layout.keeps_columns else []  # weights, loaded once for all rows
         points = layout.tile(layout.row(layout.group), layout.split).points
         invariants = [{n: self.evaluator.value(point, n) for n in columns} for point in points]
 
@@ -104,7 +103,7 @@ class _BlockProgram:
         self._each_row_tile(layout.row_tiles + layout.groups, step)
 
     def _sweeps(self, sweeps: Sequence[Sweep], row: Row, only: BlockTile | None) -> None:
-        """And then the final stores. `only` is the one tile of sweeps that run once."""
+        """Run the sweeps and the final stores. `only` is the one tile of sweeps that run once."""
         is_owner = None if self.kernel.rows.splits == 1 else self.layout.split.eq(0)
         states: list[State] = []
         with ExitStack() as only_last_block:
@@ -161,6 +160,4 @@ class _BlockProgram:
         for node in self.kernel.early_loads(self.kernel.nodes):
             every = ceil_div(SECTOR, self.kernel.fastest.vector * size_of(node.dtype))
             for point in () if node.operands or node.guards else layout.samples(row, every):
-                hardware.prefetch_l2(
-                    evaluator.address(node, evaluator.position(node.offset, point))
-                )
+                hardware.prefetch_l2(evaluator.address_at(node, point))

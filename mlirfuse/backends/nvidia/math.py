@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable
 
 from torch_mlir import ir
-from torch_mlir.dialects import llvm
 
 from mlirfuse.backends.nvidia.hardware import approximate
+from mlirfuse.codegen.intrinsics import call
 from mlirfuse.codegen.math import coefficients
 from mlirfuse.codegen.math.exponential import LOG2_E
 from mlirfuse.codegen.math.formats import F32, LN2, LN10, pieces
 from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.math.primitives import bits_of, magnitude, power_of_two
 from mlirfuse.ir.builders.control import carrying_loop
-from mlirfuse.ir.builders.values import Value, apply, constant, from_lanes, mlir_type, select
+from mlirfuse.ir.builders.values import Value, apply, constant, from_lanes, select
 
 _FIRST_ARCH_WITH_FLOAT8 = 89
 _FLOAT8_PAIRS = {"f8E4M3FN": "e4m3x2", "f8E5M2": "e5m2x2"}
@@ -60,16 +60,12 @@ def _coarse_log(log_of_two: float) -> Callable[[MathLibrary, Value], Value]:
 
 def _pack_float8(pair: str, low: Value, high: Value) -> Value:
     """Two f32 as two i8, saturated."""
-    name = f"llvm.nvvm.ff.to.{pair}.rn"
-    call = llvm.CallIntrinsicOp(mlir_type("i16"), name, [high.raw, low.raw], [], [])
-    return Value(call.operation.result, "i16").bitcast("i8")
+    return call(f"nvvm.ff.to.{pair}.rn", "i16", 1, high, low).bitcast("i8")
 
 
 def _unpack_e4m3(low: Value, high: Value) -> Value:
     """Two i8 as two f16."""
-    name, packed = "llvm.nvvm.e4m3x2.to.f16x2.rn", from_lanes([low, high]).bitcast("i16")
-    call = llvm.CallIntrinsicOp(mlir_type("f16", 2), name, [packed.raw], [], [])
-    return Value(call.operation.result, "f16", 2)
+    return call("nvvm.e4m3x2.to.f16x2.rn", "f16", 2, from_lanes([low, high]).bitcast("i16"))
 
 
 def _by_pairs(convert: Callable[[Value, Value], Value], x: Value) -> Value:
@@ -123,25 +119,23 @@ class GpuMath(MathLibrary):
         return super().round_to(x, dtype)
 
     def maximum(self, a: Value, b: Value) -> Value:
-        if self._has_nan_aware_max(a):
+        """Only f32 has a maximum and a minimum instruction that pass NaN on."""
+        if a.dtype == "f32":
             return apply("arith.maximumf", a, b)
         return select((b > a) | b.is_nan(), b, a)
 
     def minimum(self, a: Value, b: Value) -> Value:
-        if self._has_nan_aware_max(a):
+        if a.dtype == "f32":
             return apply("arith.minimumf", a, b)
         return select((b < a) | b.is_nan(), b, a)
 
-    def _has_nan_aware_max(self, x: Value) -> bool:
-        return x.dtype == "f32"
-
     def at_most(self, x: Value, limit: float) -> Value:
-        if self._has_nan_aware_max(x):
+        if x.dtype == "f32":
             return apply("arith.minimumf", x, limit)
         return super().at_most(x, limit)
 
     def at_least(self, x: Value, limit: float) -> Value:
-        if self._has_nan_aware_max(x):
+        if x.dtype == "f32":
             return apply("arith.maximumf", x, limit)
         return super().at_least(x, limit)
 

@@ -13,26 +13,20 @@ from mlirfuse.ir.views.nodes import Partial
 
 
 class Partials:
-    """A thread's are in `values`, one for each vector of its tile if they keep the columns.
+    """`values` has a thread's partial results: for column partials, one for each of its vectors.
 
     Where a row takes several tiles, the column partials are updated in global memory instead.
     """
 
     def __init__(self, layout: Layout, block: Block) -> None:
-        self.layout, self.block, self.evaluator, sweep = (
-            layout,
-            block,
-            layout.evaluator,
-            layout.inner,
-        )
+        self.layout, self.block, self.evaluator = layout, block, layout.evaluator
         self.folds = {node: Accumulators(self.evaluator, [node]) for node in layout.kernel.partials}
-        self.values = {
-            node: own.identity(sweep.vector) * sweep.unroll
-            if node.keeps_columns
-            else own.identity()
-            for node, own in self.folds.items()
-            if sweep.once or not node.keeps_columns
-        }
+        self.values: dict[Partial, State] = {}
+        for node, own in self.folds.items():
+            if not node.keeps_columns:
+                self.values[node] = own.identity()
+            elif layout.inner.once:
+                self.values[node] = own.identity(layout.inner.vector) * layout.inner.unroll
 
     @property
     def state(self) -> State:
@@ -88,9 +82,8 @@ class Partials:
             # Rows of one alignment meet the same columns, and share a partial result.
             classes = min(team.count, layout.inner.alignment_classes)
             stride, own_class = team.size * classes, team.number % classes
-            alike = Team(
-                stride, team.count // classes, team.number // classes, thread % stride, stride
-            )
+            member = team.number // classes
+            alike = Team(stride, team.count // classes, member, thread % stride, stride)
             row = layout.row(layout.group)
             row.active = alike.member.eq(0)  # a class with no rows leaves the identity
             entry = layout.group * classes + own_class.to(layout.group.dtype)

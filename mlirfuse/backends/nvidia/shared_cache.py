@@ -1,4 +1,4 @@
-"""Slots in shared memory, where a row's operands wait between sweeps in their own narrow types.
+"""The shared-memory cache, which holds a row's operands between sweeps in their own types.
 
 Each thread reads back only what it copied itself, so no barrier is needed.
 """

@@ -1,4 +1,4 @@
-"""The body of a sweep on a GPU: its slots are registers or shared memory."""
+"""The body of a sweep on a GPU: its `fuse.alloc`s are registers or shared memory."""
 
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 """Reductions and scans among the threads of a block: shuffles in a warp, shared memory beyond."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlirfuse.backends.nvidia import hardware
 from mlirfuse.codegen.accumulators import Accumulators, State, get, put
@@ -17,7 +17,7 @@ _MOST_WARPS_IN_SEQUENCE = 4
 
 @dataclass(frozen=True)
 class Team:
-    """`size` threads, `stride` apart. A block has `count` teams, and this is number `number`."""
+    """The `size` threads of one row, `stride` apart. It is `number` of the block's `count`."""
 
     stride: int
     size: int
@@ -53,10 +53,9 @@ class Arrays:
 
     def addresses(self, entry: Operand) -> list[tuple[Value, str, int]]:
         """Each value's address, type and alignment."""
-        first, pairs = entry * self.lanes, zip(self.starts, self.dtypes, strict=True)
-        return [
-            (advance(s, first, t), t, min(WIDEST_ACCESS, self.lanes * size_of(t))) for s, t in pairs
-        ]
+        first, width = entry * self.lanes, self.lanes
+        pairs = zip(self.starts, self.dtypes, strict=True)
+        return [(advance(s, first, t), t, min(WIDEST_ACCESS, width * size_of(t))) for s, t in pairs]
 
     def read(self, entry: Operand) -> State:
         return [get(at, dtype, self.lanes, aligned) for at, dtype, aligned in self.addresses(entry)]
@@ -64,9 +63,6 @@ class Arrays:
     def write(self, entry: Operand, state: State) -> None:
         for (address, _, aligned), value in zip(self.addresses(entry), state, strict=True):
             put(value, address, aligned)
-
-    def with_lanes(self, lanes: int) -> "Arrays":
-        return Arrays(self.starts, self.dtypes, lanes)
 
 
 class Block:
@@ -78,15 +74,13 @@ class Block:
 
     def arrays(self, state: State, entries: int) -> Arrays:
         """Shared memory that is safe to write now. Every thread must come here."""
-        arrays, size = Arrays.at(
-            advance(hardware.shared_memory(), self._next, "i8"), state, entries
-        )
+        arrays, size = Arrays.at(hardware.shared_memory(self._next), state, entries)
         if not self.repeats and self._next + size <= self._reused:
             self._next += size
             return arrays
         assert size <= self._reused_bytes, "the launch has too little shared memory"
         hardware.barrier()  # the last user may still be reading
-        return Arrays.at(advance(hardware.shared_memory(), self._reused, "i8"), state, entries)[0]
+        return Arrays.at(hardware.shared_memory(self._reused), state, entries)[0]
 
     def reduce(
         self, team: Team, reductions: Accumulators, state: State, *, for_all: bool = True
@@ -106,9 +100,9 @@ class Block:
             own = reductions.tree([arrays.read(warp * team.count + team.number) for warp in warps])
             return butterfly(reductions, own, team.stride, width)
 
-        return (
-            of_warps() if for_all else branch(team.member < team.in_warp, of_warps, lambda: state)
-        )
+        if for_all:
+            return of_warps()
+        return branch(team.member < team.in_warp, of_warps, lambda: state)
 
     def to_columns(self, team: Team, reductions: Accumulators, state: State) -> tuple[Team, State]:
         """Trade each thread's vector of rows for one row, so that what follows has scalars."""
@@ -116,11 +110,10 @@ class Block:
         arrays.write(self.thread, state)
         hardware.barrier()
         columns = team.count * lanes
-        scalars = Team(
-            columns, team.size // lanes, self.thread // columns, self.thread % columns, columns
-        )
-        entries = (self.thread + number * team.size * team.count for number in range(lanes))
-        return scalars, reductions.tree([arrays.with_lanes(1).read(entry) for entry in entries])
+        member, number = self.thread // columns, self.thread % columns
+        scalars = Team(columns, team.size // lanes, member, number, columns)
+        entries = (self.thread + lane * team.size * team.count for lane in range(lanes))
+        return scalars, reductions.tree([replace(arrays, lanes=1).read(entry) for entry in entries])
 
     def to_vectors(self, scalars: Team, team: Team, state: State) -> State:
         """Undo `to_columns`, with the state of each team's first member."""
@@ -128,7 +121,7 @@ class Block:
         with when(scalars.member.eq(0)):
             arrays.write(scalars.number, state)
         hardware.barrier()
-        return arrays.with_lanes(scalars.count // team.count).read(team.number)
+        return replace(arrays, lanes=scalars.count // team.count).read(team.number)
 
     def broadcast(self, value: Value) -> Value:
         """Thread 0's value."""
@@ -147,12 +140,10 @@ class Block:
             return [(reductions.identity(lanes), state) for state in states]
         for state in states:
             state = _running(reductions, state, place, team.in_warp, team)
-            before = (
-                _from_below(reductions, state, place, 1, team)
-                if team.in_warp > 1
-                else reductions.identity(lanes)
-            )
-            results.append((before, state))
+            if team.in_warp > 1:
+                results.append((_from_below(reductions, state, place, 1, team), state))
+            else:
+                results.append((reductions.identity(lanes), state))
         if team.warps == 1:
             return [(before, self._of(team, team.size - 1, own)) for before, own in results]
 
@@ -192,9 +183,8 @@ class Block:
 
 def butterfly(reductions: Accumulators, state: State, stride: int, count: int) -> State:
     for step in range(count.bit_length() - 1):
-        state = reductions.combine(
-            state, [hardware.shuffle_xor(value, stride << step) for value in state]
-        )
+        others = [hardware.shuffle_xor(value, stride << step) for value in state]
+        state = reductions.combine(state, others)
     return state
 
 

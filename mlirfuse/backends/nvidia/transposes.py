@@ -13,7 +13,7 @@ from mlirfuse.codegen.points import Point
 from mlirfuse.codegen.scalars import from_stored, stored_type, to_stored
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.builders.control import when
-from mlirfuse.ir.builders.memory import advance, load, store
+from mlirfuse.ir.builders.memory import load, store
 from mlirfuse.ir.builders.values import Value, select
 from mlirfuse.ir.views.nodes import Access, Load, Store
 from mlirfuse.tiling import Edges, tile_box
@@ -26,10 +26,8 @@ def load_tile(layout: Layout, tile: BlockTile, loads: Sequence[Load]) -> None:
     evaluator, fetched = layout.evaluator, []
     for node in loads:
         for active, offset, cell in _across_lines(layout, tile, node):
-            address, flags = (
-                evaluator.address(node, select(active, offset, 0)),
-                evaluator.load_flags(node),
-            )
+            address = evaluator.address(node, select(active, offset, 0))
+            flags = evaluator.load_flags(node)
             fetched.append((load(address, stored_type(node.dtype), 1, 0, *flags), cell))
     _wait_for_readers(layout)
     for value, cell in fetched:
@@ -71,7 +69,7 @@ def _in_bank(node: Access) -> int:
 def _cell(layout: Layout, node: Access, line: Value, place: Value) -> Value:
     memory = layout.kernel.staged[node]
     offset = line * memory.pitch + place * size_of(node.dtype) + memory.offset.evaluate(())
-    return advance(hardware.shared_memory(), offset, "i8")
+    return hardware.shared_memory(offset)
 
 
 def _own_cells(layout: Layout, node: Access) -> Iterator[Value]:
@@ -84,7 +82,7 @@ def _own_cells(layout: Layout, node: Access) -> Iterator[Value]:
 
 
 def _across_lines(layout: Layout, tile: BlockTile, node: Access) -> Iterator[tuple[Value, ...]]:
-    """A thread's elements if its neighbours take neighbouring lines: active, offset and cell."""
+    """A thread's elements in the coalesced order: whether each exists, its offset and its cell."""
     lines, _ = tile_box(layout.rows, layout.inner)
     first_line, first_place = layout.thread % lines, layout.thread // lines
     for number in range(layout.inner.unroll * layout.kernel.fastest.vector):
@@ -94,20 +92,16 @@ def _across_lines(layout: Layout, tile: BlockTile, node: Access) -> Iterator[tup
             wraps = line >= lines
             line, place = select(wraps, line - lines, line), place + wraps.to("i32")
         active, point = _element(layout, tile, line, place)
-        yield (
-            active,
-            layout.evaluator.position(node.offset, point),
-            _cell(layout, node, line, place),
-        )
+        offset = layout.evaluator.position(node.offset, point)
+        yield active, offset, _cell(layout, node, line, place)
 
 
 def _element(layout: Layout, tile: BlockTile, line: Value, place: Value) -> tuple[Value, Point]:
     """Whether a cell has an element, and which."""
     rows = layout.rows, tile.row_tile * layout.rows.threads, layout.row_count
     steps = layout.inner, tile.number * layout.inner.steps_per_tile, layout.step_count
-    (along, first, count), (across, first_line, lines) = (rows, steps)[
-        :: 1 if layout.rows.fastest else -1
-    ]
+    along, first, count = rows if layout.rows.fastest else steps
+    across, first_line, lines = steps if layout.rows.fastest else rows
     dtype, axis = tile.number.dtype, along.axes[-1]
     line, place = first_line + line.to(dtype), first * along.vector + place.to(dtype)
     indices = layout.indices(line, across) | layout.indices(place // along.vector, along)

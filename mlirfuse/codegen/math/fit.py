@@ -154,14 +154,16 @@ def polynomials() -> Iterator[tuple[str, str, list[Any]]]:
     yield "ERF_TABLE_8", meaning, table(erf, limit["ERF_STEP_8"], 8, 7)
 
 
-def _listing(terms: list[Any], indent: str = "") -> str:
+def _listing(terms: list[Any], indent: str = "", room: int = 0) -> str:
+    """On one line if that takes no more than `room` characters."""
     inner = indent + "    "
     if isinstance(terms[0], list):
-        body = "\n".join(f"{inner}{_listing(row, inner)}," for row in terms)
+        body = "\n".join(f"{inner}{_listing(row, inner, 95)}," for row in terms)
     else:
         words = [str(np.float32(t)) if float(np.float32(t)) == t else repr(t) for t in terms]
-        line = ", ".join(words) + ","
-        body = textwrap.fill(line, 100, initial_indent=inner, subsequent_indent=inner)
+        if len(line := ", ".join(words)) + 2 <= room:
+            return f"({line})"
+        body = textwrap.fill(f"{line},", 100, initial_indent=inner, subsequent_indent=inner)
     return f"(\n{body}\n{indent})"
 
 
@@ -170,7 +172,7 @@ def main() -> None:
     lines += [f"{name} = {value}  # {reason}" for name, (value, reason) in LIMITS.items()]
     lines += ["", "# fmt: off"]
     for name, meaning, terms in polynomials():
-        lines += [f"# {meaning}", f"{name} = {_listing(terms)}"]
+        lines += [f"# {meaning}", f"{name} = {_listing(terms, room=97 - len(name))}"]
     Path(__file__).with_name("coefficients.py").write_text("\n".join([*lines, "# fmt: on", ""]))
 
 

@@ -1,4 +1,4 @@
-"""What the emitters call: a rule for each math op, and the conversions between float types."""
+"""What the back ends call: a rule for each math op, and the conversions between float types."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -29,10 +29,8 @@ _NAMED_AS_IN_C = (
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 # The C function for each op that may lack a rule.
-C_NAMES = {f"math.{name}": name for name in _NAMED_AS_IN_C} | {
-    "math.powf": "pow",
-    "arith.remf": "fmod",
-}
+C_NAMES = {f"math.{name}": name for name in _NAMED_AS_IN_C}
+C_NAMES |= {"math.powf": "pow", "arith.remf": "fmod"}
 
 ANY_WIDTH: Rules = {
     "math.sqrt": lambda _, x: apply("math.sqrt", x),
@@ -163,9 +161,6 @@ class MathLibrary(Primitives, ABC):
             signature = llvm.FunctionType.get(scalar, [scalar] * len(operands))
             with ir.InsertionPoint.at_block_begin(self.module_body):
                 llvm.LLVMFuncOp(symbol, ir.TypeAttr.get(signature))
-        results = []
-        for lane in range(operands[0].lanes):
-            arguments = [operand[lane].raw for operand in operands]
-            call = llvm.CallOp(scalar, arguments, [], [], callee=symbol)
-            results.append(Value(call.result, dtype))
-        return from_lanes(results)
+        lanes = ([operand[lane].raw for operand in operands] for lane in range(operands[0].lanes))
+        calls = (llvm.CallOp(scalar, arguments, [], [], callee=symbol) for arguments in lanes)
+        return from_lanes([Value(call.result, dtype) for call in calls])

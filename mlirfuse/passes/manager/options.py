@@ -18,10 +18,6 @@ class PassOption:
     default: object
 
     @property
-    def field_name(self) -> str:
-        return self.key.replace("-", "_")
-
-    @property
     def is_required(self) -> bool:
         return self.default is dataclasses.MISSING
 
@@ -58,7 +54,7 @@ def make_pass(kind: type[Pass], values: Mapping[str, object]) -> Pass:
     fields = {}
     for key, option in options_of(kind).items():
         if key in values:
-            fields[option.field_name] = option.convert(values[key])
+            fields[key.replace("-", "_")] = option.convert(values[key])
         elif option.is_required:
             raise OptionError(f"'{kind.name}' needs the option '{key}'")
     return kind(**fields)

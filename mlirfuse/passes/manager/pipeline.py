@@ -11,17 +11,11 @@ from torch_mlir.passmanager import PassManager
 from mlirfuse.errors import OptionError
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.diagnostics import located_errors
+from mlirfuse.passes.manager import syntax
 from mlirfuse.passes.manager.base import Pass
 from mlirfuse.passes.manager.options import make_pass, options_of
 from mlirfuse.passes.manager.registry import find_pass, pipeline_files
-from mlirfuse.passes.manager.syntax import (
-    Element,
-    Nest,
-    PipelineError,
-    Use,
-    parse_elements,
-    unquoted,
-)
+from mlirfuse.passes.manager.syntax import Element, Nest, PipelineError, Use
 from mlirfuse.passes.manager.upstream import UpstreamPass, run_upstream
 
 Step = Pass | UpstreamPass
@@ -45,7 +39,7 @@ class Pipeline:
 
         Raises `PipelineError`, at a position in `source`, on an unknown pass or a bad option.
         """
-        elements = parse_elements(text, source)
+        elements = syntax.parse_elements(text, source)
         match elements:
             case [Nest("builtin.module" | "any", inner)]:
                 elements = inner
@@ -112,7 +106,7 @@ class _Scope:
 @cache
 def _read(name: str) -> tuple[Element, ...]:
     path = pipeline_files()[name]
-    return parse_elements(path.read_text(encoding="utf-8-sig"), str(path))
+    return syntax.parse_elements(path.read_text(encoding="utf-8-sig"), str(path))
 
 
 def _resolve(elements: Iterable[Element], scope: _Scope) -> Iterator[Step]:
@@ -150,7 +144,7 @@ def _our_pass(kind: type[Pass], use: Use, scope: _Scope) -> Pass:
 
 def _values(use: Use, scope: _Scope) -> dict[str, object]:
     """Options that are handed down win over those written in a pipeline's file."""
-    written = {key: True if text is None else unquoted(text) for key, text in use.options}
+    written = {key: True if text is None else syntax.unquoted(text) for key, text in use.options}
     return {**written, **scope.options}
 
 

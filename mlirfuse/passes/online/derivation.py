@@ -36,12 +36,9 @@ def online_form(kernel: Kernel) -> Kernel | None:
     table = NodeTable()
     for node in kernel.nodes:
         table.add(node)
-    sums = [
-        node
-        for node in kernel.nodes
-        if isinstance(node, Result) and node.reduction.kind is ReductionKind.REDUCE
-        and node.reduction.combiner.single_op == "arith.addf" and kernel.ready_after[node] > 1
-    ]  # fmt: skip
+    late = [n for n in kernel.nodes if isinstance(n, Result) and kernel.ready_after[n] > 1]
+    plain = [node for node in late if node.reduction.kind is ReductionKind.REDUCE]
+    sums = [node for node in plain if node.reduction.combiner.single_op == "arith.addf"]
     if not sums or kernel.scans or kernel.piecewise:
         return None
     expander = Expander(kernel, table, sums[0].dtype)
@@ -96,9 +93,8 @@ class _Derivation:
         if shift.by_maximum:
             return self._finite(state[shift])  # so that a piece of -inf has a weight of zero
         count = self._op("arith.maximumf", state[_COUNT], 1.0)
-        return self._op(
-            "arith.mulf", state[shift], self._op("arith.divf", 1.0, count, approximate=True)
-        )
+        inverse = self._op("arith.divf", 1.0, count, approximate=True)
+        return self._op("arith.mulf", state[shift], inverse)
 
     def _of_piece(self) -> list[Node]:
         """The state of a piece, from its elements."""
@@ -122,16 +118,16 @@ class _Derivation:
     def _moved(self, state: State, deltas: Mapping[Shift, Node], term: Term) -> Node:
         """The term's sum, had each deviation been larger by its delta."""
 
-        def expanded(pending: tuple[Shift, ...], kept: tuple[Shift, ...]) -> Node:
+        def expanded(pending: tuple[Shift, ...], chosen: tuple[Shift, ...]) -> Node:
             if not pending:
                 # Scaling comes first: a piece with no weight may have an enormous delta.
-                total = state[replace(term, deviations=kept)]
+                total = state[replace(term, deviations=chosen)]
                 for shift in term.exponents:
                     total = self._op("arith.mulf", total, self._op("math.exp", deltas[shift]))
                 return total
             first, rest = pending[0], pending[1:]
-            lower = self._op("arith.mulf", deltas[first], expanded(rest, kept))
-            return self._op("arith.addf", expanded(rest, (*kept, first)), lower)
+            lower = self._op("arith.mulf", deltas[first], expanded(rest, chosen))
+            return self._op("arith.addf", expanded(rest, (*chosen, first)), lower)
 
         return expanded(term.deviations, ())
 
@@ -145,14 +141,9 @@ class _Derivation:
             (merged[key],) = self.table.inline(self._combiner(key).results, [s[key] for s in sides])
 
         def delta(shift: Shift, side: State) -> Node:
-            moved = self._op(
-                "arith.subf", self._reference(shift, side), self._reference(shift, merged)
-            )
-            return (
-                self._op("arith.maximumf", moved, -_LARGEST[self.dtype])
-                if shift.by_maximum
-                else moved
-            )
+            old, new = self._reference(shift, side), self._reference(shift, merged)
+            moved, lowest = self._op("arith.subf", old, new), -_LARGEST[self.dtype]
+            return self._op("arith.maximumf", moved, lowest) if shift.by_maximum else moved
 
         deltas = [{shift: delta(shift, side) for shift in self.shifts} for side in sides]
         for term in self.terms:
@@ -163,21 +154,19 @@ class _Derivation:
 
     def rewritten(self, stores: Sequence[Store]) -> tuple[Store, ...]:
         table, pieces = self.table, self._of_piece()
+        add, multiply = (functools.partial(self._op, op) for op in ("arith.addf", "arith.mulf"))
         merged = table.reduction(ReductionKind.MERGE, self._merge(), pieces)
         state = dict(zip(self.keys, merged, strict=True))
         # Where the user has the same reduction as a piece, it now comes merged.
         same = {_reduction_of(piece): result for piece, result in zip(pieces, merged, strict=True)}
         results = (node for node in in_order(stores) if isinstance(node, Result))
-        done: dict[Node, Node] = {
-            r: same[_reduction_of(r)] for r in results if _reduction_of(r) in same
-        }
+        done: dict[Node, Node]
+        done = {r: same[_reduction_of(r)] for r in results if _reduction_of(r) in same}
         done |= {self.placeholders[shift]: self._reference(shift, state) for shift in self.shifts}
         for result, polynomial in self.polynomials.items():
-            addends = [
-                self._op("arith.mulf", state[term], *table.rebuild([scale], replaced=done))
-                if scale
-                else state[term]
-                for term, scale in polynomial.items()
-            ]
-            done[result] = functools.reduce(functools.partial(self._op, "arith.addf"), addends)
+            addends = []
+            for term, scale in polynomial.items():
+                factors = table.rebuild([scale], replaced=done) if scale else ()
+                addends.append(functools.reduce(multiply, factors, state[term]))
+            done[result] = functools.reduce(add, addends)
         return table.rebuild_stores(stores, replaced=done)

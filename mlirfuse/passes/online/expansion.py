@@ -77,9 +77,7 @@ class Expander:
                 return self._negated(a)
             case Scalar(name="arith.mulf", operands=(a, b)):
                 return self._product(self._expand(a), self._expand(b))
-            case Scalar(name="arith.divf", operands=(a, b)) if self._finiteness.holds_for_inverse(
-                b
-            ):
+            case Scalar(name="arith.divf", operands=(a, b)) if self._finiteness.is_divisor(b):
                 inverse = self.table.op("arith.divf", self.table.constant(1, b.dtype), b)
                 return self._product(self._expand(a), {Term(): inverse})
             case Scalar(name="math.exp", operands=(a,)):
@@ -89,13 +87,9 @@ class Expander:
     def _shift(self, element: Node, by: Node) -> Shift | None:
         if self.kernel.ready_after[element] or not self.kernel.is_per_row(by):
             return None
-        reductions = (
-            n for n in in_order([by]) if isinstance(n, Reduction) and n.operands == (element,)
-        )
-        ops = {reduction.combiner.single_op for reduction in reductions} & {
-            "arith.maximumf",
-            "arith.addf",
-        }
+        reductions = (node for node in in_order([by]) if isinstance(node, Reduction))
+        ops = {node.combiner.single_op for node in reductions if node.operands == (element,)}
+        ops &= {"arith.maximumf", "arith.addf"}
         shift = Shift(element, "arith.maximumf" in ops)
         # Where its own statistic is infinite, an element's deviations are not finite either.
         return shift if ops and self._finiteness.holds(by, shift) else None
@@ -133,20 +127,14 @@ class Expander:
                 )
                 if len(term.deviations) > HIGHEST_POWER:
                     raise NoOnlineForm
-                total = self._sum(
-                    total, {term: self.table.op("arith.mulf", x, y) if x and y else x or y}
-                )
+                coefficient = self.table.op("arith.mulf", x, y) if x and y else x or y
+                total = self._sum(total, {term: coefficient})
         return total
 
     def _exponential(self, exponent: Polynomial) -> Polynomial:
         """Only of one deviation from a maximum, which cannot overflow, plus a constant."""
         constant = exponent.pop(Term(), None)
         match list(exponent.items()):
-            case [
-                (
-                    Term(deviations=(Shift(by_maximum=True) as shift,), exponents=(), factors=()),
-                    None,
-                )
-            ]:
+            case [(Term((Shift(by_maximum=True) as shift,), exponents=(), factors=()), None)]:
                 return {Term(exponents=(shift,)): constant and self.table.op("math.exp", constant)}
         raise NoOnlineForm

@@ -39,7 +39,8 @@ class Finiteness:
         provisos = self._provisos.get(value)
         return provisos is not None and provisos.issubset(given)
 
-    def holds_for_inverse(self, value: Node) -> bool:
+    def is_divisor(self, value: Node) -> bool:
+        """Whether its inverse is finite."""
         return self._if_positive(value) == frozenset()
 
     def _provisos_of(self, node: Node) -> Provisos:
@@ -92,11 +93,8 @@ def _if_largest_is_zero(exponent: Node) -> Provisos:
 
 
 def _is_maximum(node: Node, element: Node) -> bool:
-    return (
-        isinstance(node, Result)
-        and node.reduction.operands == (element,)
-        and node.reduction.combiner.single_op == "arith.maximumf"
-    )
+    is_maximum = isinstance(node, Result) and node.reduction.combiner.single_op == "arith.maximumf"
+    return is_maximum and node.operands[0].operands == (element,)
 
 
 def _is_infinity(node: Node) -> bool:

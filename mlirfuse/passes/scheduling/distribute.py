@@ -1,4 +1,4 @@
-"""Hands a kernel's loops to threads."""
+"""Distributes a kernel's loops to threads."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class Distribute(Pass):
     """Share each loop's steps among the threads of a GPU block, or its tiles among a CPU's.
 
     Threads that share a row get a `fuse.combine` over the block. A long loop that reduces nothing
-    is dealt out in splits, which need no combine.
+    is distributed in splits, which need no combine.
     """
 
     name = "fuse-distribute"

@@ -1,5 +1,7 @@
 """Sums a kernel up for the planner."""
 
+from collections.abc import Iterable
+
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.views.contraction import NoContraction, contraction_of
 from mlirfuse.ir.views.kernel import Kernel
@@ -10,6 +12,7 @@ from mlirfuse.ir.views.nodes import (
     Load,
     Partial,
     Random,
+    Reduction,
     Scalar,
     Store,
     in_order,
@@ -53,20 +56,14 @@ def _product_facts(kernel: Kernel) -> tuple[ProductFacts | None, str]:
     return ProductFacts(rows, columns, left, right, found.left.dtype, found.is_matmul), ""
 
 
+def _state_bytes(reductions: Iterable[Reduction]) -> int:
+    return sum(max(4, size_of(v.dtype)) for each in reductions for v in each.combiner.identity)
+
+
 def facts_of(kernel: Kernel) -> KernelFacts:
     online, (product, why_no_product) = online_form(kernel) or kernel, _product_facts(kernel)
     uses = zip(kernel.accesses, _uses(kernel), _uses(online), strict=True)
-    states = [
-        sum(
-            max(4, size_of(value.dtype))
-            for reduction in reductions
-            for value in reduction.combiner.identity
-        )
-        for reductions in [
-            kernel.scans,
-            *(sweep.reductions for sweep in (*kernel.sweeps, *online.sweeps)),
-        ]
-    ]
+    groups = [kernel.scans, *(sweep.reductions for sweep in (*kernel.sweeps, *online.sweeps))]
     reductions = [reduction for sweep in kernel.sweeps for reduction in sweep.reductions]
     positions = [e for n in kernel.nodes if not isinstance(n, Partial) for e in n.exprs]
     elements = [node for node in kernel.nodes if not kernel.reduced or not kernel.is_per_row(node)]
@@ -80,7 +77,7 @@ def facts_of(kernel: Kernel) -> KernelFacts:
         sweeps=len(kernel.sweeps),
         online_sweeps=len(online.sweeps),
         reductions=sum(len(sweep.reductions) for sweep in kernel.sweeps),
-        state_bytes=max(states),
+        state_bytes=max(map(_state_bytes, groups)),
         picks_indices=any(isinstance(n, Index) for f in reductions for n in f.operands[1:]),
         scans=len(kernel.scans),
         nested_scans=any(n in kernel.scans for s in kernel.scans for n in in_order(s.operands)),

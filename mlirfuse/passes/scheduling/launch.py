@@ -38,7 +38,8 @@ class AddLaunch(Pass):
             sizer = _Sizer(nest)
             launch = sizer.on_gpu(variant.plan.blocks) if on_gpu else sizer.on_cpu()
             parameters, bits = tuple(nest.function.parameters), variant.size_class.index_bits
-            attributes = attributes_of(replace(launch, parameters=parameters, index_bits=bits))
+            launch = replace(launch, parameters=parameters, index_bits=bits)
+            attributes = attributes_of(replace(launch, partial_symbols=tuple(sizer.partials)))
             with ir.InsertionPoint(nest.rows.op), nest.rows.op.location:
                 op = ir.Operation.create("fuse.launch", attributes=attributes, regions=1)
             op.regions[0].blocks.append().append(nest.rows.op)
@@ -64,7 +65,7 @@ class _Sizer:
         self.row_tiles = self.rows.tile_count(self.extents, ONE)
         self.audiences: set[Audience] = set()
         self.scans = nest.ops("fuse.scan")
-        # The symbol that counts each reduction across rows, and whether that keeps the columns.
+        # The symbol that counts each reduction across rows, and whether it is by column.
         self.partials: dict[int, bool] = {}
         for op in nest.ops("fuse.partial"):
             (count,) = read_map(op.attributes["parts"])[0].of_kind(Kind.SYMBOL)
@@ -78,7 +79,7 @@ class _Sizer:
     def _exchanges(self, *, marked: bool) -> Expr:
         """Give each combine over the grid an entry for each split of each tile of rows.
 
-        Where blocks wait for each other, each word is `marked` as sent by a second one.
+        Where blocks wait for each other, each word is `marked`: a flag beside it says it was sent.
         """
         rows, exchanges = self.rows, list[tuple[ir.Operation, type, list[ir.Value]]]()
         for sweep in self.nest.sweeps:
@@ -111,22 +112,19 @@ class _Sizer:
             for op, size in zip(reversed(stages), (depth * width, left), strict=False):
                 edit(op, Memory, offset=used)
                 used += padded(size * WORD, CACHE_LINE)
-        return Launch(
-            workspace_bytes=padded(self._exchanges(marked=False), CACHE_LINE),
-            partial_symbols=tuple(self.partials),
-            partial_counts=(rows.groups,) * len(self.partials),
-            thread_bytes=used,
-        )
+        shared = padded(self._exchanges(marked=False), CACHE_LINE)
+        counts = (rows.groups,) * len(self.partials)
+        return Launch(workspace_bytes=shared, partial_counts=counts, thread_bytes=used)
 
     def on_gpu(self, resident_blocks: int) -> Launch:
-        rows, inner, keeps_columns = self.rows, self.inner, any(self.partials.values())
-        if keeps_columns and not inner.once and (rows.threads > 1 or inner.peeled):
+        rows, inner, columns = self.rows, self.inner, any(self.partials.values())
+        if columns and not inner.once and (rows.threads > 1 or inner.peeled):
             message = "these column partials must stay in registers; run fuse-promote first"
             raise LocatedError(message, self.nest.rows.op.location)
         states = [[value for scan in self.scans for value in scan.results]]
         states += [sweep.accumulated for sweep in self.nest.sweeps]
         state_bytes = WORD * max(bool(self.partials), *(sum(_words(state)) for state in states))
-        scratch = scratch_of(rows, inner, state_bytes, scans=bool(self.scans), totals=keeps_columns)
+        scratch = scratch_of(rows, inner, state_bytes, scans=bool(self.scans), columns=columns)
         workspace = self._exchanges(marked=True)
         groups = self.row_tiles if rows.groups == 0 else rows.groups
         blocks = groups * rows.splits
@@ -136,8 +134,7 @@ class _Sizer:
         return Launch(
             divisors=(rows.splits, *steps),
             workspace_bytes=workspace,
-            partial_symbols=tuple(self.partials),
-            partial_counts=tuple(of_columns if kept else blocks for kept in self.partials.values()),
+            partial_counts=tuple(of_columns if own else blocks for own in self.partials.values()),
             blocks=blocks,
             threads=rows.threads * inner.threads,
             cluster=rows.splits.evaluate(()) if rows.cluster else 1,

@@ -17,13 +17,9 @@ REASON = "fuse.reason"
 
 
 def write_variant(kernel: Function, variant: Variant) -> None:
-    texts = {
-        PLAN: format_plan(variant.plan),
-        SIZE_CLASS: variant.size_class,
-        REASON: variant.reason,
-    }
-    for name, text in texts.items():
-        kernel.op.attributes[name] = ir.StringAttr.get(str(text))
+    texts = format_plan(variant.plan), str(variant.size_class), variant.reason
+    for name, text in zip((PLAN, SIZE_CLASS, REASON), texts, strict=True):
+        kernel.op.attributes[name] = ir.StringAttr.get(text)
 
 
 def read_variant(kernel: Function) -> Variant | None:

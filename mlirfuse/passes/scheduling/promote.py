@@ -37,7 +37,7 @@ MOST_CACHED_VALUES = 4
 
 @dataclass(frozen=True)
 class Promote(Pass):
-    """Let what a later sweep needs wait in registers, shared memory or a CPU's cache.
+    """Keep what a later sweep needs in registers, shared memory or a CPU's cache.
 
     The first sweep puts it into a `fuse.alloc`, and later ones get it from there. Where one tile
     covers a split, the sweeps run `once`, and a split scan is chained in a single sweep. An operand
@@ -61,7 +61,14 @@ class Promote(Pass):
             kernel = read_tiled_kernel(nest.function)
             if plan.product is not None:
                 kernel = _packed(kernel, plan.product)
-            kernel = _PROMOTIONS[plan.promotion](_transposed(kernel) if plan.staged else kernel)
+            kernel = _transposed(kernel) if plan.staged else kernel
+            match plan.promotion:
+                case Promotion.REGISTERS:
+                    kernel = _in_registers(kernel)
+                case Promotion.SHARED:
+                    kernel = _in_shared_memory(kernel)
+                case Promotion.CACHE:
+                    kernel = _in_cache(kernel)
             rewrite_kernel(nest.function, kernel, write_tiled_kernel)
 
 
@@ -97,7 +104,7 @@ def _in_registers(kernel: TiledKernel) -> TiledKernel:
         body = [replace(sweep, carries=()) for sweep in body[prefixes:]]
         kernel = replace(kernel, scan_starts=dict.fromkeys(kernel.scans, ScanStart(chained=True)))
 
-    def can_wait(node: Node) -> bool:
+    def can_keep(node: Node) -> bool:
         is_value = not isinstance(node, (Reduction, Store))
         return is_value and not kernel.is_per_row(node) and node not in kernel.piecewise
 
@@ -105,7 +112,7 @@ def _in_registers(kernel: TiledKernel) -> TiledKernel:
         """All loads are issued in the first, before anything waits for one."""
         nodes = [node for sweep in sweeps[1:] for node in sweep.nodes]
         loads = [*kernel.early_loads(nodes), *(n for n in nodes if n in kernel.staged)]
-        return _sharing(sweeps, Space.REGISTERS, can_wait, list(filter(can_wait, loads)))
+        return _sharing(sweeps, Space.REGISTERS, can_keep, list(filter(can_keep, loads)))
 
     if Combine(Scope.GRID) not in body[0].combines or kernel.rows.fastest:
         return replace(kernel, body=tuple(sharing(body)))
@@ -138,7 +145,7 @@ def _in_cache(kernel: TiledKernel) -> TiledKernel:
 def _sharing(
     body: Sequence[Sweep],
     space: Space,
-    can_wait: Callable[[Node], bool],
+    can_keep: Callable[[Node], bool],
     early: Sequence[Node] = (),
 ) -> list[Sweep]:
     """Each sweep gets what an earlier one has computed. The first also computes `early`."""
@@ -149,18 +156,6 @@ def _sharing(
         fresh = in_order([*(() if number else early), *sweep.roots], sweep.known | first_in.keys())
         needed = dict.fromkeys(o for node in fresh for o in node.operands if o in first_in)
         gets.append(tuple(slots.setdefault(node, Slot(node, Memory(space))) for node in needed))
-        first_in |= dict.fromkeys(filter(can_wait, fresh), number)
-    return [
-        replace(
-            sweep, gets=own, puts=tuple(s for s in slots.values() if first_in[s.value] == number)
-        )
-        for number, (sweep, own) in enumerate(zip(body, gets, strict=True))
-    ]
-
-
-_PROMOTIONS: dict[Promotion, Callable[[TiledKernel], TiledKernel]] = {
-    Promotion.NOWHERE: lambda kernel: kernel,
-    Promotion.REGISTERS: _in_registers,
-    Promotion.SHARED: _in_shared_memory,
-    Promotion.CACHE: _in_cache,
-}
+        first_in |= dict.fromkeys(filter(can_keep, fresh), number)
+    puts = [tuple(s for s in slots.values() if first_in[s.value] == n) for n in range(len(body))]
+    return [replace(sweep, gets=gets[n], puts=puts[n]) for n, sweep in enumerate(body)]

@@ -31,9 +31,9 @@ from mlirfuse.units import ceil_div
 class Split(Pass):
     """Rewrite each long `linalg.reduce` as a reduction of chunks and a combine (rfactor).
 
-    Extents may be dynamic and need not divide. The number of parts is `parts`, or else what the
+    Extents may be dynamic and need not divide. The number of splits is `parts`, or else what the
     planner gives for the number of outputs, the reduced extent and the `target`. A combine of more
-    than `fan-in` parts is split again. In a planned kernel the plan decides, and merges and scans
+    than `fan-in` splits is split again. In a planned kernel the plan decides, and merges and scans
     are split too. Their number is that of a cluster's blocks, or the `fuse.parameter` "splits",
     which the planner gives for the sizes of each launch.
     """
@@ -63,9 +63,8 @@ class Split(Pass):
             if 0 in extents or not reduction.dimensions:
                 continue
             sizes = plain_reduction(extents, reduction.dimensions)
-            levels = [
-                self.parts or planned_numbers(choose_variant(sizes, target), sizes, target)[SPLITS]
-            ]
+            planned = planned_numbers(choose_variant(sizes, target), sizes, target)
+            levels = [self.parts or planned[SPLITS]]
             while levels[-1] > self.fan_in:
                 levels.append(ceil_div(levels[-1], self.fan_in))
             if levels[0] > 1:

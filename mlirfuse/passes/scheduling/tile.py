@@ -91,7 +91,7 @@ def _tiled(function: Function, kernel: Kernel, variant: Variant, target: Target)
     combine = Combine(Scope.GRID, Audience.ALL if is_shared else Audience.ONE)
     combines = (Combine(Scope.CLUSTER) if rows.cluster else combine,) if splits else ()
     body = list(_sweeps(kernel, _undistributed(inner), combines, alternates=on_gpu))
-    # A GPU's blocks stay resident if they wait for each other, or keep the columns' partials.
+    # A GPU's blocks stay resident if they wait for each other, or keep column partials.
     stays = any(partial.keeps_columns for partial in kernel.partials)
     stays |= any(Combine(Scope.GRID) in sweep.combines for sweep in body)
     if stays if on_gpu else kernel.partials:
@@ -133,8 +133,7 @@ def _sweeps(
         shape = replace(loop, backwards=alternates and number % 2 == 1 and not scans)
         combined = combines if own.reductions else ()
         yield Sweep(shape, own.reductions, own.stores, combined, known, carries=carries)
-        known |= {
-            n for n in kernel.nodes if isinstance(n, Result) and n.reduction in own.reductions
-        }
+        results = (node for node in kernel.nodes if isinstance(node, Result))
+        known |= {node for node in results if node.reduction in own.reductions}
     if not kernel.sweeps:
         yield Sweep(loop)

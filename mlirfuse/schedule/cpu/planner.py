@@ -1,7 +1,8 @@
-"""Chooses a CPU plan, and how its work is dealt out at particular sizes."""
+"""Chooses a CPU plan, and how its work is distributed at particular sizes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from mlirfuse.launch import GROUPS, SPLITS, THREADS
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.plan import Choice, Plan, Promotion
 from mlirfuse.schedule.size_class import alignment
@@ -9,7 +10,7 @@ from mlirfuse.targets import CpuTarget
 from mlirfuse.tiling import BLOCKS_PER_LEVEL, Loop
 from mlirfuse.units import CACHE_LINE, ceil_div, power_of_two_above, power_of_two_below
 
-# The longest row whose costly values are kept: 1 MB each, which the last cache level holds.
+# The longest row whose costly values are cached: 1 MB each, which the last cache level holds.
 LONGEST_CACHED_ROW = 1 << 18
 # The accumulators for this many columns stay in the first-level cache.
 WIDEST_COLUMN_TILE = 1024
@@ -21,25 +22,15 @@ STREAMS, SHORTEST_STREAM = 5, 16 << 10
 ROWS_AT_ONCE = 8  # streams that the prefetchers follow with ease
 # Waking the pool takes a few microseconds, which is about this many simple operations.
 WORK_PER_THREAD = 1 << 16
-SMALLEST_PART = 1 << 14  # elements
+SMALLEST_SPLIT = 1 << 14  # elements
 # Several pieces of work for each core even out a number of threads that doesn't divide them.
 PIECES_PER_CORE = 8
-# Totals across rows are kept for groups of at least this many rows, to bound their memory.
-FEWEST_ROWS_PER_TOTAL = 32
-MOST_ROWS_PER_TOTAL = 256  # and of at most this many, for accuracy
+# The rows that share a partial result: enough to bound its memory, and few enough for accuracy.
+FEWEST_ROWS_PER_GROUP, MOST_ROWS_PER_GROUP = 32, 256
 # Beyond this many ops, one vector's arithmetic already fills the pipelines.
 LONG_BODY = 48
 # Storing past the caches spares reading each line first: a fifth to a third of a norm's time.
 SMALLEST_STREAMED_RESULT = 8 << 20
-
-
-@dataclass(frozen=True)
-class Division:
-    """Row tiles are run in `row_groups`, and each row in `splits`."""
-
-    row_groups: int
-    splits: int
-    most_threads: int
 
 
 def choose(sizes: Sizes, target: CpuTarget) -> Choice:
@@ -56,27 +47,24 @@ def choose(sizes: Sizes, target: CpuTarget) -> Choice:
     fits_cache = sizes.points // max(1, tiles) * sizes.bytes_read_per_point <= target.cache
     keeps_to_one_core = facts.scans or (facts.sweeps > 1 and fits_cache)
     few = tiles < target.cores * (1 if keeps_to_one_core else PIECES_PER_CORE)
-    long = sizes.points >= 2 * SMALLEST_PART * max(1, tiles) and length > 2 * plan.unroll
+    long = sizes.points >= 2 * SMALLEST_SPLIT * max(1, tiles) and length > 2 * plan.unroll
     if few and long and _may_split(sizes) and target.cores > 1:
-        keep = Promotion.NOWHERE
-        plan = replace(plan, split=True, promotion=keep, online=facts.online_sweeps < facts.sweeps)
+        plan = replace(plan, split=True, promotion=Promotion.NOWHERE, online=facts.has_online_form)
         return Choice(plan, f"{choice.reason}; they are few, so threads share each")
     return Choice(plan, choice.reason)
 
 
 def _should_stream(plan: Plan, sizes: Sizes, target: CpuTarget) -> bool:
     """Whether the results are too large to stay in cache, and lie in whole lines."""
-    stores, axis = (
-        [w for w in sizes.patterns if w.facts.writes and w.is_full and not w.facts.conditional],
-        plan.vector_axis,
-    )
+    stores = [w for w in sizes.patterns if w.facts.writes and w.is_full and not w.facts.conditional]
+    axis = plan.vector_axis
     aligned = axis is not None and all(
         alignment(w, axis, plan.vector) >= min(plan.vector, CACHE_LINE // w.facts.itemsize)
         for w in stores
     )
     # A line that is left half written while others are begun goes to memory in pieces.
-    by_turns = plan.across or plan.apart
-    aligned &= not by_turns or all(plan.vector * w.facts.itemsize >= CACHE_LINE for w in stores)
+    if plan.across or plan.apart:
+        aligned &= all(plan.vector * w.facts.itemsize >= CACHE_LINE for w in stores)
     written = sum(map(sizes.traffic, stores))
     return aligned and written >= max(SMALLEST_STREAMED_RESULT, 2 * target.cores * target.cache)
 
@@ -88,11 +76,8 @@ def _may_split(sizes: Sizes) -> bool:
 
 def general_plan(sizes: Sizes, target: CpuTarget) -> Plan:
     """A plan that is legal at every size."""
-    rows, inner = (
-        (sizes.parallel, sizes.reduced)
-        if sizes.reduced
-        else (sizes.parallel[:-1], sizes.parallel[-1:])
-    )
+    inner = sizes.reduced or sizes.parallel[-1:]
+    rows = sizes.parallel if sizes.reduced else sizes.parallel[:-1]
     vector = target.vector_bytes // sizes.facts.widest if inner else 1
     return Plan(rows, inner, vector=vector, unroll=2, levels=3, split=_may_split(sizes))
 
@@ -121,9 +106,8 @@ def _widened(vector: int, sizes: Sizes, extent: int, *, lines: int) -> int:
 def _tile(sizes: Sizes, register: int) -> tuple[int, int]:
     """The lanes of a vector along the last axis, and how many vectors to take at once."""
     facts, extent = sizes.facts, sizes.extents[-1]
-    is_chained = (
-        facts.costly_ops and register * facts.widest < CACHE_LINE and not facts.column_partials
-    )
+    is_narrow = register * facts.widest < CACHE_LINE
+    is_chained = facts.costly_ops and is_narrow and not facts.column_partials
     vector = _widened(register, sizes, extent, lines=2 if is_chained else 1)
     registers = 4 if facts.ops <= LONG_BODY else 2
     return vector, power_of_two_below(min(registers * register, extent) // vector)
@@ -143,18 +127,10 @@ def _pointwise(sizes: Sizes, vector: int) -> Choice:
     if crossing is not None and sizes.extents[-1] >= vector:
         depth = min(vector, power_of_two_below(sizes.extents[crossing]))
         rows = tuple(number for number in axes if number != crossing)
-        plan = Plan(
-            rows,
-            (crossing,),
-            True,
-            vector,
-            unroll=depth,
-            transposed=True,
-            rows_per_tile=NARROWEST_COLUMN_TILE // 2 // vector,
-        )
-        return Choice(
-            plan, "operands lie in opposite layouts, so tiles are transposed in registers"
-        )
+        plan = Plan(rows, (crossing,), across=True, vector=vector, unroll=depth, transposed=True)
+        plan = replace(plan, rows_per_tile=NARROWEST_COLUMN_TILE // 2 // vector)
+        reason = "operands lie in opposite layouts, so tiles are transposed in registers"
+        return Choice(plan, reason)
     vector, unroll = _tile(sizes, vector)
     plan = Plan(axes[:-1], axes[-1:], vector=vector, unroll=min(2, unroll))
     return Choice(plan, "pointwise along rows")
@@ -173,17 +149,15 @@ def _sweep_of_rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
     wide, unroll = _tile(sizes, vector)
     plan = Plan(sizes.parallel, sizes.reduced, vector=wide, unroll=unroll)
     if facts.costly_repeats and length <= LONGEST_CACHED_ROW:
-        return Choice(
-            replace(plan, promotion=Promotion.CACHE), "rows and their costly values stay in cache"
-        )
+        plan = replace(plan, promotion=Promotion.CACHE)
+        return Choice(plan, "rows and their costly values stay in cache")
     overflows = length * sizes.bytes_read_per_point > target.cache
     is_long = sizes.extents[-1] >= 4 * ROWS_AT_ONCE * wide
     spares_work = is_long and facts.costly_ops and facts.online_sweeps + 2 <= facts.sweeps
-    if facts.online_sweeps < facts.sweeps and (overflows or spares_work):
+    if facts.has_online_form and (overflows or spares_work):
         if is_long:  # states are merged once for each tile
-            plan = replace(
-                plan, vector=_widened(vector, sizes, length, lines=1), unroll=ROWS_AT_ONCE
-            )
+            wide = _widened(vector, sizes, length, lines=1)
+            plan = replace(plan, vector=wide, unroll=ROWS_AT_ONCE)
         return Choice(replace(plan, online=True), "one sweep does the work of several")
     if facts.sweeps == 1 and not facts.scans and (streams := _streams(sizes)) > 1:
         return Choice(replace(plan, unroll=streams, apart=True), "a thread reads several streams")
@@ -201,27 +175,19 @@ def _streams(sizes: Sizes) -> int:
 
 def _columns(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
     facts, length, register = sizes.facts, sizes.count(sizes.reduced), vector
+    columns = sizes.extents[sizes.parallel[-1]]
     if not sizes.rows_are_contiguous:
-        vector = _widened(register, sizes, 2 * sizes.extents[sizes.parallel[-1]], lines=1)
-    width = min(
-        WIDEST_COLUMN_TILE, max(vector, power_of_two_above(sizes.extents[sizes.parallel[-1]]))
-    )
+        vector = _widened(register, sizes, 2 * columns, lines=1)
+    width = min(WIDEST_COLUMN_TILE, max(vector, power_of_two_above(columns)))
     fitting = power_of_two_below(target.cache // 2 // max(1, length * sizes.bytes_read_per_point))
     in_cache = fitting >= min(width, NARROWEST_COLUMN_TILE)
     if facts.sweeps > 1 and in_cache:
         width = min(width, max(vector, fitting))
-    online = facts.online_sweeps < facts.sweeps and not in_cache
+    online = facts.has_online_form and not in_cache
     most = ROWS_AT_ONCE if facts.ops <= LONG_BODY else ROWS_AT_ONCE // 2
     depth = min(most * register // vector, register, power_of_two_below(sizes.extents[-1]))
-    plan = Plan(
-        sizes.parallel,
-        sizes.reduced,
-        True,
-        vector,
-        unroll=depth,
-        transposed=sizes.rows_are_contiguous,
-        rows_per_tile=width // vector,
-    )
+    plan = Plan(sizes.parallel, sizes.reduced, across=True, vector=vector, unroll=depth)
+    plan = replace(plan, transposed=sizes.rows_are_contiguous, rows_per_tile=width // vector)
     plan = replace(plan, online=online, levels=_levels(ceil_div(length, depth * BLOCKS_PER_LEVEL)))
     return Choice(plan, f"vectors lie across the rows, in tiles of {width}")
 
@@ -233,16 +199,17 @@ def _row_tiles(plan: Plan, sizes: Sizes) -> int:
     return sizes.count(plan.outer[:-1]) * ceil_div(width, plan.rows_per_tile * plan.vector)
 
 
-def division_of(plan: Plan, sizes: Sizes, target: CpuTarget) -> Division:
+def planned_numbers(plan: Plan, sizes: Sizes, target: CpuTarget) -> dict[str, int]:
+    """The splits of a row, the groups of row tiles, and the most threads that have enough work."""
     tiles, pieces = _row_tiles(plan, sizes), PIECES_PER_CORE * target.cores
     splits, groups = 1, tiles
     if plan.split:
-        largest = min(sizes.points // max(1, tiles) // SMALLEST_PART, sizes.count(plan.inner) // 32)
-        splits = min(
-            power_of_two_above(ceil_div(pieces, max(1, tiles))), power_of_two_below(largest)
-        )
+        by_size = sizes.points // max(1, tiles) // SMALLEST_SPLIT
+        most = power_of_two_below(min(by_size, sizes.count(plan.inner) // 32))
+        splits = min(most, power_of_two_above(ceil_div(pieces, max(1, tiles))))
     if sizes.facts.partials:
-        most = tiles // FEWEST_ROWS_PER_TOTAL if sizes.facts.column_partials else tiles
-        groups = max(1, min(pieces, max(most, min(tiles, 2))), tiles // MOST_ROWS_PER_TOTAL)
+        most = tiles // FEWEST_ROWS_PER_GROUP if sizes.facts.column_partials else tiles
+        groups = max(1, min(pieces, max(most, min(tiles, 2))), tiles // MOST_ROWS_PER_GROUP)
     work = sizes.points * (1 + sizes.facts.ops // 8)
-    return Division(groups, splits, max(1, min(groups * splits, work // WORK_PER_THREAD)))
+    threads = max(1, min(groups * splits, work // WORK_PER_THREAD))
+    return {SPLITS: splits, GROUPS: groups, THREADS: threads}

@@ -12,6 +12,7 @@ from mlirfuse.schedule.gpu.threads import (
     SMALL_BLOCK,
     SMALL_KERNEL,
     STREAMING_REGISTERS,
+    in_registers,
     most_unroll,
     steps_of,
     streamed,
@@ -21,7 +22,7 @@ from mlirfuse.schedule.gpu.threads import (
     widened,
     with_registers,
 )
-from mlirfuse.schedule.plan import Choice, Plan, Promotion
+from mlirfuse.schedule.plan import Choice, Plan
 from mlirfuse.targets import GpuTarget
 from mlirfuse.units import LINE, SECTOR, WARP, ceil_div, power_of_two_above, power_of_two_below
 
@@ -30,7 +31,7 @@ MOST_COLUMNS_WITH_STATE = 4
 # A wider tile makes for longer runs in memory, but leaves more for its last block to combine.
 FEWEST_TILES, WIDEST_TILE = 8, 4 * LINE
 # Several waves of blocks keep memory busier than one, if each thread still loads this often.
-FEWEST_TURNS = 8
+FEWEST_ITERATIONS = 8
 
 
 def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
@@ -46,20 +47,17 @@ def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
     if (neighbours := sizes.count(plan.outer[-1:]) // plan.vector) * width < 2 * SECTOR:
         tile_rows = min(tile_rows, power_of_two_above(neighbours))  # further columns lie far away
     unroll = min(streaming_unroll(plan, sizes), most_unroll(plan, sizes, STREAMING_REGISTERS + 8))
-    plan = replace(plan, unroll=power_of_two_below(unroll))
-    plan = replace(plan, online=facts.online_sweeps < facts.sweeps)
+    plan = replace(plan, unroll=power_of_two_below(unroll), online=facts.has_online_form)
 
-    # Blocks that wait for each other each gather all parts, so they had better be few and large.
+    # Blocks that wait for each other each gather all splits, so they had better be few and large.
     largest = BUSY_THREADS_PER_SM if facts.online_sweeps > 1 else LARGE_BLOCK
     one_wave = power_of_two_below(target.sms * BUSY_THREADS_PER_SM // columns)
-    turns = ceil_div(length, plan.unroll)
-    threads = max(one_wave, min(WAVES * one_wave, power_of_two_below(turns // FEWEST_TURNS)))
-    threads = min(threads, power_of_two_above(turns), largest // tile_rows)
-    plan = replace(
-        plan,
-        threads_per_row=threads,
-        rows_per_tile=max(tile_rows, SMALL_BLOCK // threads),
-    )
+    iterations = ceil_div(length, plan.unroll)
+    several_waves = min(WAVES * one_wave, power_of_two_below(iterations // FEWEST_ITERATIONS))
+    threads = max(one_wave, several_waves)
+    threads = min(threads, power_of_two_above(iterations), largest // tile_rows)
+    tile_rows = max(tile_rows, SMALL_BLOCK // threads)
+    plan = replace(plan, threads_per_row=threads, rows_per_tile=tile_rows)
     plan = with_registers(plan, widened(STREAMING_REGISTERS, sizes))
     if threads >= one_wave:
         return Choice(plan, "the columns are enough to fill the device")
@@ -78,14 +76,6 @@ def _in_registers(plan: Plan, sizes: Sizes) -> Choice | None:
     threads = power_of_two_above(ceil_div(length, most_unroll(plan, sizes, STREAMING_REGISTERS)))
     if threads > 1 and (threads * neighbours > LARGE_BLOCK or not (is_small or facts.sweeps > 1)):
         return None
-    tile_rows = max(neighbours, BLOCK // threads)
-    plan = replace(
-        plan,
-        threads_per_row=threads,
-        rows_per_tile=tile_rows,
-        unroll=ceil_div(length, threads),
-    )
-    plan = with_registers(
-        replace(plan, promotion=Promotion.REGISTERS), widened(ROW_REGISTERS, sizes)
-    )
+    plan = in_registers(plan, max(BLOCK, neighbours * threads), threads, length)
+    plan = with_registers(plan, widened(ROW_REGISTERS, sizes))
     return Choice(plan, "a tile of columns fits a block's registers")

@@ -43,26 +43,24 @@ def waits_for_grid(plan: Plan, facts: KernelFacts) -> bool:
 
 
 def _cached_bytes(plan: Plan, facts: KernelFacts, size_class: SizeClass) -> int:
-    """Of one tile of the operands that wait in shared memory."""
-    itemsizes = (
-        access.itemsize
-        for access, alignment in zip(facts.accesses, size_class.alignments, strict=True)
-        if plan.promotion is Promotion.SHARED
-        and (access.online_sweeps if plan.online else access.sweeps) > 1
-        and shared_memory.can_be_cached(access, alignment, plan.vector, len(facts.axes))
-    )
-    return sum(itemsizes) * plan.vector * plan.unroll * plan.threads
+    """Of one tile of the operands that are cached in shared memory."""
+    total, rank = 0, len(facts.axes)
+    for access, alignment in zip(facts.accesses, size_class.alignments, strict=True):
+        is_reread = (access.online_sweeps if plan.online else access.sweeps) > 1
+        if is_reread and shared_memory.can_be_cached(access, alignment, plan.vector, rank):
+            total += access.itemsize * plan.vector * plan.unroll * plan.threads
+    return total
 
 
 def grid_of(plan: Plan, size_class: SizeClass, sizes: Sizes, target: GpuTarget) -> Grid:
     facts, (rows, sweep) = sizes.facts, loops_of(plan, size_class, on_gpu=True)
     row_tiles, tiles = (loop.tile_count(sizes.extents, 1) for loop in (rows, sweep))
     state_bytes = facts.state_bytes if facts.reductions or facts.scans or facts.partials else 0
-    scratch = shared_memory.scratch_of(
-        rows, sweep, state_bytes, scans=bool(facts.scans), totals=bool(facts.column_partials)
-    )
+    scans, columns = bool(facts.scans), bool(facts.column_partials)
+    scratch = shared_memory.scratch_of(rows, sweep, state_bytes, scans=scans, columns=columns)
     room = target.shared // plan.blocks - SHARED_RESERVED_PER_BLOCK - sum(scratch)
-    cached, resident = _cached_bytes(plan, facts, size_class), target.sms * plan.blocks
+    cached = _cached_bytes(plan, facts, size_class) if plan.promotion is Promotion.SHARED else 0
+    resident = target.sms * plan.blocks
     if not plan.split:
         splits = plan.cluster
     elif plan.promotion is Promotion.REGISTERS:
@@ -74,12 +72,11 @@ def grid_of(plan: Plan, size_class: SizeClass, sizes: Sizes, target: GpuTarget) 
         if splits < 2 * WAVES and not waits_for_grid(plan, facts):
             splits = ceil_div(WAVES * resident, max(1, row_tiles))
         splits = min(splits, tiles // FEWEST_TILES_PER_SPLIT)
-        if cached:
+        if cached:  # enough splits for the row to fit, in rounds of equally many rows
             needed = ceil_div(tiles, max(1, room // cached))
             rounds = ceil_div(row_tiles, max(1, resident // max(1, needed)))
-            splits = max(
-                needed, min(tiles, resident // max(1, ceil_div(row_tiles, max(1, rounds))))
-            )
+            rows_at_once = max(1, ceil_div(row_tiles, max(1, rounds)))
+            splits = max(needed, min(tiles, resident // rows_at_once))
     splits = max(1, splits)
     groups = row_tiles
     if facts.column_partials or waits_for_grid(plan, facts):
@@ -89,12 +86,11 @@ def grid_of(plan: Plan, size_class: SizeClass, sizes: Sizes, target: GpuTarget) 
         per_group = facts.column_partials * facts.widest * max(1, sizes.count(plan.inner))
         per_group *= min(rows.threads, sweep.alignment_classes)
         groups = min(groups, max(1, int(allowed // per_group)))
-    if groups < row_tiles:
+    if groups < row_tiles:  # all rows of a group must have the same alignment
         period = ceil_div(sweep.alignment_classes, rows.threads)
         groups = min(row_tiles, max(period, groups // period * period))
-    transposed = sum(
-        shared_memory.transpose_bytes(rows, sweep, access.itemsize)
-        for access in facts.accesses
-        if plan.staged and shared_memory.runs_across(access, rows, sweep, facts.axes)
-    )
+    transposed = 0
+    for access in facts.accesses if plan.staged else ():
+        if shared_memory.runs_across(access, rows, sweep, facts.axes):
+            transposed += shared_memory.transpose_bytes(rows, sweep, access.itemsize)
     return Grid(groups, splits, tiles, ceil_div(tiles, splits) * cached + transposed, room)

@@ -1,12 +1,10 @@
-"""Chooses a GPU plan. Pointwise kernels and scans are planned here, the rest next door."""
+"""Chooses a GPU plan. Pointwise kernels and scans are planned here, reductions in other files."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.gpu import columns as gpu_columns
-from mlirfuse.schedule.gpu import rows as gpu_rows
-from mlirfuse.schedule.gpu import tiles as gpu_tiles
+from mlirfuse.schedule.gpu import columns, rows, transposes
 from mlirfuse.schedule.gpu.grid import waits_for_grid
 from mlirfuse.schedule.gpu.threads import (
     BLOCK,
@@ -18,6 +16,7 @@ from mlirfuse.schedule.gpu.threads import (
     streaming_unroll,
     vector_bytes,
     vectorized,
+    with_block,
     with_registers,
 )
 from mlirfuse.schedule.plan import Choice, Plan, Promotion
@@ -43,7 +42,7 @@ def choices(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
 def _preferred(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     if not sizes.reduced:
         if sizes.crossing_axis is not None:
-            yield from gpu_tiles.pointwise(sizes, sizes.crossing_axis)
+            yield from transposes.pointwise(sizes, sizes.crossing_axis)
         yield _pointwise(sizes, target)
     elif 0 in sizes.extents:
         yield Choice(general_plan(sizes, target), "the kernel is empty")
@@ -53,29 +52,26 @@ def _preferred(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
         if sizes.facts.scans:
             yield _scan(plan, sizes, target)
             return
-        yield from gpu_tiles.reduction(sizes, target)
+        yield from transposes.reduction(sizes, target)
         if plan.across:
-            yield gpu_columns.choose(plan, sizes, target)
+            yield columns.choose(plan, sizes, target)
         else:
-            yield from gpu_rows.choices(plan, sizes, target)
+            yield from rows.choices(plan, sizes, target)
 
 
 def general_plan(sizes: Sizes, target: GpuTarget) -> Plan:
     """A plan that is legal at every size."""
+    plan = Plan(unroll=4, threads_per_row=BLOCK, blocks=2, split=True)
     if not sizes.reduced:
-        return Plan((), sizes.parallel, unroll=4, threads_per_row=BLOCK, blocks=2, split=True)
-    plan = Plan(
-        sizes.parallel, sizes.reduced, unroll=4, threads_per_row=BLOCK, blocks=2, split=True
-    )
+        return replace(plan, inner=sizes.parallel)
+    plan = replace(plan, outer=sizes.parallel, inner=sizes.reduced)
     cannot_wait = waits_for_grid(plan, sizes.facts) and not target.cooperative
     return replace(plan, split=not (sizes.facts.scans or cannot_wait))
 
 
 def _pointwise(sizes: Sizes, target: GpuTarget) -> Choice:
-    plan = Plan(
-        (), sizes.parallel, threads_per_row=SMALL_BLOCK, split=True, promotion=Promotion.REGISTERS
-    )
-    plan = vectorized(plan, sizes)
+    plan = vectorized(Plan((), sizes.parallel, split=True, promotion=Promotion.REGISTERS), sizes)
+    plan = replace(plan, threads_per_row=SMALL_BLOCK)
     waves = steps_of(plan, sizes)[1] // (target.sms * target.threads)
     most = POINTWISE_ELEMENTS // max(2, plan.vector)
     unroll = min(streaming_unroll(plan, sizes), power_of_two_below(waves), most)
@@ -83,35 +79,27 @@ def _pointwise(sizes: Sizes, target: GpuTarget) -> Choice:
 
 
 def _scan(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
-    facts, (rows, steps), width = sizes.facts, steps_of(plan, sizes), vector_bytes(plan, sizes)
+    facts, (scans, steps), width = sizes.facts, steps_of(plan, sizes), vector_bytes(plan, sizes)
     busy, unroll = target.sms * BUSY_THREADS_PER_SM, min(4, streaming_unroll(plan, sizes))
     if plan.across:
         # Each column of a vector is a scan of its own, so sharing one costs that many shuffles.
-        threads = min(power_of_two_below(busy // rows), BLOCK // ceil_div(SECTOR, width))
-        threads, unroll = (
-            min(threads, power_of_two_above(steps)),
-            unroll if threads == 1 else 2,
-        )
+        threads = min(power_of_two_below(busy // scans), BLOCK // ceil_div(SECTOR, width))
+        unroll = unroll if threads == 1 else 2
+        threads = min(threads, power_of_two_above(steps))
     else:
         neighbours = min(LINE // width, WARP, steps)
         threads = min(BLOCK, power_of_two_above(max(neighbours, ceil_div(steps, unroll))))
-    tile_rows = (BLOCK if plan.across else max(threads, SMALL_BLOCK)) // threads
-    plan = replace(
-        plan,
-        unroll=min(unroll, ceil_div(steps, threads)),
-        threads_per_row=threads,
-        rows_per_tile=tile_rows,
-    )
+    block = BLOCK if plan.across else SMALL_BLOCK
+    plan = with_block(plan, block, threads, min(unroll, ceil_div(steps, threads)))
     is_light = facts.state_bytes <= 4 and not facts.reductions
     plan = with_registers(plan, STREAMING_REGISTERS * (1 if is_light else 2))
     tiles = ceil_div(steps, threads * plan.unroll)
     if tiles == 1:
         return Choice(replace(plan, promotion=Promotion.REGISTERS), "a row is one tile")
-    if 2 * rows * threads < busy and tiles > 4 and threads > 1 and not facts.reductions:
-        if is_light and not plan.across and rows * tiles * threads > LOOK_BACK_UNROLL * busy:
-            plan = replace(
-                plan, unroll=LOOK_BACK_UNROLL * unroll, threads_per_row=LARGE_BLOCK, blocks=2
-            )
+    if 2 * scans * threads < busy and tiles > 4 and threads > 1 and not facts.reductions:
+        if is_light and not plan.across and scans * tiles * threads > LOOK_BACK_UNROLL * busy:
+            unroll *= LOOK_BACK_UNROLL
+            plan = replace(plan, unroll=unroll, threads_per_row=LARGE_BLOCK, blocks=2)
         reason = "the rows are few and long, so each block scans one tile and looks back"
         return Choice(replace(plan, split=True, promotion=Promotion.REGISTERS), reason)
     return Choice(plan, "each block scans its rows tile by tile")

@@ -1,4 +1,4 @@
-"""Chooses the GPU plan of a reduction along contiguous rows: who owns a row, and where it waits."""
+"""Chooses the GPU plan of a reduction along contiguous rows: who owns a row, and its memory."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,11 +11,12 @@ from mlirfuse.schedule.gpu.threads import (
     FIXED_REGISTERS,
     LARGE_BLOCK,
     MOST_UNROLL,
+    PARTIALS_REGISTERS,
     ROW_REGISTERS,
     SMALL_BLOCK,
     SMALL_KERNEL,
     STREAMING_REGISTERS,
-    TOTALS_REGISTERS,
+    in_registers,
     most_unroll,
     registers_per_vector,
     steps_of,
@@ -24,6 +25,7 @@ from mlirfuse.schedule.gpu.threads import (
     vector_bytes,
     vectorized,
     widened,
+    with_block,
     with_registers,
 )
 from mlirfuse.schedule.plan import Choice, Plan, Promotion
@@ -40,31 +42,27 @@ from mlirfuse.units import (
     power_of_two_below,
 )
 
-# Small blocks wait less at their barriers, but leave more totals. That pays from this many rows
-# for each multiprocessor.
+# Small blocks wait less at their barriers, but leave more column partials. That pays from this many
+# rows for each multiprocessor.
 ROWS_FOR_SMALL_BLOCKS = 96
-# Some blocks of a multiprocessor load while others compute or store. Those of a cluster also wait
-# for each other, so there should be more of them.
-FEWEST_STASHING_BLOCKS = 2
-STASHING_BLOCKS_IN_TEAMS = (4, 2, 1)
+# Resident blocks to try for a row that is cached in shared memory. With several, some load while
+# others compute or store.
+CACHING_BLOCKS, CACHING_BLOCKS_OF_SPLITS = (4, 2), (4, 2, 1)
 # A block's share of a row is a whole number of tiles, so large ones would be partly empty.
-STASHED_UNROLL = 2
-# A thread of a row that several blocks share. With more it spills, as it runs a row ahead.
+CACHED_UNROLL = 2
+# A thread's elements of a split row. More would spill, since it also loads the next row.
 SHARED_ROW_ELEMENTS = 16
 INTERLEAVED_ELEMENTS = 32
 
 
 def choices(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     facts = sizes.facts
-    yield from (_with_totals if facts.column_partials else _in_registers)(plan, sizes, target)
-    online = facts.online_sweeps < facts.sweeps
-    plan = replace(plan, unroll=streaming_unroll(plan, sizes), online=online)
+    yield from (_with_partials if facts.column_partials else _in_registers)(plan, sizes, target)
+    plan = replace(plan, unroll=streaming_unroll(plan, sizes), online=facts.has_online_form)
     if _is_interleaved(sizes):
         unroll = min(MOST_UNROLL // 2, INTERLEAVED_ELEMENTS // plan.vector)
         tile_rows = min(WARP, power_of_two_above(sizes.count(sizes.parallel[-1:])))
-        together = replace(
-            plan, unroll=unroll, threads_per_row=BLOCK // tile_rows, rows_per_tile=tile_rows
-        )
+        together = with_block(plan, BLOCK, BLOCK // tile_rows, unroll)
         together = with_registers(together, widened(STREAMING_REGISTERS, sizes))
         reason = "neighbouring rows share sectors, so a block takes many at once"
         yield Choice(streamed(together, sizes, target).plan, reason)
@@ -93,17 +91,6 @@ def _threads_per_row(plan: Plan, sizes: Sizes, unroll: int) -> int:
     return max(power_of_two_below(neighbours), power_of_two_above(ceil_div(steps, unroll)))
 
 
-def _held(plan: Plan, steps: int, threads: int, block: int) -> Plan:
-    tile_rows, unroll = max(1, block // threads), ceil_div(steps, threads)
-    return replace(
-        plan,
-        threads_per_row=threads,
-        rows_per_tile=tile_rows,
-        unroll=unroll,
-        promotion=Promotion.REGISTERS,
-    )
-
-
 def _in_registers(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     (rows, steps), busy = steps_of(plan, sizes), target.sms * BUSY_THREADS_PER_SM
     registers = widened(ROW_REGISTERS, sizes)
@@ -115,59 +102,57 @@ def _in_registers(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choic
         return
     while rows * threads < busy and threads < min(steps, LARGE_BLOCK):
         threads *= 2
-    plan = with_registers(_held(plan, steps, threads, SMALL_BLOCK), registers)
+    plan = with_registers(in_registers(plan, SMALL_BLOCK, threads, steps), registers)
     yield Choice(plan, f"a row fits the registers of {threads} threads")
 
 
-def _in_phases(plan: Plan, sizes: Sizes, access: int) -> Plan:
-    """For an odd row with totals: vectors of up to `access` bytes all the same."""
+def _peeled(plan: Plan, sizes: Sizes, access: int) -> Plan:
+    """Alignment peeling gives an odd row with column partials vectors of up to `access` bytes."""
     if plan.vector > 1 or len(plan.outer) > 1:
         return plan
-    wider = vectorized(
-        replace(plan, peeled=True), sizes, ceil_div(access, vector_bytes(plan, sizes))
-    )
+    most = ceil_div(access, vector_bytes(plan, sizes))
+    wider = vectorized(replace(plan, peeled=True), sizes, most)
     return wider if wider.vector > 1 else plan
 
 
-def _with_shared_totals(plan: Plan, sizes: Sizes) -> Iterator[Choice]:
-    """Each phase needs resident blocks of its own, so the longest rows get narrower vectors."""
-    for wide in dict.fromkeys([*(_in_phases(plan, sizes, n * WORD) for n in (2, 1)), plan]):
+def _split_with_partials(plan: Plan, sizes: Sizes) -> Iterator[Choice]:
+    """Each alignment needs its own resident blocks, so the longest rows get narrower vectors."""
+    for wide in dict.fromkeys([*(_peeled(plan, sizes, n * WORD) for n in (2, 1)), plan]):
         steps, block = steps_of(wide, sizes)[1], SMALL_BLOCK if wide.peeled else BLOCK
-        most = min(most_unroll(wide, sizes, TOTALS_REGISTERS), SHARED_ROW_ELEMENTS // wide.vector)
-        held = _held(wide, ceil_div(steps, ceil_div(steps, block * most)), block, block)
-        held = with_registers(replace(held, split=True), TOTALS_REGISTERS)
-        yield Choice(held, "a row and its columns' totals fit the registers of several blocks")
+        most = min(most_unroll(wide, sizes, PARTIALS_REGISTERS), SHARED_ROW_ELEMENTS // wide.vector)
+        held = in_registers(wide, block, block, ceil_div(steps, ceil_div(steps, block * most)))
+        held = with_registers(replace(held, split=True), PARTIALS_REGISTERS)
+        yield Choice(held, "a row and its column partials fit the registers of several blocks")
 
 
-def _with_totals(plain: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
-    """Blocks stay resident and take row after row, with their columns' totals in registers."""
-    plan = _in_phases(plain, sizes, WORD)  # wider vectors would spill
-    (rows, steps), most = steps_of(plan, sizes), most_unroll(plan, sizes, TOTALS_REGISTERS)
+def _with_partials(plain: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
+    """Blocks stay resident and take row after row, with their column partials in registers."""
+    plan = _peeled(plain, sizes, WORD)  # wider vectors would spill
+    (rows, steps), most = steps_of(plan, sizes), most_unroll(plan, sizes, PARTIALS_REGISTERS)
     threads = _threads_per_row(plan, sizes, most)
     if threads > LARGE_BLOCK:
-        yield from _with_shared_totals(plain, sizes)
+        yield from _split_with_partials(plain, sizes)
         return
     if threads < BLOCK:  # the block may take several rows, and must mask those past the last
-        threads = _threads_per_row(
-            plan, sizes, most_unroll(plan, sizes, TOTALS_REGISTERS - FIXED_REGISTERS)
-        )
+        most = most_unroll(plan, sizes, PARTIALS_REGISTERS - FIXED_REGISTERS)
+        threads = _threads_per_row(plan, sizes, most)
     is_small = threads > WARP and rows >= target.sms * ROWS_FOR_SMALL_BLOCKS
-    plan = _held(plan, steps, threads, SMALL_BLOCK if is_small else BLOCK)
+    plan = in_registers(plan, SMALL_BLOCK if is_small else BLOCK, threads, steps)
     needed = 1.5 * FIXED_REGISTERS + plan.unroll * registers_per_vector(plan, sizes)
     is_light = needed <= STREAMING_REGISTERS and plan.unroll <= 2
-    plan = with_registers(plan, STREAMING_REGISTERS if is_light else TOTALS_REGISTERS)
-    yield Choice(plan, f"a row and its columns' totals fit the registers of {threads} threads")
+    plan = with_registers(plan, STREAMING_REGISTERS if is_light else PARTIALS_REGISTERS)
+    yield Choice(plan, f"a row and its column partials fit the registers of {threads} threads")
 
 
-def _teams(plan: Plan, rows: int, target: GpuTarget) -> Iterator[Plan]:
+def _owners(plan: Plan, rows: int, target: GpuTarget) -> Iterator[Plan]:
     """The blocks that might share a row, the best first."""
 
     def sized(blocks: int) -> Plan:
         return replace(plan, threads_per_row=BUSY_THREADS_PER_SM // blocks, blocks=blocks)
 
     if rows >= target.sms:
-        yield from map(sized, (STASHING_BLOCKS_IN_TEAMS[0], FEWEST_STASHING_BLOCKS))
-    for block in map(sized, STASHING_BLOCKS_IN_TEAMS):
+        yield from map(sized, CACHING_BLOCKS)
+    for block in map(sized, CACHING_BLOCKS_OF_SPLITS):
         for cluster in (1 << n for n in range(target.largest_cluster.bit_length())):
             if rows * cluster >= target.sms or cluster == target.largest_cluster:
                 yield replace(block, cluster=cluster)
@@ -175,8 +160,8 @@ def _teams(plan: Plan, rows: int, target: GpuTarget) -> Iterator[Plan]:
 
 
 def _in_shared_memory(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice | None:
-    plan = replace(plan, promotion=Promotion.SHARED, unroll=min(plan.unroll, STASHED_UNROLL))
-    for team in _teams(plan, steps_of(plan, sizes)[0], target):
+    plan = replace(plan, promotion=Promotion.SHARED, unroll=min(plan.unroll, CACHED_UNROLL))
+    for team in _owners(plan, steps_of(plan, sizes)[0], target):
         if team.cluster == 1 and not team.split and vector_bytes(team, sizes) < WIDEST_ACCESS:
             team = replace(team, online=False)  # merging such small tiles costs more than a sweep
         grid = grid_of(team, gpu_size_class(team, sizes), sizes, target)

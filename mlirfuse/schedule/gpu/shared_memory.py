@@ -19,17 +19,17 @@ class Scratch(NamedTuple):
     reused: int = 0
 
 
-def scratch_of(rows: Loop, sweep: Loop, state_bytes: int, *, scans: bool, totals: bool) -> Scratch:
-    """`totals` says that a reduction across rows keeps the columns."""
+def scratch_of(rows: Loop, sweep: Loop, state_bytes: int, *, scans: bool, columns: bool) -> Scratch:
+    """`columns` says that the kernel has column partials."""
     if not state_bytes:
         return Scratch()
-    columns, states = rows.threads * rows.vector, state_bytes * (sweep.unroll if scans else 1)
-    entries = columns * sweep.threads if rows.fastest and sweep.threads > 1 else WARP
+    width, states = rows.threads * rows.vector, state_bytes * (sweep.unroll if scans else 1)
+    entries = width * sweep.threads if rows.fastest and sweep.threads > 1 else WARP
     threads = rows.threads * sweep.threads
-    of_totals = threads * sweep.vector * 8 if totals and rows.threads > 1 else 0
-    exchange = columns * (rows.splits.constant or 0) * state_bytes if rows.cluster else 0
+    of_columns = threads * sweep.vector * 8 if columns and rows.threads > 1 else 0
+    exchange = width * (rows.splits.constant or 0) * state_bytes if rows.cluster else 0
     padding = 4 * states  # each array starts at a multiple of 16 bytes
-    reused = max(entries * states, of_totals, WARP * 8) + padding
+    reused = max(entries * states, of_columns, WARP * 8) + padding
     return Scratch(padded(exchange and exchange + padding), PRIVATE_SCRATCH, padded(reused))
 
 

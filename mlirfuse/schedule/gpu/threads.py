@@ -10,7 +10,7 @@ from dataclasses import replace
 from mlirfuse.schedule.facts import AccessPattern, Sizes
 from mlirfuse.schedule.gpu.grid import grid_of
 from mlirfuse.schedule.loops import loops_of
-from mlirfuse.schedule.plan import Choice, Plan
+from mlirfuse.schedule.plan import Choice, Plan, Promotion
 from mlirfuse.schedule.size_class import alignment, anchor_of, gpu_size_class, may_shift
 from mlirfuse.targets import GpuTarget
 from mlirfuse.units import WARP, WIDEST_ACCESS, WORD, ceil_div, power_of_two_below
@@ -22,9 +22,9 @@ SMALL_BLOCK, BLOCK, LARGE_BLOCK = 128, 256, 512
 BYTES_IN_FLIGHT_PER_THREAD = 64
 BUSY_THREADS_PER_SM = 1024
 REGISTERS_PER_SM = 1 << 16
-# A thread's registers. With 80, three quarters of the busy threads are resident, and nothing is
-# lost. A block with totals asks for its next row ahead of time, and gets by with half of them.
-STREAMING_REGISTERS, ROW_REGISTERS, TOTALS_REGISTERS = 64, 80, 128
+# Register budgets of a thread. At 80, three quarters of the busy threads are resident, which loses
+# nothing. A block with column partials prefetches its next row, so half of them are enough.
+STREAMING_REGISTERS, ROW_REGISTERS, PARTIALS_REGISTERS = 64, 80, 128
 # Addresses, indices and a row's own values.
 FIXED_REGISTERS = 16
 # An odd row with fewer vectors than this is mostly edges, whose elements are stored one by one.
@@ -60,7 +60,7 @@ def vectorized(plan: Plan, sizes: Sizes, most: int = MOST_LANES_IN_VECTOR) -> Pl
 
 
 def steps_of(plan: Plan, sizes: Sizes) -> tuple[int, int]:
-    """The number of rows and of swept steps, with a vector as one."""
+    """The trip counts of the parallel loop and of a sweep, with a vector as one step."""
     rows, sweep = loops_of(plan, gpu_size_class(plan, sizes), on_gpu=True)
     return rows.step_count(sizes.extents, 1), sweep.step_count(sizes.extents, 1)
 
@@ -77,7 +77,7 @@ def streaming_unroll(plan: Plan, sizes: Sizes) -> int:
 
 
 def registers_per_vector(plan: Plan, sizes: Sizes) -> float:
-    """Its loads, one value between sweeps, and its columns' totals. ptxas needs about as many."""
+    """Its loads, one value between sweeps, and its column partials. ptxas needs about as many."""
     loads = (pattern for pattern in sizes.patterns if pattern.is_full and not pattern.facts.writes)
     loaded = sum(max(1, plan.vector * pattern.facts.itemsize // 4) for pattern in loads)
     values = 1 + 1.25 * sizes.facts.column_partials
@@ -88,6 +88,18 @@ def most_unroll(plan: Plan, sizes: Sizes, registers: int) -> int:
     """The vectors that so many registers hold."""
     fitting = (registers - FIXED_REGISTERS) / registers_per_vector(plan, sizes)
     return max(1, min(int(fitting), MOST_UNROLL))
+
+
+def with_block(plan: Plan, block: int, threads: int, unroll: int) -> Plan:
+    """Blocks of `block` threads, or of one row if its `threads` are more."""
+    rows = max(1, block // threads)
+    return replace(plan, threads_per_row=threads, rows_per_tile=rows, unroll=unroll)
+
+
+def in_registers(plan: Plan, block: int, threads: int, steps: int) -> Plan:
+    """The row's `threads` hold all of its `steps` in one tile."""
+    plan = with_block(plan, block, threads, ceil_div(steps, threads))
+    return replace(plan, promotion=Promotion.REGISTERS)
 
 
 def with_registers(plan: Plan, registers: int) -> Plan:

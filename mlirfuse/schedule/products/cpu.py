@@ -45,11 +45,8 @@ def unmet_demand(plan: ProductPlan, product: ProductFacts) -> str | None:
         return "the right operand cannot be read in place"
     if plan.left is Packing.IN_PLACE and product.left_dtype != "f32":
         return f"left=in-place needs an f32 operand, not {product.left_dtype}"
-    sides = (
-        ("left", "rows", plan.left, product.left),
-        ("right", "columns", plan.right, product.right),
-    )
-    for side, width, packing, strides in sides:
+    left, right = ("left", "rows", plan.left), ("right", "columns", plan.right)
+    for (side, width, packing), strides in ((left, product.left), (right, product.right)):
         along_width = packing is Packing.ALONG_WIDTH
         axis, stride = (width, strides.width) if along_width else ("depth", strides.depth)
         if packing is not Packing.GATHER and stride != 1:

@@ -25,10 +25,8 @@ class _MlirLexer(RegexLexer):
             (r'"(?:[^"\\\n]|\\.)*"', token.String),
             (r"%[\w.#]+", token.Text),
             (r"[@^#][\w.]+", token.Name.Function),
-            (
-                r"!?\b(?:tensor|memref|vector|index|b?f\d+\w*|[su]?i\d+)\b|![\w.]+",
-                token.Keyword.Type,
-            ),
+            (r"!?\b(?:tensor|memref|vector|index|b?f\d+\w*|[su]?i\d+)\b", token.Keyword.Type),
+            (r"![\w.]+", token.Keyword.Type),
             (r"[a-z_]\w*(?:\.\w+)+|module|return", token.Keyword),
             (r"\d[\w.]*", token.Number),
             (r"\w+|\s+|.", token.Text),

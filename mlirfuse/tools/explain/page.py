@@ -71,6 +71,5 @@ def render_page(report: Report) -> str:
         "timing": timing_text,
         "traffic": traffic_text,
     }
-    return environment.get_template("report.html").render(
-        report=report, colours=highlighting_styles(), drawing=drawing, zip=zip
-    )
+    page = environment.get_template("report.html")
+    return page.render(report=report, colours=highlighting_styles(), drawing=drawing, zip=zip)

@@ -4,23 +4,16 @@ import collections
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from mlirfuse.records import (
-    Fallback,
-    GraphRecord,
-    KernelRecord,
-    RegionRecord,
-    Stage,
-    Timing,
-    distinct,
-    stages_of,
-)
+from mlirfuse import records
+from mlirfuse.records import Fallback, GraphRecord, KernelRecord, RegionRecord, Stage, Timing
 
 
 class Report:
     """`explain` and `mlirfuse-inspect` both give one."""
 
     def __init__(self, graphs: Sequence[GraphRecord]) -> None:
-        self.graphs = dict(zip(distinct([graph.name for graph in graphs]), graphs, strict=True))
+        names = records.distinct([graph.name for graph in graphs])
+        self.graphs = dict(zip(names, graphs, strict=True))
         self.timings: dict[KernelRecord, Timing] = {}
 
     @property
@@ -48,7 +41,7 @@ class Report:
         return {
             "/".join((name, *owners, stage.name)): stage
             for name, graph in self.graphs.items()
-            for owners, stage in stages_of(graph)
+            for owners, stage in records.stages_of(graph)
         }
 
     def measure(self) -> "Report":
@@ -58,13 +51,9 @@ class Report:
 
     @property
     def headline(self) -> str:
-        counts = (
-            counted(len(self.graphs), "graph"),
-            counted(len(self.kernels), "kernel"),
-            counted(len(self.fallbacks), "ATen call"),
-            counted(len(self.refusals), "refused fusion"),
-        )
-        return ", ".join(counts)
+        nouns = "graph", "kernel", "ATen call", "refused fusion"
+        counts = map(len, (self.graphs, self.kernels, self.fallbacks, self.refusals))
+        return ", ".join(map(counted, counts, nouns))
 
     def html(self) -> str:
         """One page that needs no other file."""

@@ -48,13 +48,12 @@ def _parser() -> argparse.ArgumentParser:
     def switch(group: argparse._ActionsContainer, name: str, text: str) -> None:
         group.add_argument(name, action="store_true", help=text)
 
-    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    switch(parser, "--version", "show the version and exit")
     switch(parser, "--list-passes", "list our passes and the named pipelines, and exit")
 
     reading = parser.add_argument_group("input")
-    reading.add_argument(
-        "input", nargs="?", default="-", metavar="FILE", help="text or bytecode (default: stdin)"
-    )
+    text = "text or bytecode (default: stdin)"
+    reading.add_argument("input", nargs="?", default="-", metavar="FILE", help=text)
     reading.add_argument("-p", "--pass-pipeline", metavar="TEXT", help="the passes to run")
     switch(reading, "--split-input-file", "treat the parts between '// -----' lines separately")
     switch(reading, "--verify-diagnostics", "check diagnostics against expected-* comments")
@@ -63,18 +62,12 @@ def _parser() -> argparse.ArgumentParser:
     writing = parser.add_argument_group("output")
     writing.add_argument("-o", dest="output", default="-", metavar="FILE", help="default: stdout")
     forms = writing.add_mutually_exclusive_group()
+    kinds = ["mlir", "bytecode", "llvm", "ptx", "asm"]
+    text = "what to write; llvm, ptx and asm need a lowered module"
+    forms.add_argument("--emit", choices=kinds, default="mlir", help=text)
+    text = "the same as --emit=bytecode"
     forms.add_argument(
-        "--emit",
-        choices=["mlir", "bytecode", "llvm", "ptx", "asm"],
-        default="mlir",
-        help="what to write; llvm, ptx and asm need a lowered module",
-    )
-    forms.add_argument(
-        "--emit-bytecode",
-        dest="emit",
-        action="store_const",
-        const="bytecode",
-        help="the same as --emit=bytecode",
+        "--emit-bytecode", dest="emit", action="store_const", const="bytecode", help=text
     )
     switch(writing, "--mlir-print-debuginfo", "print locations")
     switch(writing, "--mlir-print-op-generic", "print operations in their generic form")
@@ -83,13 +76,9 @@ def _parser() -> argparse.ArgumentParser:
     watching = parser.add_argument_group("watching the passes, on stderr")
     for when in ("before", "after"):
         switch(watching, f"--mlir-print-ir-{when}-all", f"print the IR {when} each pass")
+        flag, text = f"--mlir-print-ir-{when}", f"print the IR {when} these passes"
         watching.add_argument(
-            f"--mlir-print-ir-{when}",
-            action="extend",
-            type=_names,
-            default=[],
-            metavar="PASS,...",
-            help=f"print the IR {when} these passes",
+            flag, action="extend", type=_names, default=[], metavar="PASS,...", help=text
         )
     switch(watching, "--mlir-print-ir-after-change", "print after a pass only if it changed the IR")
     switch(watching, "--mlir-print-ir-after-failure", "print the IR that a failed pass left")

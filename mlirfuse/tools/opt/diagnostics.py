@@ -117,7 +117,5 @@ def _expectations(source: Source) -> Iterator[_Expectation]:
                 line += 1 if where == "below" else -1
         elif where:
             line = 0 if where == "unknown" else number + int(where)
-        written_at = (number, comment.start() + 1)
-        yield _Expectation(
-            comment["severity"], comment["text"], bool(comment["regex"]), line, written_at
-        )
+        severity, text, regex = comment.group("severity", "text", "regex")
+        yield _Expectation(severity, text, bool(regex), line, (number, comment.start() + 1))

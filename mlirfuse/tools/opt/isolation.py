@@ -23,9 +23,8 @@ _STDERR = 2
 def isolated(compile_text: Callable[[], str]) -> str:
     """What `compile_text` gives. If it fails in any way, a `CompileError` has the reason."""
     with tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as log:
-        child = multiprocessing.get_context("fork").Process(
-            target=_work, args=(compile_text, result, log)
-        )
+        fork = multiprocessing.get_context("fork")
+        child = fork.Process(target=_work, args=(compile_text, result, log))
         child.start()
         child.join()
         result.seek(0)

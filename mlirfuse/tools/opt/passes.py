@@ -53,9 +53,8 @@ def _flag_pipeline(flag: str) -> Pipeline:
         if error.position.source != flag:
             raise  # the fault lies in a pipeline's file
         if isinstance(error, UnknownPassError):
-            raise OptionError(
-                f"unknown option or pass '{flag}': see --help and --list-passes"
-            ) from None
+            message = f"unknown option or pass '{flag}': see --help and --list-passes"
+            raise OptionError(message) from None
         raise OptionError(f"{flag}: {error.reason}") from None
 
 

@@ -18,9 +18,8 @@ def translate(module: ir.Module, form: str) -> str:
         raise LocatedError(f"the target is '{stated}', but the module has no gpu.module", location)
     target = target_of(module)
     if isinstance(target, CpuTarget) and (form == "ptx" or (gpu_modules and form == "asm")):
-        raise LocatedError(
-            f"the target is '{target}', and PTX needs a GPU: {TARGET} = \"sm_90\"", location
-        )
+        message = f"the target is '{target}', and PTX needs a GPU: {TARGET} = \"sm_90\""
+        raise LocatedError(message, location)
     units = [*map(_alone, gpu_modules)] or [module]
     try:
         return isolated(lambda: "\n".join(_text(unit, form, target) for unit in units))

@@ -44,7 +44,7 @@ func.func @norm(%x: tensor<67108865xf32>) -> tensor<f32> {
   return %root : tensor<f32>
 }
 
-// Dynamic, and over axes on both sides of the kept one.
+// Dynamic, and over axes on both sides of the parallel one.
 // EIGHT-LABEL: func.func @channel_max(
 // EIGHT: "fuse.chunks"{{.*}}dimensions = array<i64: 0, 2>, identity = 0xFF800000 : f32{{.*}} -> tensor<3x8x?xf32>
 // EIGHT: linalg.reduce {{.*}} outs({{.*}} : tensor<3x8xf32>) dimensions = [2]

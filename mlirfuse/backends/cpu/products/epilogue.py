@@ -53,7 +53,7 @@ class Epilogue:
             for vector in range(self.tile.vectors):
                 point = scope.inside({_VECTOR: first + vector})
                 for node in self.stores:
-                    prefetch(evaluator.address(node, evaluator.position(node.offset, point)))
+                    prefetch(evaluator.address_at(node, point))
 
     def run(
         self, sums: Value, batch: Value, corner: tuple[Value, Value], rows: Value, columns: Value

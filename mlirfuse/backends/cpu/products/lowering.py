@@ -52,9 +52,7 @@ class _Product:
         self.kernel, self.evaluator, size = kernel, evaluator, evaluator.size
         self.left, self.right = operands_of(kernel)
         rows, vectors = kernel.rows.register_tile
-        self.tile = Microkernel(
-            rows, vectors, kernel.rows.vector, "fma" in evaluator.target.features
-        )
+        self.tile = Microkernel(rows, vectors, kernel.rows.vector, evaluator.ops.math.fma)
         self.epilogue = Epilogue(evaluator, self.tile, kernel.extents[_COLUMN])
         self.whole = [_Span(evaluator.index(0), size(extent)) for extent in kernel.extents]
         self.blocks = [size(extent) for extent in (*kernel.rows.block, *kernel.inner.block)]
@@ -77,7 +75,7 @@ class _Product:
     def _block(self, load: Load, batch: Value, spans: dict[int, _Span]) -> Block:
         """`spans` has the axis of its lines first."""
         corner = Point({_BATCH: batch} | {axis: span.start for axis, span in spans.items()})
-        first = self.evaluator.address(load, self.evaluator.position(load.offset, corner))
+        first = self.evaluator.address_at(load, corner)
         strides = (load.offset.stride(self.kernel.axes[axis]) or ZERO for axis in spans)
         lines, length = (span.length for span in spans.values())
         return Block(first, load.dtype, lines, length, *map(self.evaluator.size, strides))
@@ -91,11 +89,8 @@ class _Product:
             return advance(self.packed[self.right], offset, "f32")
 
         pack = _PACK_RIGHT.get(self.kernel.staged[self.right].packing, gather_lines)
-        pack(
-            self._block(self.right, batch, {_DEPTH: depth, _COLUMN: columns}),
-            place,
-            self.tile.lanes,
-        )
+        block = self._block(self.right, batch, {_DEPTH: depth, _COLUMN: columns})
+        pack(block, place, self.tile.lanes)
 
     def _pack_left(self, batch: Value, rows: _Span, depth: _Span) -> tuple[Value, Value]:
         """The first row, and the step to the next. A row is contiguous along the depth."""
@@ -132,9 +127,9 @@ class _Product:
     ) -> None:
         tile, (rows, columns, depth) = self.tile, spans
         whole_depth, block_depth = self.whole[_DEPTH].length, self.blocks[_DEPTH]
-        # With one block of depth no sums wait, so all tiles use the same place.
-        slot = select(whole_depth > block_depth, number, 0)
-        sums = advance(self.sums, slot * (tile.rows * tile.columns), "f32")
+        # With one block of depth, no sums are kept between blocks, so all tiles share a place.
+        place = select(whole_depth > block_depth, number, 0)
+        sums = advance(self.sums, place * (tile.rows * tile.columns), "f32")
         right = advance(self.packed[self.right], panel * block_depth * tile.columns, "f32")
         is_last, corner = (depth.start + depth.length).eq(whole_depth), (rows.start, columns.start)
         with when(is_last):

@@ -1,11 +1,12 @@
 """The innermost loop: a tile of the product in registers, summed along a block of the depth."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mlirfuse.ir.builders.control import carrying_loop, when
 from mlirfuse.ir.builders.memory import advance, load, store
-from mlirfuse.ir.builders.values import Value, constant, fma
+from mlirfuse.ir.builders.values import Value, constant
 
 Strip = Sequence[Value]  # the addresses of a tile's rows of the left operand, in f32
 
@@ -17,7 +18,7 @@ class Microkernel:
     rows: int
     vectors: int
     lanes: int
-    has_fma: bool
+    fma: Callable[[Value, Value, Value], Value]  # rounds twice where the processor has none
 
     @property
     def columns(self) -> int:
@@ -31,11 +32,8 @@ class Microkernel:
         for vectors in range(1, self.vectors + 1):  # the last panel may be narrow
             with when(needed.eq(vectors)):
                 totals = self._multiply(strip, panel, depth, vectors)
-                places = [
-                    advance(sums, row * self.columns + vector * self.lanes, "f32")
-                    for row in range(self.rows)
-                    for vector in range(vectors)
-                ]
+                cells = itertools.product(range(self.rows), range(vectors))
+                places = [advance(sums, r * self.columns + v * self.lanes, "f32") for r, v in cells]
                 with when(is_first):
                     for total, place in zip(totals, places, strict=True):
                         store(total, place)
@@ -52,11 +50,8 @@ class Microkernel:
             remaining, updated = iter(totals), []
             for row in strip:
                 left = load(advance(row, k, "f32"), "f32").splat(lanes)
-                updated += [self._add_product(left, vector, next(remaining)) for vector in right]
+                updated += [self.fma(left, vector, next(remaining)) for vector in right]
             return updated
 
         zeros = [constant(0, "f32", lanes)] * (self.rows * vectors)
         return carrying_loop(0, depth, 1, zeros, step)
-
-    def _add_product(self, a: Value, b: Value, total: Value) -> Value:
-        return fma(a, b, total) if self.has_fma else a * b + total

@@ -1,4 +1,4 @@
-"""Chooses the GPU plans that turn a tile: for operands in opposite layouts, and for narrow rows."""
+"""Chooses the GPU plans that transpose a tile: for opposite layouts, and for narrow rows."""
 
 import math
 from collections.abc import Iterator
@@ -8,15 +8,17 @@ from mlirfuse.schedule.facts import AccessPattern, Sizes
 from mlirfuse.schedule.gpu.threads import (
     BLOCK,
     LARGE_BLOCK,
+    PARTIALS_REGISTERS,
     ROW_REGISTERS,
     SMALL_BLOCK,
     STREAMING_REGISTERS,
-    TOTALS_REGISTERS,
+    in_registers,
     steps_of,
     streamed,
     vector_bytes,
     vectorized,
     widened,
+    with_block,
     with_registers,
 )
 from mlirfuse.schedule.plan import Choice, Plan, Promotion
@@ -33,56 +35,38 @@ HELD_ROWS = 16
 NARROW_ROW = {"read": SECTOR // 2, "written": 2 * SECTOR}
 
 
+_STAGED = "operands lie in opposite layouts, so tiles are transposed in shared memory"
+
+
 def pointwise(sizes: Sizes, crossing: int) -> Iterator[Choice]:
     """The vectors follow the stores if they can: staged ones may write parts of sectors."""
 
     def side(along: int, across: int) -> Plan:
         others = tuple(number for number in sizes.parallel if number not in (along, across))
-        plan = Plan(
-            (*others, along), (across,), across=True, split=True, promotion=Promotion.REGISTERS
-        )
-        return vectorized(plan, sizes)
+        plan = Plan((*others, along), (across,), across=True, split=True)
+        return vectorized(replace(plan, promotion=Promotion.REGISTERS), sizes)
 
     last = sizes.parallel[-1]
-    turns_stores = sizes.extents[last] < min(WARP, sizes.extents[crossing])
-    plan = side(crossing, last) if turns_stores else side(last, crossing)
-    reason = "operands lie in opposite layouts, so "
+    stages_stores = sizes.extents[last] < min(WARP, sizes.extents[crossing])
+    plan = side(crossing, last) if stages_stores else side(last, crossing)
     length, threads = sizes.count(plan.outer[-1:]), LINE // WIDEST_ACCESS
-    if vector_bytes(plan, sizes) == WIDEST_ACCESS and sizes.count(plan.inner) >= WARP:
+    is_wide = vector_bytes(plan, sizes) == WIDEST_ACCESS and sizes.count(plan.inner) >= WARP
+    if is_wide and -length % (threads * plan.vector) <= length // 8:  # few lanes are idle
         # Neighbouring blocks follow the vectors, which memory serves a little faster.
-        along = replace(
-            plan, outer=plan.outer[:-1] + plan.inner, inner=plan.outer[-1:], across=False
-        )
-        if -length % (threads * plan.vector) <= length // 8:
-            along = replace(
-                along,
-                threads_per_row=threads,
-                rows_per_tile=LARGE_BLOCK // threads,
-                staged=True,
-            )
-            yield Choice(along, reason + "a tile turns in shared memory")
+        outer, inner = plan.outer[:-1] + plan.inner, plan.outer[-1:]
+        along = replace(plan, outer=outer, inner=inner, across=False, staged=True)
+        yield Choice(with_block(along, LARGE_BLOCK, threads, unroll=1), _STAGED)
     extent, size = sizes.count(plan.inner), vector_bytes(plan, sizes) // plan.vector
     lines = ceil_div(extent, max(1, ceil_div(extent, min(2 * WARP, LINE // size))))
     threads = power_of_two_above(ceil_div(lines * plan.vector * max(2, size), STAGED_BYTES))
-    plan = replace(
-        plan,
-        unroll=max(1, ceil_div(lines, threads)),
-        threads_per_row=threads,
-        rows_per_tile=BLOCK // threads,
-    )
-    yield Choice(replace(plan, staged=True), reason + "a tile turns in shared memory")
+    plan = with_block(plan, BLOCK, threads, max(1, ceil_div(lines, threads)))
+    yield Choice(replace(plan, staged=True), _STAGED)
 
     plan = side(last, crossing)
     depth = math.gcd(sizes.extents[crossing], max(plan.vector, 4))
     threads = min(16, power_of_two_above(sizes.extents[crossing] // depth))
-    plan = replace(
-        plan,
-        unroll=depth,
-        transposed=True,
-        threads_per_row=threads,
-        rows_per_tile=BLOCK // threads,
-    )
-    yield Choice(plan, reason + "each thread transposes a tile in registers")
+    plan = replace(with_block(plan, BLOCK, threads, depth), transposed=True)
+    yield Choice(plan, "operands lie in opposite layouts, so tiles are transposed in registers")
 
 
 def reduction(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
@@ -105,26 +89,16 @@ def _crossing_rows(sizes: Sizes, crossing: AccessPattern, target: GpuTarget) -> 
     if threads * HELD_ROWS >= BLOCK:
         most = HELD_VECTORS - 1 if facts.column_partials else MOST_HELD_VECTORS
         threads = max(BLOCK // HELD_ROWS, power_of_two_above(ceil_div(steps, most)))
-    held = replace(
-        plan,
-        unroll=ceil_div(steps, threads),
-        threads_per_row=threads,
-        rows_per_tile=BLOCK // threads,
-    )
-    reason = "operands lie in opposite layouts, so tiles turn in shared memory"
-    if held.rows_per_tile * crossing.facts.itemsize >= (
-        SECTOR // 4 if facts.column_partials else SECTOR
-    ):
+    shortest_run = SECTOR // 4 if facts.column_partials else SECTOR
+    if BLOCK // threads * crossing.facts.itemsize >= shortest_run:
+        held = in_registers(plan, BLOCK, threads, steps)
         is_light = held.unroll <= HELD_VECTORS and not facts.column_partials
-        registers = ROW_REGISTERS if is_light and facts.widest <= 4 else TOTALS_REGISTERS
-        yield Choice(
-            with_registers(replace(held, promotion=Promotion.REGISTERS), registers), reason
-        )
+        registers = ROW_REGISTERS if is_light and facts.widest <= 4 else PARTIALS_REGISTERS
+        yield Choice(with_registers(held, registers), _STAGED)
     unroll = min(MOST_HELD_VECTORS, STAGED_BYTES // (plan.vector * crossing.facts.itemsize))
-    plan = replace(plan, unroll=unroll, threads_per_row=BLOCK // WARP, rows_per_tile=WARP)
-    plan = replace(plan, online=facts.online_sweeps < facts.sweeps)
+    plan = replace(with_block(plan, BLOCK, BLOCK // WARP, unroll), online=facts.has_online_form)
     plan = with_registers(plan, widened(STREAMING_REGISTERS, sizes))
-    yield Choice(streamed(plan, sizes, target).plan, reason)
+    yield Choice(streamed(plan, sizes, target).plan, _STAGED)
 
 
 def _narrow_rows(sizes: Sizes, streams: list[AccessPattern]) -> Iterator[Choice]:
@@ -133,15 +107,8 @@ def _narrow_rows(sizes: Sizes, streams: list[AccessPattern]) -> Iterator[Choice]
     narrow = NARROW_ROW["written" if any(pattern.facts.writes for pattern in streams) else "read"]
     if width % 2 and width * size < narrow:
         threads = power_of_two_above(ceil_div(width, MOST_HELD_VECTORS))
-        plan = Plan(
-            sizes.parallel, sizes.reduced, across=True, vector=4 if width * size < 16 else 2
-        )
-        plan = replace(
-            plan,
-            unroll=ceil_div(width, threads),
-            threads_per_row=threads,
-            rows_per_tile=SMALL_BLOCK // threads,
-        )
-        plan = replace(plan, staged=True, promotion=Promotion.REGISTERS)
-        reason = "the rows are narrow and unaligned, so a tile of them turns in shared memory"
+        vector = 4 if width * size < 16 else 2
+        plan = Plan(sizes.parallel, sizes.reduced, across=True, vector=vector, staged=True)
+        plan = in_registers(plan, SMALL_BLOCK, threads, width)
+        reason = "the rows are narrow and unaligned, so tiles are transposed in shared memory"
         yield Choice(with_registers(plan, widened(ROW_REGISTERS, sizes)), reason)
