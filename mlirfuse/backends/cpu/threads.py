@@ -1,7 +1,7 @@
 """Runs a kernel on torch's own OpenMP threads.
 
-The entry takes an array of 8-byte slots, and gives a status that is not zero after a bad index.
-Slot 0 is the number of threads to use, and the kernel's arguments follow.
+The entry takes an array of 8-byte words, and gives a status that is not zero after a bad index.
+The first is the number of threads to use, and the kernel's arguments follow.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,13 +26,13 @@ class Worker:
     """One thread's view of a launch."""
 
     functions: Functions
-    slots: Value
+    words: Value
     status: Value
     thread: Value
     threads: Value
 
     def arguments(self, dtypes: Sequence[str]) -> list[Value]:
-        return [load(advance(self.slots, n, "i64"), dtype) for n, dtype in enumerate(dtypes, 1)]
+        return [load(advance(self.words, n, "i64"), dtype) for n, dtype in enumerate(dtypes, 1)]
 
     @contextmanager
     def share_of(self, count: Value) -> Iterator[Value]:
@@ -50,24 +50,24 @@ def parallel_function(module: ir.Module, name: str, *, pooled: bool) -> Iterator
     """Add the entry `name`, and build inside the function that each of its threads runs."""
     functions, queries = Functions(module), ("omp_get_thread_num", "omp_get_num_threads")
 
-    def wanted(slots: Value) -> Value:
-        return load(slots, "i64") if pooled else constant(1, "i64")
+    def wanted(words: Value) -> Value:
+        return load(words, "i64") if pooled else constant(1, "i64")
 
     with functions.define(f"{name}_worker", "", "ptr") as (shared,):
-        slots = load(shared, "ptr")
+        words = load(shared, "ptr")
         # Alone, we may be inside someone else's team, whose numbering is not ours.
         thread, threads = branch(
-            wanted(slots) > 1,
+            wanted(words) > 1,
             lambda: [functions.call(query, "i32").to("i64") for query in queries],
             lambda: [constant(0, "i64"), constant(1, "i64")],
         )
-        yield Worker(functions, slots, advance(shared, 1, "i64"), thread, threads)
+        yield Worker(functions, words, advance(shared, 1, "i64"), thread, threads)
         leave()
 
-    with functions.define(name, "i64", "ptr") as (slots,):
-        store(slots, shared := stack_array("i64", 2))
+    with functions.define(name, "i64", "ptr") as (words,):
+        store(words, shared := stack_array("i64", 2))
         store(constant(0, "i64"), status := advance(shared, 1, "i64"))
-        threads = wanted(slots)
+        threads = wanted(words)
         with when(threads > 1):
             callee = ir.FlatSymbolRefAttr.get(f"{name}_worker")
             work = build("llvm.mlir.addressof", "ptr", 1, [], global_name=callee)
