@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from torch_mlir import ir
-from torch_mlir.dialects.llvm import translate_module_to_llvmir
+from torch_mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
 
 from mlirfuse.backends.nvidia import libdevice, ptxas_faults
 from mlirfuse.codegen.float_literals import for_older_llvm

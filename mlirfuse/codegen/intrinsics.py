@@ -1,16 +1,20 @@
 """Calls of LLVM's intrinsics, for the instructions that MLIR has no op for."""
 
 from torch_mlir import ir
-from torch_mlir.dialects import llvm
 
-from mlirfuse.ir.builders.values import Value, mlir_type
+from mlirfuse.ir.builders.calls import without_bundles
+from mlirfuse.ir.builders.values import Value, build
 
 
-def call(name: str, dtype: str, lanes: int, *operands: Value, **attributes: ir.Attribute) -> Value:
-    raws = [operand.raw for operand in operands]
-    op = llvm.CallIntrinsicOp(mlir_type(dtype, lanes), f"llvm.{name}", raws, [], [], **attributes)
-    return Value(op.operation.result, dtype, lanes)
+def _attributes(name: str, operands: int) -> dict[str, ir.Attribute]:
+    return {"intrin": ir.StringAttr.get(f"llvm.{name}"), **without_bundles(operands)}
+
+
+def call(name: str, dtype: str, lanes: int, *operands: Value, **more: ir.Attribute) -> Value:
+    attributes = _attributes(name, len(operands)) | more
+    return build("llvm.call_intrinsic", dtype, lanes, operands, **attributes)
 
 
 def call_for_effect(name: str, *operands: Value) -> None:
-    llvm.CallIntrinsicOp(None, f"llvm.{name}", [operand.raw for operand in operands], [], [])
+    raws = [operand.raw for operand in operands]
+    ir.Operation.create("llvm.call_intrinsic", [], raws, _attributes(name, len(raws)))

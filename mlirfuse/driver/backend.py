@@ -1,11 +1,9 @@
 """The `torch.compile` backend."""
 
 import functools
-import gc
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +15,7 @@ from mlirfuse.driver.calls.checks import (
     with_overlap_check,
 )
 from mlirfuse.driver.cuda_graphs import replayed
+from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.graph import BoxedCall, compile_graph
 from mlirfuse.driver.session import Session
 from mlirfuse.frontend.decompositions import decompositions
@@ -42,18 +41,6 @@ def backend(
     return compile_captured(module, example_inputs, Session(Options.of(mode, options)))
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Tracing makes many objects that live on, and walking them takes a tenth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def compile_captured(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -74,7 +61,7 @@ def compile_captured(
         trees = TreeReplayer()
 
     def compiler(kind: str, graph: fx.GraphModule, _: Sequence[Any]) -> BoxedCall:
-        with _without_collections():
+        with without_collections():
             program = compile_graph(graph, session, kind)
         run: BoxedCall = program
         if trees is not None:
@@ -92,7 +79,7 @@ def compile_captured(
         keep_inference_input_mutations=True,
     )
     try:
-        with _without_collections(), updates_of_scalars_kept(module), inputs_kept_separate():
+        with without_collections(), updates_of_scalars_kept(module), inputs_kept_separate():
             compiled = compile_with_autograd(module, example_inputs)
     except RuntimeError as error:
         # AOTAutograd writes the whole input, where the user may have written one row of it.

@@ -38,7 +38,7 @@ def routines() -> bytes:
     """The launchers, and what all host functions call."""
 
     def lower(module: ir.Module) -> None:
-        define_routines(functions := Functions(module))
+        define_routines(functions := Functions(module.body))
         define_launchers(functions)
         Pipeline.named("lower-cpu").run(module)
 

@@ -180,16 +180,18 @@ def test_inside_the_users_own_capture(replays):
 @needs_cuda
 def test_a_graph_that_cannot_be_captured_just_runs(replays, caplog):
     def fn(x, w):
-        return layers(
-            x, torch.linalg.inv(w + 2 * torch.eye(64, device="cuda"))
-        )  # checks its result
+        return layers(x, w) + torch.linalg.eigvalsh(w + w.t())  # reads its status on the host
 
     compiled = Compiled(fn, "cuda")
     with caplog.at_level("DEBUG", "mlirfuse"):
         for _ in range(CALLS):
             torch.testing.assert_close(compiled(*(arguments := inputs())), fn(*arguments))
-    assert "captur" in caplog.text
+    assert "run without a CUDA graph: CUDA error" in caplog.text
     assert not replays
+    compiled = Compiled(layers, "cuda")
+    for _ in range(CALLS):
+        torch.testing.assert_close(compiled(*(arguments := inputs())), layers(*arguments))
+    assert replays
 
 
 @needs_cuda

@@ -48,7 +48,7 @@ class Worker:
 @contextmanager
 def parallel_function(module: ir.Module, name: str, *, pooled: bool) -> Iterator[Worker]:
     """Add the entry `name`, and build inside the function that each of its threads runs."""
-    functions, queries = Functions(module), ("omp_get_thread_num", "omp_get_num_threads")
+    functions, queries = Functions(module.body), ("omp_get_thread_num", "omp_get_num_threads")
 
     def wanted(words: Value) -> Value:
         return load(words, "i64") if pooled else constant(1, "i64")

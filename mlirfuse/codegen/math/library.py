@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
-from torch_mlir.dialects import llvm
 
 from mlirfuse.codegen.math import (
     conversions,
@@ -18,7 +17,8 @@ from mlirfuse.codegen.math.formats import FORMATS
 from mlirfuse.codegen.math.primitives import Primitives
 from mlirfuse.dtypes import is_narrow_float
 from mlirfuse.errors import CompileError
-from mlirfuse.ir.builders.values import Value, apply, from_lanes, mlir_type
+from mlirfuse.ir.builders.calls import Functions
+from mlirfuse.ir.builders.values import Value, apply, from_lanes
 
 # A rule takes the library and then the op's operands.
 Rules = dict[str, Callable[..., Value]]
@@ -155,12 +155,6 @@ class MathLibrary(Primitives, ABC):
         return dtype == "f8E4M3FN" and self.saturate_e4m3
 
     def _call_each_lane(self, symbol: str, operands: Sequence[Value]) -> Value:
-        dtype = operands[0].dtype
-        scalar = mlir_type(dtype)
-        if symbol not in ir.SymbolTable(self.module_body.owner):
-            signature = llvm.FunctionType.get(scalar, [scalar] * len(operands))
-            with ir.InsertionPoint.at_block_begin(self.module_body):
-                llvm.LLVMFuncOp(symbol, ir.TypeAttr.get(signature))
-        lanes = ([operand[lane].raw for operand in operands] for lane in range(operands[0].lanes))
-        calls = (llvm.CallOp(scalar, arguments, [], [], callee=symbol) for arguments in lanes)
-        return from_lanes([Value(call.result, dtype) for call in calls])
+        call, first = Functions(self.module_body).call, operands[0]
+        lanes = ([operand[lane] for operand in operands] for lane in range(first.lanes))
+        return from_lanes([call(symbol, first.dtype, *arguments) for arguments in lanes])

@@ -6,6 +6,7 @@ import linecache
 import logging
 from collections.abc import Callable, Container, Sequence
 
+from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.host_code import routines
 from mlirfuse.driver.variants.binaries import cached_binary, compile_kernel
 from mlirfuse.driver.variants.trials import against_floor, made_up, trial
@@ -77,7 +78,7 @@ class FusedKernel:
         if variant not in self.variants:
             plan = format_plan(variant.plan)
             log.debug("%s at %s: %s, as %s", self.name, sizes.extents, plan, variant.reason)
-            with compiling(self.name):
+            with compiling(self.name), without_collections():
                 if self.record is not None:
                     self.record(self._described(variant, sizes, symbols))
                 self._binary(variant)

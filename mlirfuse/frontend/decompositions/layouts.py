@@ -78,6 +78,10 @@ def _in_format_on_cpu(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return _in_input_format(result, x) if x.is_cpu else result.contiguous()
 
 
+def _in_format_on_cuda(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return _in_input_format(result, x) if x.is_cuda else result
+
+
 def _rearranged(
     decomposition: Decomposition, layout: Callable[..., torch.Tensor], *, cpu_only: bool, of: int
 ) -> Decomposition:
@@ -149,6 +153,8 @@ def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
         aten.smooth_l1_loss_backward.default: _contiguous,
         aten.native_layer_norm_backward.default: _contiguous,
         aten.nll_loss2d_forward.default: _contiguous,
+        aten.native_dropout_backward.default: _in_format_on_cuda,
+        **dict.fromkeys(of_norms[:2], _in_input_format),
         aten.pixel_shuffle.default: _in_format_on_cpu,
         aten.pixel_unshuffle.default: _in_format_on_cpu,
         aten.reflection_pad2d.default: _in_format_on_cpu,
@@ -159,7 +165,7 @@ def with_eager_layouts(table: Mapping[Any, Decomposition]) -> dict[Any, Decompos
     on_cpu = {
         aten.log_sigmoid_forward.default: _contiguous,
         **dict.fromkeys((aten.roll.default, aten.channel_shuffle.default), _in_input_format),
-        **dict.fromkeys((*batch_norms, *of_norms), _in_input_format),
+        **dict.fromkeys((*batch_norms, of_norms[2]), _in_input_format),
     }
     return {
         aten.pow.Scalar: _power_of_number,

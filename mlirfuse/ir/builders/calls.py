@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from torch_mlir import ir
-from torch_mlir.dialects import llvm
+from torch_mlir._mlir_libs._mlirDialectsLLVM import FunctionType
 
 from mlirfuse.ir.builders.values import Value, mlir_type
 
@@ -12,15 +12,19 @@ from mlirfuse.ir.builders.values import Value, mlir_type
 class Functions:
     """Those of one module. One that is called and not defined is declared."""
 
-    def __init__(self, module: ir.Module) -> None:
-        self.module, self._known = module, set[str]()
+    def __init__(self, body: ir.Block) -> None:
+        self.body, self._known = body, set[str]()
 
-    def _declare(self, name: str, result: str, arguments: Sequence[str]) -> llvm.LLVMFuncOp:
+    def _declare(self, name: str, result: str, arguments: Sequence[str]) -> ir.Operation:
         self._known.add(name)
         returned = mlir_type(result) if result else ir.Type.parse("!llvm.void")
-        signature = llvm.FunctionType.get(returned, [mlir_type(dtype) for dtype in arguments])
-        with ir.InsertionPoint(self.module.body):
-            return llvm.LLVMFuncOp(name, ir.TypeAttr.get(signature))
+        signature = FunctionType.get(returned, [mlir_type(dtype) for dtype in arguments])
+        attributes = {
+            "sym_name": ir.StringAttr.get(name),
+            "function_type": ir.TypeAttr.get(signature),
+        }
+        with ir.InsertionPoint(self.body):
+            return ir.Operation.create("llvm.func", attributes=attributes, regions=1)
 
     @contextmanager
     def define(self, name: str, result: str, *arguments: str) -> Iterator[list[Value]]:
@@ -34,19 +38,25 @@ class Functions:
     def call(self, callee: str | Value, result: str, *arguments: Value) -> Value:
         """By name or by address. The value of a void call must not be used."""
         raws = [argument.raw for argument in arguments]
-        attributes: dict[str, ir.Attribute] = {"op_bundle_sizes": ir.DenseI32ArrayAttr.get([])}
+        attributes: dict[str, ir.Attribute] = {}
         if isinstance(callee, Value):
             raws.insert(0, callee.raw)
         else:
             attributes["callee"] = ir.FlatSymbolRefAttr.get(callee)
-            if callee not in self._known and callee not in ir.SymbolTable(self.module.operation):
+            if callee not in self._known and callee not in ir.SymbolTable(self.body.owner):
                 self._declare(callee, result, [argument.dtype for argument in arguments])
             self._known.add(callee)
-        attributes["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([len(raws), 0])
+        attributes |= without_bundles(len(raws))
         op = ir.Operation.create(
             "llvm.call", [mlir_type(result)] if result else [], raws, attributes
         )
         return Value(op.result if result else None, result)
+
+
+def without_bundles(operands: int) -> dict[str, ir.Attribute]:
+    """What a call of so many plain operands must say of them."""
+    sizes = {"operandSegmentSizes": [operands, 0], "op_bundle_sizes": []}
+    return {name: ir.DenseI32ArrayAttr.get(counts) for name, counts in sizes.items()}
 
 
 def leave(*result: Value) -> None:

@@ -27,7 +27,7 @@ class EmitHost(Pass):
     name = "fuse-emit-host"
 
     def run(self, module: ir.Module) -> None:
-        on_gpu, functions = isinstance(target_of(module), GpuTarget), Functions(module)
+        on_gpu, functions = isinstance(target_of(module), GpuTarget), Functions(module.body)
         del module.operation.attributes[TARGET]  # what is left runs on the host
         for function in functions_in(module):
             name, attributes = function.name, function.op.attributes
