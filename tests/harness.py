@@ -149,6 +149,8 @@ class Compiled:
             copy.__kwdefaults__, fn = fn.__kwdefaults__, copy
 
         def place(where):
+            if not isinstance(device, str):
+                return device
             return device_named("cpu" if device == "cuda" and where.type == "cpu" else device)
 
         def new_record(kind):

@@ -22,12 +22,19 @@ from mlirfuse.frontend.partition.donation import donations
 from mlirfuse.frontend.partition.partitioner import (
     Partitioner,
     Region,
-    is_size_query,
     tensor_inputs,
 )
-from mlirfuse.frontend.partition.support import is_number, is_opaque, is_update, tensors_in
+from mlirfuse.frontend.partition.support import (
+    is_number,
+    is_opaque,
+    is_size_query,
+    is_update,
+    pinned,
+    tensors_in,
+)
 from mlirfuse.frontend.rewrites.aliases import may_leave_graph, view_updated_inputs
 from mlirfuse.frontend.rewrites.divisors import keep_divisors_wide
+from mlirfuse.frontend.rewrites.in_place import with_updates_in_place
 from mlirfuse.records import Fallback, GraphRecord, Stage
 from mlirfuse.runtime.device import reinterpreted
 from mlirfuse.torch_private import OpOverload, ShapeEnv
@@ -50,6 +57,7 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> BoxedC
     keep_divisors_wide(module.graph)
     if kind == "inference":  # a forward graph also returns what it saves, which is no alias
         view_updated_inputs(module.graph)
+    module = with_updates_in_place(module, writes_inputs=kind != "backward")
     if record is not None:
         record.stages.append(
             Stage("fx", module.print_readable(print_output=False, include_stride=True), "py")
@@ -114,6 +122,8 @@ class _Assembler:
         for step in self._steps():
             if isinstance(step, Region):
                 self._run_region(step)
+            elif step.target is pinned:
+                self.values[step] = self._value(step.args[0])
             elif step not in self.values and not _is_arithmetic(step):
                 self._define(step, self._aten_call(step))
                 self._note_fallback(step, self.partitioner.objections[step])

@@ -33,15 +33,27 @@ VALUES = (
     "{x} + {y}[0]",
     "{x} + {y}.sum(1, True)",
     "{x} @ {y}.sign()",
+    "{x}.slice_scatter({y}[:2], 0, 1, 3)",
+    "{x}.index_copy(1, torch.arange(1, 3, device=w.device), {y}[:, :2])",
 )
 TRAINING = (
     "F.dropout({x}, 0.5)",
     "{x} * torch.randint_like({y}, 3)",
     "checkpoint(lambda x, y: F.dropout(x * y, 0.5), {x} + 0, w + 0, use_reentrant=False)",
 )
-PARTS = ("", "", "", "[1:]", "[:, ::2]", "[-1]", ".diagonal()")
+PARTS = ("", "", "", "[1:]", "[:, ::2]", "[-1]", ".diagonal()", "[1:, :4]", ".t()[2]", "[2:][:, 1]")
 # The operand is new memory, since eager's own kernels race on operands that partly overlap.
-UPDATES = ("{x}{part}.copy_({y}{part} * 2)", "{x}{part}.add_({y}{part} + 1)", "{x}{part}.neg_()")
+UPDATES = (
+    "{x}{part}.copy_({y}{part} * 2)",
+    "{x}{part}.add_({y}{part} + 1)",
+    "{x}{part}.neg_()",
+    "{x}[0].copy_({y}[1] + 0)",
+    "{x}{part}.index_copy_(0, torch.arange(2, device=w.device) * 2, {y}{part}[:2] + 1)",
+    "{x}{part}.index_add_(0, torch.arange(3, device=w.device) // 2, {y}{part}[:3].clone())",
+    "{x}{part}.index_put_((torch.arange(1, 3, device=w.device),), {y}{part}[:2] * 2)",
+    "{x}.scatter_(1, {y}.argmax(1, True), 2.0)",
+    "(torch.ops.fuzz.add_row_({x}, {y}.sum(0)), {x})[1]",
+)
 # Each permutes or mixes elements in a way that doesn't fold into the next one's index.
 STAGES = (
     "{x}.t().reshape({k}, -1).t().reshape({x}.shape) + 1",
@@ -51,6 +63,11 @@ STAGES = (
     "torch.stack([(p := {x}.reshape(-1, 2, {k}))[:, 0] + p[:, 1], p[:, 0] - p[:, 1]], 1)"
     ".view({x}.shape) % 7",
 )
+
+
+@torch.library.custom_op("fuzz::add_row_", mutates_args={"x"})
+def add_row_(x: torch.Tensor, row: torch.Tensor) -> None:
+    x[1] += row
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from torch import fx
 from mlirfuse.frontend.partition.partitioner import (
     Partitioner,
     Region,
-    is_size_query,
     tensor_inputs,
 )
+from mlirfuse.frontend.partition.support import is_size_query
 
 aten = torch.ops.aten
 

@@ -14,7 +14,16 @@ from torch import fx
 
 from mlirfuse.frontend.importer.rules.table import PRODUCTS, rule_for
 from mlirfuse.frontend.importer.symbols import sympy_of
-from mlirfuse.frontend.partition.support import is_number, is_update, mutates, objection, tensors_in
+from mlirfuse.frontend.partition.support import (
+    OVERWRITES,
+    is_number,
+    is_size_query,
+    is_update,
+    mutates,
+    objection,
+    pinned,
+    tensors_in,
+)
 from mlirfuse.frontend.rewrites.aliases import shares_memory
 from mlirfuse.ir.affine import UNHINTED_SIZE
 from mlirfuse.passes.fusion.materialize import RECOMPUTE_OPS, RECOMPUTE_TRAFFIC
@@ -63,12 +72,6 @@ def tensor_inputs(node: fx.Node) -> list[fx.Node]:
     return [source for source in node.all_input_nodes if not is_number(source)]
 
 
-def is_size_query(node: fx.Node) -> bool:
-    """It asks a tensor for what the symbols already say, and so doesn't need that tensor."""
-    name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
-    return name in ("sym_size", "sym_numel", "sym_stride")
-
-
 class Partitioner:
     """`steps` gives what to run, in order. `objections` says why each ATen call is one.
 
@@ -107,6 +110,7 @@ class Partitioner:
                 base for base in map(self.base_of, crossing) if base in self.waits_for
             )
         self.overwritten = {node.args[0] for node in self.nodes if mutates(node) and node.args}
+        self.overwritten.update(*(node.meta.get(OVERWRITES, ()) for node in self.nodes))
         self.ready: set[fx.Node] = set()  # what exists as a tensor
         self.done: set[fx.Node] = set()  # what some region has computed
 
@@ -126,7 +130,8 @@ class Partitioner:
         self.reductions.update([node] * reduces)
         awaited = (s for s in node.all_input_nodes if not self._is_given(s))
         last = max((self.waits_for.get(s, self.position[s]) for s in awaited), default=-1)
-        self.waits_for[node] = self.position[node] if node.target in PRODUCTS else last
+        stays = node.target in PRODUCTS or OVERWRITES in node.meta
+        self.waits_for[node] = self.position[node] if stays else last
 
     def _objection(self, node: fx.Node) -> str | None:
         """A region takes its inputs for separate, and could write one before it reads another."""
@@ -154,13 +159,20 @@ class Partitioner:
         """Views outside regions are left out: whoever runs a step makes those that it needs."""
         pending: list[fx.Node] = []
         for node in self.nodes:
+            overwritten = node.meta.get(OVERWRITES, set())
+            pending += self._late_readers(overwritten, node)
             if node in self.waits_for:
-                if node.target in PRODUCTS:
-                    yield from self._flush(pending, self.position[node])
+                # A region orders a write with the reads of that very tensor, but of no alias.
+                others = overwritten - {node.args[0]} if overwritten else ()
+                early = self._late_readers(others, node, after=0)
+                if early or node.target in PRODUCTS:
+                    yield from self._flush(pending + early, self.position[node])
                     pending = []
                 pending += [node] * (node in self.anchors)
                 continue
-            if mutates(node):  # nothing may be left to compute from the old contents
+            if (
+                mutates(node) and not overwritten
+            ):  # nothing may be left to compute from the old contents
                 here = self.position[node]
                 live = (
                     n for n in self.waits_for if self.position[n] < here and n not in self.views
@@ -173,15 +185,34 @@ class Partitioner:
                         for u in self._readers(n)
                     )
                 ]
-            if node.op == "output" or (
-                tensor_inputs(node)
-                and node.target is not operator.getitem
-                and not is_size_query(node)
-            ):
+            if self._ends_region(node):
                 yield from self._flush(pending, self.position[node])
                 pending = []
             self.ready.add(node)
             yield node
+
+    def _ends_region(self, node: fx.Node) -> bool:
+        if node.target is pinned:
+            return not self.ready.issuperset(map(self.base_of, tensor_inputs(node)))
+        is_free = node.target is operator.getitem or is_size_query(node)
+        return node.op == "output" or bool(tensor_inputs(node) and not is_free)
+
+    def _late_readers(
+        self, tensors: Iterable[fx.Node], write: fx.Node, after: int = 1
+    ) -> list[fx.Node]:
+        """What is not yet computed from the tensors, and is read `after` steps past the write."""
+        here, found = self.position[write], []
+        stack = [tensor for tensor in tensors if tensor in self.position]
+        seen = set(stack)
+        while stack:
+            for user in set(stack.pop().users) - seen:
+                if user in self.waits_for and self.position[user] < here and user not in self.ready:
+                    seen.add(user)
+                    stack.append(user)
+                    readers = (r for r in self._readers(user) if r.target is not operator.getitem)
+                    is_late = any(self.position[reader] >= here + after for reader in readers)
+                    found += [user] * (user not in self.views and (is_late or user in self.anchors))
+        return found
 
     def _readers(self, node: fx.Node) -> Iterator[fx.Node]:
         """The users, looking through views."""

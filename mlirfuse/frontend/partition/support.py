@@ -24,6 +24,13 @@ HIGHEST_RANK = 16
 NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 # The arguments that eager converts with a check, where it would wrap an operand of arithmetic.
 _RANGE_CHECKED = {"alpha", "fill_value", "max", "min", "s", "value"}
+# In the `meta` of a write that was made in place: the nodes whose value it destroys.
+OVERWRITES = "overwrites"
+
+
+def pinned(tensor: torch.Tensor, *writes: torch.Tensor) -> torch.Tensor:
+    """Marks a tensor that is in memory, after those writes to it. No region looks through it."""
+    return tensor
 
 
 def fake(value: Any) -> Any:
@@ -38,6 +45,12 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 def is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), NUMBERS)
+
+
+def is_size_query(node: fx.Node) -> bool:
+    """It asks a tensor for what the symbols already say, and so doesn't need that tensor."""
+    name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+    return name in ("sym_size", "sym_numel", "sym_stride")
 
 
 def is_statically_empty(tensor: torch.Tensor) -> bool:
@@ -55,7 +68,7 @@ def is_opaque(node: fx.Node) -> bool:
 
 
 def is_update(node: fx.Node) -> bool:
-    """A write to one of the graph's inputs."""
+    """A write to one of the graph's inputs, or to a pinned view."""
     return node.target is aten.copy_.default
 
 
@@ -130,6 +143,8 @@ def _layout_objection(node: fx.Node, results: list[torch.Tensor]) -> str | None:
 
 
 def _update_objection(node: fx.Node) -> str | None:
+    if OVERWRITES in node.meta:
+        return None
     destination = node.args[0]
     whole_input = isinstance(destination, fx.Node) and destination.op == "placeholder"
     if not whole_input or any(user.op != "output" for user in node.users):

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import fx
 
 from mlirfuse import torch_private
@@ -11,9 +12,17 @@ from mlirfuse.frontend.partition.support import is_opaque, is_update, mutates, t
 from mlirfuse.torch_private import InputMutationAOTOutput, OpOverload
 
 
-def _is_view(node: fx.Node) -> bool:
+def is_view(node: fx.Node) -> bool:
     source = node.args[0] if node.target is operator.getitem else node
-    return getattr(getattr(source, "target", None), "is_view", False)
+    target = getattr(source, "target", None)
+    return target is torch.ops.aten._unsafe_view.default or getattr(target, "is_view", False)
+
+
+def viewed(node: fx.Node) -> fx.Node:
+    """The node at the start of a chain of views."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def may_alias(node: fx.Node) -> bool:
@@ -24,10 +33,10 @@ def may_alias(node: fx.Node) -> bool:
     return "unsafe" in str(target) or any(r.alias_info for r in target._schema.returns)
 
 
-def shares_memory(node: fx.Node, source: fx.Node) -> bool:
+def shares_memory(node: fx.Node, source: fx.Node, *, trusts_custom: bool = False) -> bool:
     """Whether a result of `node` might be memory of its operand `source`."""
     results = tensors_in(node.meta.get("val"))
-    if node.target is operator.getitem or _is_view(node) or is_opaque(node):
+    if node.target is operator.getitem or is_view(node) or (is_opaque(node) and not trusts_custom):
         return bool(results)
     operands = tensors_in(source.meta.get("val"))
     return any(
@@ -35,13 +44,13 @@ def shares_memory(node: fx.Node, source: fx.Node) -> bool:
     )
 
 
-def aliases_of(nodes: Iterable[fx.Node]) -> set[fx.Node]:
-    """The nodes, and all that might view them."""
+def aliases_of(nodes: Iterable[fx.Node], *, trusts_custom: bool = False) -> set[fx.Node]:
+    """The nodes, and all that might view them. A custom operator may break its schema's promise."""
     found, stack = set(), list(nodes)
     while stack:
         if (node := stack.pop()) not in found:
             found.add(node)
-            stack += [user for user in node.users if shares_memory(user, node)]
+            stack += [u for u in node.users if shares_memory(u, node, trusts_custom=trusts_custom)]
     return found
 
 
@@ -91,10 +100,10 @@ def view_updated_inputs(graph: fx.Graph) -> None:
     }
     for result in output.all_input_nodes if updated else ():
         chain, base = [], result
-        while _is_view(base) and base not in updated:
+        while is_view(base) and base not in updated:
             chain.append(base)
             base = base.all_input_nodes[0]
-        if not chain or base not in updated:
+        if base not in updated:
             continue
         view = updated[base]
         with graph.inserting_before(output):
