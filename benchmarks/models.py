@@ -1,7 +1,7 @@
 """Time a training step of four models on CUDA, and measure its peak memory.
 
-A step is a forward and a backward pass under bfloat16 autocast, with random weights. Its time is the
-host's, to the end of the device's work. The models compile side by side from empty caches, which
+A step is a forward and a backward pass under bfloat16 autocast, with random weights. Its time is
+the host's, until the device is done. The models compile side by side from empty caches, which
 lengthens their first calls, and are then timed one at a time. `error` is the gradients' relative
 distance from those of a float32 step. Needs timm and transformers.
 """
