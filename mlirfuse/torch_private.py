@@ -9,11 +9,12 @@ from typing import Any
 _NAMES = {
     "torch": "_C _dynamo _foreach_copy_ _functorch",
     "torch._C": (
-        "DisableTorchFunction DispatchKey _cuda_endAllocateToPool _cuda_exchangeDevice "
-        "_cuda_getCurrentRawStream _cuda_isCurrentStreamCapturing _cuda_maybeExchangeDevice "
-        "_cuda_releasePool _get_cudnn_deterministic _get_deterministic_algorithms "
-        "_get_fp32_precision_getter _has_storage _is_alias_of _len_torch_dispatch_stack "
-        "_storage_id"
+        "DisableTorchFunction DispatchKey _construct_storage_from_data_pointer "
+        "_cuda_endAllocateToPool _cuda_exchangeDevice _cuda_getCurrentRawStream "
+        "_cuda_isCurrentStreamCapturing _cuda_maybeExchangeDevice _cuda_releasePool "
+        "_get_cudnn_deterministic _get_deterministic_algorithms _get_fp32_precision_getter "
+        "_has_storage _is_alias_of _len_torch_dispatch_stack _storage_id "
+        "_tensors_data_ptrs_at_indices_equal"
     ),
     "torch._C._dynamo.guards": "_empty_strided_cpu _empty_strided_cuda _reinterpret_tensor",
     "torch._C._profiler": "_RecordFunctionFast",

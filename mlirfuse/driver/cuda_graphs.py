@@ -1,6 +1,7 @@
 """Finds the graphs that can be replayed as CUDA graphs with eager's semantics."""
 
 import logging
+import re
 
 import torch
 from torch import fx
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 # Fewer launches than this take the host less time than a replay does.
 FEWEST_LAUNCHES = 6
 _OWN_NAMESPACES = ("aten", "prims", "mlirfuse")
+_SOLVERS = re.compile(r"linalg_(?!vector_norm|cross)|cholesky|geqrf|ormqr|solve|\.lu_|pinv")
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.cudagraph_unsafe}
 
 
@@ -47,6 +49,8 @@ def _objection(node: fx.Node) -> str | None:
     operands, results = tensors_in(fake((node.args, node.kwargs))), tensors_in(node.meta.get("val"))
     if node.meta.get("unbacked_bindings") or not _WAITING_TAGS.isdisjoint(node.target.tags):
         return "waits for the device"
+    if _SOLVERS.search(str(node.target)):
+        return "calls a solver, which a failed capture would leave broken"
     if "index" in str(node.target) and any(t.dtype == torch.bool for t in operands[1:]):
         return "may wait for the device"
     if results and results[0].is_cuda:

@@ -31,6 +31,7 @@ aten = torch.ops.aten
     [
         (lambda x, _: aten.mm(x, x), None),
         (lambda x, _: aten.mul(x, aten.scalar_tensor(2.0)), None),
+        (lambda x, _: aten._linalg_eigh(x)[0], "calls a solver"),
         (lambda x, _: counted(x), "may do anything on the host"),
         (lambda x, mask: aten.index_put(x, [mask], aten.sum(x)), "may wait for the device"),
         (lambda x, _: aten.mul(x, aten.rand([])), "computes on the host"),
@@ -180,7 +181,7 @@ def test_inside_the_users_own_capture(replays):
 @needs_cuda
 def test_a_graph_that_cannot_be_captured_just_runs(replays, caplog):
     def fn(x, w):
-        return layers(x, w) + torch.linalg.eigvalsh(w + w.t())  # reads its status on the host
+        return layers(x, w) + w.histc(64)  # reads the range on the host
 
     compiled = Compiled(fn, "cuda")
     with caplog.at_level("DEBUG", "mlirfuse"):

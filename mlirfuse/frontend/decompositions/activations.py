@@ -23,6 +23,8 @@ def _logit_backward(gradient: torch.Tensor, x: torch.Tensor, eps: float | None =
 
 def _dropout_backward(gradient: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
     """torch's own ends in a copy to another layout."""
+    if mask.dtype != torch.bool:
+        return NotImplemented
     return (at_least_f32(gradient) * mask * scale).to(gradient.dtype)
 
 

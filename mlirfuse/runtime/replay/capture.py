@@ -38,11 +38,12 @@ class GraphPool:
         """It lives as long as one of its graphs holds it."""
         return _pools.setdefault((device.index, stream), cls(device, stream))
 
-    def is_over_budget(self) -> bool:
+    def check_budget(self) -> None:
         pools = [pool for pool in _pools.values() if pool.device is self.device]
         total = torch.cuda.get_device_properties(self.device.index).total_memory
         too_many = sum(pool.graphs for pool in pools) > MOST_GRAPHS
-        return too_many or sum(pool.bytes for pool in pools) > SHARE_OF_MEMORY * total
+        if too_many or sum(pool.bytes for pool in pools) > SHARE_OF_MEMORY * total:
+            raise RuntimeError("the device has enough CUDA graphs")
 
     @contextlib.contextmanager
     def charged(self) -> Iterator[None]:

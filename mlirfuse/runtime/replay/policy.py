@@ -6,22 +6,26 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from mlirfuse import torch_private
 from mlirfuse.runtime.cuda_device import CudaDevice
 from mlirfuse.runtime.replay.capture import GraphPool, other_threads_may_use_cuda
-from mlirfuse.runtime.replay.recording import Recording, Run, storage_of
+from mlirfuse.runtime.replay.recording import Recording, Run
 
 log = logging.getLogger(__name__)
 
 # The first call at some sizes compiles, and the second may still grow the allocator's cache.
 TIMED_CALL = 3
-# The host has other work as well, so it is the limit until the device takes this much longer.
-DEVICE_OVER_HOST = 2
 # A replay takes the host this long, and so much more for each tensor that it copies.
 REPLAY_SECONDS, SECONDS_PER_COPY = 30e-6, 3e-6
-# Copies may take a tenth of the host's time at 1 TB/s, and no more memory than this.
-COPIED_BYTES_PER_SECOND, MOST_COPIED_BYTES = 1e11, 64 << 20
+# Copies may take a tenth of the host's time at 1 TB/s.
+COPIED_BYTES_PER_SECOND = 1e11
+# They may take this much memory, or a share of the arguments', as a backward pass's gradients do.
+SMALL_COPIES, SHARE_OF_ARGUMENTS = 64 << 20, 0.1
+# The host has other work as well, so it is the limit until the device takes this much longer.
+# Large copies are only worth their memory if the device surely waits.
+DEVICE_OVER_HOST, WITH_LARGE_COPIES = 2, 1.1
 MOST_SIZES, MOST_PLACEMENTS = 1024, 128
 
 _address = torch.Tensor.data_ptr
@@ -76,42 +80,36 @@ class _AtSizes:
     def __init__(self, owner: Replayer, stream: int) -> None:
         self.owner, self.run, self.stream = owner, owner.run, stream
         self.call: Run = self._warm_up
+        # A recording reads the `placed` tensors where they lie, and copies the others.
         self.count, self.copied, self.placed = 0, list[int](), list(owner.tensors)
-        self.addresses: dict[int, int] = {}
-        # By the addresses of the `placed` tensors. None if they have been met only once.
+        # By the addresses of the placed tensors. None if those have been met only once.
         self.recordings: dict[tuple[int, ...], Recording | None] = {}
+        self.latest: tuple[list[int], Recording] | None = None
 
     def _give_up(self, reason: object) -> None:
         log.debug("calls at some sizes run without a CUDA graph: %s", reason)
-        self.call = self.run
+        self.call, self.recordings, self.latest = self.run, {}, None
 
     def _warm_up(self, arguments: list[Any]) -> Sequence[Any]:
         self.count += 1
         if self.count < TIMED_CALL:
             return self.run(arguments)
-        tensors = [arguments[number] for number in self.owner.tensors]
-        given, on_device = set(map(storage_of, tensors)), all(t.is_cuda for t in tensors)
-        self.addresses = dict(zip(self.owner.tensors, map(_address, tensors), strict=True))
-        del tensors  # the graph frees each at its last use
-        stream = torch.cuda.current_stream(self.owner.device.index)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self.addresses = {number: _address(arguments[number]) for number in self.owner.tensors}
+        given, stream = _storages(arguments), torch.cuda.current_stream(self.owner.device.index)
+        start, end = self.events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         start.record(stream)
         began, results = time.perf_counter(), self.run(arguments)
-        self.seconds, self.events = time.perf_counter() - began, (start, end)
+        self.seconds = time.perf_counter() - began
         end.record(stream)
-        tensors = [result for result in results if isinstance(result, torch.Tensor)]
-        fresh = {
-            storage_of(t): t.untyped_storage().nbytes()
-            for t in tensors
-            if storage_of(t) not in given
-        }
-        self.room = min(MOST_COPIED_BYTES, self.seconds * COPIED_BYTES_PER_SECOND) - sum(
-            fresh.values()
-        )
-        if not on_device or not all(tensor.is_cuda for tensor in tensors):
+        fresh = {key: size for key, size in _storages(results).items() if key not in given}
+        room = max(SMALL_COPIES, SHARE_OF_ARGUMENTS * sum(given.values()))
+        self.copied_bytes = sum(fresh.values())
+        if not all(is_cuda for _, is_cuda in (*given, *fresh)):
             self._give_up("a tensor is on the host, as attention's seed can be")
-        elif self.room < 0 or self.seconds < REPLAY_SECONDS + SECONDS_PER_COPY * len(tensors):
-            self._give_up("copying the results would cost more than a replay saves")
+        elif self.copied_bytes > min(room, self.seconds * COPIED_BYTES_PER_SECOND):
+            self._give_up("its results are too large to copy")
+        elif self.seconds < REPLAY_SECONDS + SECONDS_PER_COPY * len(fresh):
+            self._give_up("a replay would take the host as long")
         else:
             self.call = self._await_timing
         return results
@@ -120,7 +118,8 @@ class _AtSizes:
         start, end = self.events
         if not end.query():
             return self.run(arguments)
-        if start.elapsed_time(end) / 1e3 > DEVICE_OVER_HOST * self.seconds:
+        factor = DEVICE_OVER_HOST if self.copied_bytes <= SMALL_COPIES else WITH_LARGE_COPIES
+        if start.elapsed_time(end) / 1e3 > factor * self.seconds:
             self._give_up("the device is the limit")
         else:
             self.call = self._replay
@@ -129,19 +128,27 @@ class _AtSizes:
     def _replay(self, arguments: list[Any]) -> Sequence[Any]:
         if not self.owner.device.is_whole(self.stream):
             return self.run(arguments)
-        key = tuple(map(_address, map(arguments.__getitem__, self.placed)))
-        if (recording := self.recordings.get(key)) is None:
-            recording = self._record(arguments, key)
-        return self.run(arguments) if recording is None else recording.replay(arguments)
+        latest, lie_at = self.latest, torch_private._tensors_data_ptrs_at_indices_equal
+        if latest is None or not lie_at(arguments, latest[0], self.placed):
+            if (
+                recording := self.recordings.get(self._key(arguments)) or self._record(arguments)
+            ) is None:
+                return self.run(arguments)
+            latest = self.latest = (
+                [_address(a) if isinstance(a, torch.Tensor) else 0 for a in arguments],
+                recording,
+            )
+        return latest[1].replay(arguments)
 
-    def _record(self, arguments: list[Any], key: tuple[int, ...]) -> Recording | None:
+    def _key(self, arguments: list[Any]) -> tuple[int, ...]:
+        return tuple(map(_address, map(arguments.__getitem__, self.placed)))
+
+    def _record(self, arguments: list[Any]) -> Recording | None:
         """Only for addresses that come a second time."""
         if other_threads_may_use_cuda():
             return None
-        moved = [n for n, now in zip(self.placed, key, strict=True) if now != self.addresses[n]]
-        if self._copy_from_now_on(moved, arguments):
-            self.recordings.clear()
-            key = tuple(_address(arguments[number]) for number in self.placed)
+        self._copy_what_moves(arguments)
+        key = self._key(arguments)
         if key not in self.recordings and key != tuple(self.addresses[n] for n in self.placed):
             self.recordings[key] = None
             if len(self.recordings) > MOST_PLACEMENTS:
@@ -149,29 +156,34 @@ class _AtSizes:
             return None
         pool = GraphPool.of(self.owner.device, self.stream)
         try:
-            recording = (
-                None
-                if pool.is_over_budget()
-                else Recording(self.run, arguments, list(self.copied), pool)
+            pool.check_budget()
+            recording = self.recordings[key] = Recording(
+                self.run, arguments, list(self.copied), pool
             )
+            pool.check_budget()
         except RuntimeError as error:
             self._give_up(error)
             return None
-        if pool.is_over_budget():
-            self._give_up("the device has enough of them")
-            return None
         log.debug("recorded a CUDA graph, which copies %d of its arguments", len(self.copied))
-        self.recordings[key] = recording
         return recording
 
-    def _copy_from_now_on(self, moved: list[int], arguments: list[Any]) -> bool:
-        """Whether some were small enough. Weights are not copied: each layer gets a recording."""
-        before = len(self.copied)
-        for number in sorted(moved, key=lambda number: arguments[number].nbytes):
-            tensor = arguments[number]
-            is_weight = isinstance(tensor, torch.nn.Parameter)
-            if number in self.owner.copyable and not is_weight and tensor.nbytes <= self.room:
-                self.room -= tensor.nbytes
-                self.copied.append(number)
-        self.placed = [number for number in self.placed if number not in self.copied]
-        return len(self.copied) > before
+    def _copy_what_moves(self, arguments: list[Any]) -> None:
+        """If it is small. Weights are never copied, so each layer gets a recording of its own."""
+        moved = [
+            number
+            for number in self.placed
+            if number in self.owner.copyable
+            and not isinstance(arguments[number], torch.nn.Parameter)
+            if _address(arguments[number]) != self.addresses[number]
+        ]
+        total = self.copied_bytes + sum(arguments[number].nbytes for number in moved)
+        if moved and total <= min(SMALL_COPIES, self.seconds * COPIED_BYTES_PER_SECOND):
+            self.copied, self.copied_bytes = self.copied + moved, total
+            self.placed = [number for number in self.placed if number not in moved]
+            self.recordings, self.latest = {}, None
+
+
+def _storages(values: Sequence[Any]) -> dict[tuple[StorageWeakRef, bool], int]:
+    """The bytes of each, by a reference that lets it be freed and by whether it is on a GPU."""
+    storages = (value.untyped_storage() for value in values if isinstance(value, torch.Tensor))
+    return {(StorageWeakRef(own), own.is_cuda): own.nbytes() for own in storages}
