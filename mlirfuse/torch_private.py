@@ -33,7 +33,7 @@ _NAMES = {
     "torch._functorch._aot_autograd.descriptors": "InputMutationAOTOutput",
     "torch._functorch.compile_utils": "fx_graph_cse",
     "torch._functorch.partitioners": "min_cut_rematerialization_partition",
-    "torch._guards": "CompileContext",
+    "torch._guards": "CompileContext TracingContext",
     "torch._higher_order_ops.wrap": "tag_activation_checkpoint",
     "torch._inductor.compile_fx": "cudagraphify get_static_input_idxs",
     "torch._inductor.cudagraph_trees": "get_manager",

@@ -29,6 +29,7 @@ from mlirfuse.frontend.partition.partitioner import (
     Region,
     tensor_inputs,
 )
+from mlirfuse.frontend.partition.peak import lean_steps
 from mlirfuse.frontend.partition.support import (
     is_number,
     is_opaque,
@@ -71,7 +72,7 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Progra
             n.name: tuple(s.name for s in n.all_input_nodes) for n in module.graph.nodes
         }
     try:
-        assembler = _Assembler(module, session, record, is_guarded=kind != "backward")
+        assembler = _Assembler(module, session, record, is_backward=kind == "backward")
         program = Program(_compiled(assembler.assemble(), module, assembler.regions))
         program.launches = assembler.launches
     finally:
@@ -105,7 +106,7 @@ def _shape_env(module: fx.GraphModule) -> Any:
 
 
 class _Assembler:
-    """`is_guarded` says that Dynamo checks the arguments' strides."""
+    """Dynamo checks the strides of a graph's arguments, unless it is a backward one."""
 
     def __init__(
         self,
@@ -113,15 +114,15 @@ class _Assembler:
         session: Session,
         record: GraphRecord | None,
         *,
-        is_guarded: bool,
+        is_backward: bool,
     ) -> None:
-        self.module, self.record = module, record
+        self.module, self.record, self.is_backward = module, record, is_backward
         self.regions = RegionCompiler(session, _shape_env(module), record)
         self.partitioner = Partitioner(module.graph, functools.partial(why_library, self.regions))
         self.graph, self.launches = fx.Graph(), 0
         self.values: dict[fx.Node, fx.Node] = {}
         # What surely has the strides that were traced.
-        self.laid_out = set(module.graph.find_nodes(op="placeholder") if is_guarded else ())
+        self.laid_out = set(() if is_backward else module.graph.find_nodes(op="placeholder"))
         self.sizes: dict[sympy.Expr, fx.Node] = {}
 
     def assemble(self) -> fx.Graph:
@@ -140,8 +141,8 @@ class _Assembler:
         return self.graph
 
     def _steps(self) -> list[fx.Node | Region]:
-        steps, options = list(self.partitioner.steps()), self.regions.session.options
-        if options.check:  # which reads the inputs again
+        steps = lean_steps(self.partitioner, frees_inputs=self.is_backward)
+        if self.regions.session.options.check:  # which reads the inputs again
             return steps
         donated = donations(self.partitioner, steps)
         return [

@@ -10,9 +10,13 @@ from torch import fx
 from mlirfuse.frontend.partition.partitioner import (
     Partitioner,
     Region,
+    elements,
     tensor_inputs,
 )
 from mlirfuse.frontend.partition.support import is_size_query
+from mlirfuse.frontend.rewrites.aliases import may_leave_graph
+from mlirfuse.frontend.rewrites.saved import PRIVATE
+from mlirfuse.torch_private import TracingContext
 
 aten = torch.ops.aten
 
@@ -28,11 +32,26 @@ _TRUSTED = {
 }
 
 
+def _donated_arguments(partitioner: Partitioner, steps: Sequence[fx.Node | Region]) -> set[fx.Node]:
+    """Saved tensors, if AOTAutograd sees to it that this backward pass is their only one.
+
+    No result takes their memory, since a CUDA graph could not hand that out.
+    """
+    metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+    donated = set(getattr(metadata, "bw_donated_idxs", None) or ())
+    arguments = (node for node in partitioner.nodes if node.op == "placeholder")
+    found = {node for n, node in enumerate(arguments) if n in donated and node.meta.get(PRIVATE)}
+    for region in (step for step in steps if found and isinstance(step, Region)):
+        leaving = {elements(node) for node in region.outputs if may_leave_graph(node)}
+        found -= {node for node in region.inputs if elements(node) in leaving}
+    return found
+
+
 def donations(
     partitioner: Partitioner, steps: Sequence[fx.Node | Region]
 ) -> dict[int, tuple[int, ...]]:
     """For each region's number among the steps, the positions of its inputs that die there."""
-    owned: set[fx.Node] = set()
+    owned = _donated_arguments(partitioner, steps)
     last_use: dict[fx.Node, int] = {}
     for number, step in enumerate(steps):
         if isinstance(step, Region):

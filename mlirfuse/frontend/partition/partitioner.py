@@ -51,11 +51,20 @@ class Region:
         return _device(self.nodes[-1])
 
 
+@dataclass(frozen=True)
+class Constraints:
+    """Limits on fusion, which save memory."""
+
+    stored: frozenset[fx.Node] = frozenset()  # before the next ATen call
+    deferred: frozenset[fx.Node] = frozenset()  # never computed ahead of their place
+    cuts: frozenset[fx.Node] = frozenset()  # a region ends after each
+
+
 def _device(node: fx.Node) -> torch.device:
     return tensors_in(node.meta["val"])[0].device
 
 
-def _elements(node: fx.Node) -> int:
+def elements(node: fx.Node) -> int:
     """At the sizes that were traced."""
     tensor, count = tensors_in(node.meta["val"])[0], 1
     for extent in tensor.shape:
@@ -65,7 +74,7 @@ def _elements(node: fx.Node) -> int:
 
 
 def _bytes(node: fx.Node, at_most: int) -> int:
-    return min(_elements(node), at_most) * tensors_in(node.meta["val"])[0].dtype.itemsize
+    return min(elements(node), at_most) * tensors_in(node.meta["val"])[0].dtype.itemsize
 
 
 def tensor_inputs(node: fx.Node) -> list[fx.Node]:
@@ -99,20 +108,18 @@ class Partitioner:
         )
         for node in self.nodes:
             self._classify(node)
-        self.anchors = {node for node in self.waits_for if is_update(node)}
+        self.needed = {node for node in self.waits_for if is_update(node)}
         for node in self.nodes:
             crossing = (
                 s
                 for s in tensor_inputs(node)
                 if s in self.waits_for and not self._stays_inside(s, node)
             )
-            self.anchors.update(
+            self.needed.update(
                 base for base in map(self.base_of, crossing) if base in self.waits_for
             )
         self.overwritten = {node.args[0] for node in self.nodes if mutates(node) and node.args}
         self.overwritten.update(*(node.meta.get(OVERWRITES, ()) for node in self.nodes))
-        self.ready: set[fx.Node] = set()  # what exists as a tensor
-        self.done: set[fx.Node] = set()  # what some region has computed
 
     def _classify(self, node: fx.Node) -> None:
         source = node.args[0] if node.target is operator.getitem else None
@@ -155,8 +162,11 @@ class Partitioner:
             (node,) = tensor_inputs(node)
         return node
 
-    def steps(self) -> Iterator[fx.Node | Region]:
+    def steps(self, constraints: Constraints) -> Iterator[fx.Node | Region]:
         """Views outside regions are left out: whoever runs a step makes those that it needs."""
+        self.constraints, self.anchors = constraints, self.needed | constraints.stored
+        self.ready: set[fx.Node] = set()  # what exists as a tensor
+        self.done: set[fx.Node] = set()  # what some region has computed
         pending: list[fx.Node] = []
         for node in self.nodes:
             overwritten = node.meta.get(OVERWRITES, set())
@@ -170,9 +180,7 @@ class Partitioner:
                     pending = []
                 pending += [node] * (node in self.anchors)
                 continue
-            if (
-                mutates(node) and not overwritten
-            ):  # nothing may be left to compute from the old contents
+            if mutates(node) and not overwritten:  # nothing may wait to read the old contents
                 here = self.position[node]
                 live = (
                     n for n in self.waits_for if self.position[n] < here and n not in self.views
@@ -248,8 +256,9 @@ class Partitioner:
                 cut = next(
                     (
                         n
-                        for n in range(LONGEST_REGION, len(ordered))
-                        if ordered[n].target is not operator.getitem
+                        for n in range(1, len(ordered))
+                        if (n >= LONGEST_REGION or ordered[n - 1] in self.constraints.cuts)
+                        and ordered[n].target is not operator.getitem
                     ),
                     len(ordered),
                 )
@@ -291,7 +300,7 @@ class Partitioner:
                 continue
             if node in self.anchors and node not in members:
                 grown = self._cone([node], set(members))
-                if self._can_run(grown - members, grown):
+                if self._can_run(grown - members, grown, now):
                     members |= grown
                     roots.add(node)
             for user in set(self._users_worth_following([node], members | {node})) - seen:
@@ -307,12 +316,14 @@ class Partitioner:
             if user not in self.waits_for or user in members or _device(user) != _device(source):
                 return False
             is_fresh = source in members and self.waits_for[source] >= 0
-            return is_fresh or source in self.reductions or _elements(user) <= _elements(source)
+            return is_fresh or source in self.reductions or elements(user) <= elements(source)
 
         return {user for source in sources for user in source.users if is_worth_it(source, user)}
 
-    def _can_run(self, added: set[fx.Node], members: set[fx.Node]) -> bool:
+    def _can_run(self, added: set[fx.Node], members: set[fx.Node], now: int) -> bool:
         for node in added:
+            if node in self.constraints.deferred and self.position[node] > now:
+                return False
             foreign = (s for s in tensor_inputs(node) if s not in members)
             if any(self.base_of(source) not in self.ready for source in foreign):
                 return False
@@ -359,15 +370,15 @@ class Partitioner:
                 continue
             if node in exported or node in self.reductions or not self.overwritten.isdisjoint(own):
                 continue
-            elements = _elements(node)
+            size = elements(node)
             is_epilogue = any(
-                read in self.reductions and _elements(read) >= elements for read in own
+                read in self.reductions and elements(read) >= size for read in own
             )
-            traffic = sum(_bytes(read, elements) for read in own)
+            traffic = sum(_bytes(read, size) for read in own)
             if (
                 not is_epilogue
                 and count <= RECOMPUTE_OPS
-                and traffic <= RECOMPUTE_TRAFFIC * _bytes(node, elements)
+                and traffic <= RECOMPUTE_TRAFFIC * _bytes(node, size)
             ):
                 cheap.add(node)
                 reads[node], ops[node] = own, count

@@ -1,5 +1,6 @@
 """Cuts the joint graph into a forward and a backward one, saving as little as it can between."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,10 +8,12 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from mlirfuse.frontend.decompositions.random import is_draw
+from mlirfuse.frontend.partition.support import fake
 from mlirfuse.frontend.rewrites.aliases import may_alias
 from mlirfuse.frontend.rewrites.saved import (
     is_late,
     is_random,
+    mark_private,
     read_backward_updates_late,
     unrepeatable_results_saved,
 )
@@ -18,14 +21,19 @@ from mlirfuse.torch_private import (
     OpOverload,
     _functorch,
     fx_graph_cse,
+    is_non_overlapping_and_dense_or_false,
     min_cut_rematerialization_partition,
     statically_known_true,
     sym_eq,
 )
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 
 _DRAWS_QUICKLY = {"cuda"}
+_MAX_POOLS = {
+    aten.max_pool2d_with_indices_backward.default: 2,
+    aten.max_pool3d_with_indices_backward.default: 3,
+}
 
 
 def forward_and_backward(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
@@ -38,11 +46,13 @@ def forward_and_backward(joint: fx.GraphModule, *arguments: Any, **keywords: Any
         _without_common_subexpressions(joint.graph) if _functorch.config.cse else joint.graph
     )
     _repeat_biases(joint.graph)
+    _save_less_for_max_pools(joint.graph)
     with _functorch.config.patch(cse=False), unrepeatable_results_saved():
         forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
     # The cut loses these where it makes the graph return a generator's state.
     descriptions = joint.graph.output_node().meta["desc"][: keywords["num_fwd_outputs"]]
     forward.graph.output_node().meta.setdefault("desc", descriptions)
+    mark_private(forward.graph, backward.graph)
     return forward, backward
 
 
@@ -108,6 +118,33 @@ def _repeat_biases(graph: fx.Graph) -> None:
                     bias, copy = graph.node_copy(biased.args[1]), graph.node_copy(biased)
                     copy.update_arg(1, bias)
                     reader.replace_input_with(biased, copy)
+
+
+def _save_less_for_max_pools(graph: fx.Graph) -> None:
+    """Their backward pass reads only the input's layout, and indices that fit a narrower type."""
+    for node in [node for node in graph.nodes if node.target in _MAX_POOLS]:
+        (gradient, image), indices = node.args[:2], node.args[-1]
+        value, rank = image.meta["val"], _MAX_POOLS[node.target]
+        is_static = all(type(number) is int for number in (*value.shape, *value.stride()))
+        if not is_static or not is_non_overlapping_and_dense_or_false(value):
+            continue
+        plane = math.prod(value.shape[-rank:])
+        narrow = next(t for t in (torch.int16, torch.int32, torch.int64) if plane <= torch.iinfo(t).max)
+        with graph.inserting_before(indices.next):
+            stored = _call(indices, prims.convert_element_type.default, indices, narrow)
+        with graph.inserting_before(node):
+            layout = list(value.shape), list(value.stride())
+            node.update_arg(1, _call(node, aten.new_empty_strided.default, gradient, *layout))
+            wide = _call(node, prims.convert_element_type.default, stored, torch.int64)
+            wide.meta["partitioner_tag"] = "must_be_in_backward"
+            node.update_arg(len(node.args) - 1, wide)
+
+
+def _call(model: fx.Node, target: OpOverload, *arguments: Any) -> fx.Node:
+    node = model.graph.call_function(target, arguments)
+    node.meta = model.meta | {"val": target(*fake(arguments))}
+    node.meta.pop("tensor_meta", None)
+    return node
 
 
 def _is_row(operand: Any) -> bool:

@@ -1,6 +1,7 @@
 """Saves what the backward pass cannot compute again: random numbers, and reads of an old value."""
 
 import operator
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,10 +12,13 @@ from torch import fx
 
 from mlirfuse.frontend.decompositions.random import is_draw
 from mlirfuse.frontend.partition.support import is_opaque, is_update
-from mlirfuse.frontend.rewrites.aliases import aliases_of, updated_inputs
+from mlirfuse.frontend.rewrites.aliases import aliases_of, may_alias, updated_inputs, viewed
 from mlirfuse.torch_private import partitioners
 
 aten = torch.ops.aten
+
+# In the `meta` of a backward graph's argument: no other tensor shares its memory.
+PRIVATE = "private"
 
 
 def is_random(node: fx.Node) -> bool:
@@ -37,6 +41,18 @@ def read_backward_updates_late(joint: fx.Graph) -> None:
         # A custom function's backward pass has no tag.
         if node.op != "output" and node.meta.get("partitioner_tag") in ("is_backward", None):
             node.meta["partitioner_tag"] = "must_be_in_backward"
+
+
+def mark_private(forward: fx.Graph, backward: fx.Graph) -> None:
+    """Find the saved tensors that the forward graph makes for the backward graph alone."""
+    results = forward.output_node().args[0]
+    uses = Counter(result for result in results if isinstance(result, fx.Node))
+    saved = {node.name: node for node in uses}
+    for argument in backward.find_nodes(op="placeholder"):
+        if argument.name in saved and not may_alias(source := viewed(saved[argument.name])):
+            aliases = aliases_of([source])
+            is_shown = any(is_opaque(user) for alias in aliases for user in alias.users)
+            argument.meta[PRIVATE] = not is_shown and sum(uses[alias] for alias in aliases) == 1
 
 
 def unrepeatable_results_saved() -> AbstractContextManager[object]:
