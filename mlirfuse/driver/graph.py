@@ -5,7 +5,6 @@ import logging
 import operator
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -23,7 +22,6 @@ from mlirfuse.driver.variants.region import MOST_SHAPES
 from mlirfuse.errors import CompileError
 from mlirfuse.frontend.importer.graph import import_graph
 from mlirfuse.frontend.importer.symbols import evaluator, sympy_of
-from mlirfuse.frontend.partition.donation import donations
 from mlirfuse.frontend.partition.partitioner import (
     Partitioner,
     Region,
@@ -130,7 +128,13 @@ class _Assembler:
         copies = {node: self.graph.node_copy(node) for node in inputs}
         for node in sorted(inputs, key=lambda node: not is_number(node)):
             self._define(node, copies[node])
-        for step in self._steps():
+        donates = not self.regions.session.options.check  # which reads the inputs again
+        for step in lean_steps(
+            self.partitioner,
+            self.regions.peak_bytes,
+            frees_inputs=self.is_backward,
+            donates=donates,
+        ):
             if isinstance(step, Region):
                 self._run_region(step)
             elif step.target is pinned:
@@ -139,16 +143,6 @@ class _Assembler:
                 self._define(step, self._aten_call(step))
                 self._note_fallback(step, self.partitioner.objections[step])
         return self.graph
-
-    def _steps(self) -> list[fx.Node | Region]:
-        steps = lean_steps(self.partitioner, frees_inputs=self.is_backward)
-        if self.regions.session.options.check:  # which reads the inputs again
-            return steps
-        donated = donations(self.partitioner, steps)
-        return [
-            replace(step, donated=donated[number]) if isinstance(step, Region) else step
-            for number, step in enumerate(steps)
-        ]
 
     def _aten_call(self, node: fx.Node) -> fx.Node:
         if is_opaque(node):  # its fake implementation need not say that a result is lazy

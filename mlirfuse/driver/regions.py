@@ -52,6 +52,7 @@ class Compiled:
     by_value: tuple[int, ...]
     record: RegionRecord | None
     launches: int
+    peak_bytes: int
 
 
 def numbers_of(region: Region) -> list[fx.Node]:
@@ -95,6 +96,17 @@ class RegionCompiler:
 
     def compile(self, region: Region) -> Compiled | None:
         """None if it failed, which has then been reported."""
+        compiled = self._cached(region)
+        if compiled is not None and compiled.record is not None:
+            compiled.record.uses.append(tuple(n.name for n in region.nodes if not _is_view(n)))
+        return compiled
+
+    def peak_bytes(self, region: Region) -> int:
+        """Of the buffers that it allocates, at the sizes that were traced; 0 if that is unknown."""
+        compiled = self._cached(region)
+        return 0 if compiled is None or self.session.user_hints else compiled.peak_bytes
+
+    def _cached(self, region: Region) -> Compiled | None:
         key = _structure(region)
         if key not in self._compiled:
             try:
@@ -104,10 +116,7 @@ class RegionCompiler:
             except Exception as error:
                 self.report(region, error)
                 self._compiled[key] = None
-        compiled = self._compiled[key]
-        if compiled is not None and compiled.record is not None:
-            compiled.record.uses.append(tuple(n.name for n in region.nodes if not _is_view(n)))
-        return compiled
+        return self._compiled[key]
 
     def report(self, region: Region, error: Exception, sizes: Sizes | None = None) -> None:
         """Raise under `strict`, or for the user's own mistake. Otherwise warn."""
@@ -172,9 +181,9 @@ class RegionCompiler:
         if options.check:
             exact = eager_runner(region, sizes, imported.numbers, wide=True)
             run = checked(f"{name} ({', '.join(kernels)})", region, len(sizes), run, eager, exact)
-        return Compiled(
-            name, run, sizes, tuple(map(numbers.index, imported.numbers)), record, len(kernels)
-        )
+        by_value = tuple(map(numbers.index, imported.numbers))
+        peak = compiled.program.peak_bytes([symbol.expected for symbol in host.symbols])
+        return Compiled(name, run, sizes, by_value, record, len(kernels), peak)
 
     def _fused(
         self, region: Region, name: str, symbols: SymbolTable, record: RegionRecord | None

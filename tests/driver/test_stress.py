@@ -21,7 +21,7 @@ from mlirfuse.driver.graph import compile_graph
 from mlirfuse.driver.session import Session
 from mlirfuse.driver.variants.binaries import cached_binary
 from mlirfuse.driver.variants.kernel import MOST_VARIANTS
-from mlirfuse.frontend.partition.partitioner import Partitioner, Region
+from mlirfuse.frontend.partition.partitioner import Constraints, Partitioner, Region
 from mlirfuse.options import Options
 from mlirfuse.passes.fusion.merging import MOST_BUFFERS
 from mlirfuse.records import GraphRecord
@@ -215,5 +215,5 @@ def test_a_gpu_kernel_reads_a_cpu_scalar_before_its_update():
 
     with FakeTensorMode():
         graph = make_fx(fn)(torch.empty(4, device="cuda"), torch.empty(())).graph
-    regions = [step for step in Partitioner(graph).steps() if isinstance(step, Region)]
+    regions = [step for step in Partitioner(graph).steps(Constraints()) if isinstance(step, Region)]
     assert [(r.device.type, len(r.updates)) for r in regions] == [("cuda", 0), ("cpu", 1)]

@@ -57,7 +57,6 @@ class Constraints:
 
     stored: frozenset[fx.Node] = frozenset()  # before the next ATen call
     deferred: frozenset[fx.Node] = frozenset()  # never computed ahead of their place
-    cuts: frozenset[fx.Node] = frozenset()  # a region ends after each
 
 
 def _device(node: fx.Node) -> torch.device:
@@ -193,17 +192,18 @@ class Partitioner:
                         for u in self._readers(n)
                     )
                 ]
-            if self._ends_region(node):
+            if self._ends_region(node, pending):
                 yield from self._flush(pending, self.position[node])
                 pending = []
             self.ready.add(node)
             yield node
 
-    def _ends_region(self, node: fx.Node) -> bool:
+    def _ends_region(self, node: fx.Node, pending: list[fx.Node]) -> bool:
         if node.target is pinned:
             return not self.ready.issuperset(map(self.base_of, tensor_inputs(node)))
         is_free = node.target is operator.getitem or is_size_query(node)
-        return node.op == "output" or bool(tensor_inputs(node) and not is_free)
+        makes_room = not is_number(node) and not self.constraints.stored.isdisjoint(pending)
+        return node.op == "output" or (not is_free and (makes_room or bool(tensor_inputs(node))))
 
     def _late_readers(
         self, tensors: Iterable[fx.Node], write: fx.Node, after: int = 1
@@ -256,9 +256,8 @@ class Partitioner:
                 cut = next(
                     (
                         n
-                        for n in range(1, len(ordered))
-                        if (n >= LONGEST_REGION or ordered[n - 1] in self.constraints.cuts)
-                        and ordered[n].target is not operator.getitem
+                        for n in range(LONGEST_REGION, len(ordered))
+                        if ordered[n].target is not operator.getitem
                     ),
                     len(ordered),
                 )
@@ -371,9 +370,7 @@ class Partitioner:
             if node in exported or node in self.reductions or not self.overwritten.isdisjoint(own):
                 continue
             size = elements(node)
-            is_epilogue = any(
-                read in self.reductions and elements(read) >= size for read in own
-            )
+            is_epilogue = any(read in self.reductions and elements(read) >= size for read in own)
             traffic = sum(_bytes(read, size) for read in own)
             if (
                 not is_epilogue

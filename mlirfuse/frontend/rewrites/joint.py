@@ -129,7 +129,9 @@ def _save_less_for_max_pools(graph: fx.Graph) -> None:
         if not is_static or not is_non_overlapping_and_dense_or_false(value):
             continue
         plane = math.prod(value.shape[-rank:])
-        narrow = next(t for t in (torch.int16, torch.int32, torch.int64) if plane <= torch.iinfo(t).max)
+        narrow = next(
+            t for t in (torch.int16, torch.int32, torch.int64) if plane <= torch.iinfo(t).max
+        )
         with graph.inserting_before(indices.next):
             stored = _call(indices, prims.convert_element_type.default, indices, narrow)
         with graph.inserting_before(node):

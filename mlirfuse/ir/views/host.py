@@ -1,13 +1,15 @@
 """A view of a host function: the buffers that it allocates and the kernels that it calls."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from mlirfuse.dtypes import size_of
 from mlirfuse.ir.affine import read_map
 from mlirfuse.ir.fields import read_fields
 from mlirfuse.ir.functions import SHAPE, SIZE, STRIDES, Function, functions_in
-from mlirfuse.sizes import Expr
+from mlirfuse.sizes import Expr, product
 
 HOST = "fuse.host"
 REFUSALS = "fuse.refusals"
@@ -61,6 +63,19 @@ class HostProgram:
         """All that its machine code depends on."""
         steps = [s.values if isinstance(s, Call) else s.reuses for s in self.steps]
         return self.argument_count, steps, self.results, self.tensors, self.convention
+
+    def peak_bytes(self, symbols: Sequence[int]) -> int:
+        """The most that its own buffers hold at once. Each is freed after its last call."""
+        last = {v: step for step in self.steps if isinstance(step, Call) for v in step.values}
+        live: dict[int, int] = {}
+        most = 0
+        for step in self.steps:
+            if isinstance(step, Call):
+                live = {v: n for v, n in live.items() if v in self.results or last[v] is not step}
+            elif step.reuses is None:
+                live[step.value] = product(step.shape).evaluate(symbols) * size_of(step.dtype)
+                most = max(most, sum(live.values()))
+        return most
 
 
 def host_of(module: ir.Module) -> Function:
