@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from mlirfuse.driver.calls.lazy_tensors import materialized
+from mlirfuse.driver.control_flow import Bodies, is_control_flow
 from mlirfuse.driver.debugging.recording import open_record
 from mlirfuse.driver.host_code import compile_host
 from mlirfuse.driver.products import why_library
@@ -51,6 +52,8 @@ log = logging.getLogger(__name__)
 
 # Their results are always contiguous.
 _MATMULS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
+# Dynamo checks the strides of these graphs' arguments.
+_GUARDED = "forward", "inference"
 
 # Takes the arguments as a list, and empties it, so that each is freed at its last use.
 BoxedCall = Callable[[list[Any]], Any]
@@ -61,7 +64,7 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Progra
     keep_divisors_wide(module.graph)
     if kind == "inference":  # a forward graph also returns what it saves, which is no alias
         view_updated_inputs(module.graph)
-    module = with_updates_in_place(module, writes_inputs=kind != "backward")
+    module = with_updates_in_place(module, writes_inputs=not kind.startswith("backward"))
     if record is not None:
         record.stages.append(
             Stage("fx", module.print_readable(print_output=False, include_stride=True), "py")
@@ -70,7 +73,7 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Progra
             n.name: tuple(s.name for s in n.all_input_nodes) for n in module.graph.nodes
         }
     try:
-        assembler = _Assembler(module, session, record, is_backward=kind == "backward")
+        assembler = _Assembler(module, session, record, kind)
         program = Program(_compiled(assembler.assemble(), module, assembler.regions))
         program.launches = assembler.launches
     finally:
@@ -104,23 +107,23 @@ def _shape_env(module: fx.GraphModule) -> Any:
 
 
 class _Assembler:
-    """Dynamo checks the strides of a graph's arguments, unless it is a backward one."""
-
     def __init__(
         self,
         module: fx.GraphModule,
         session: Session,
         record: GraphRecord | None,
-        *,
-        is_backward: bool,
+        kind: str,
     ) -> None:
-        self.module, self.record, self.is_backward = module, record, is_backward
+        self.module, self.record, self.kind = module, record, kind
+        self.bodies = Bodies(
+            module, lambda body, name: compile_graph(body, session, f"{kind}_{name}")
+        )
         self.regions = RegionCompiler(session, _shape_env(module), record)
         self.partitioner = Partitioner(module.graph, functools.partial(why_library, self.regions))
         self.graph, self.launches = fx.Graph(), 0
-        self.values: dict[fx.Node, fx.Node] = {}
+        self.values: dict[fx.Node, Any] = {}
         # What surely has the strides that were traced.
-        self.laid_out = set(() if is_backward else module.graph.find_nodes(op="placeholder"))
+        self.laid_out = set(module.graph.find_nodes(op="placeholder") if kind in _GUARDED else ())
         self.sizes: dict[sympy.Expr, fx.Node] = {}
 
     def assemble(self) -> fx.Graph:
@@ -132,11 +135,13 @@ class _Assembler:
         for step in lean_steps(
             self.partitioner,
             self.regions.peak_bytes,
-            frees_inputs=self.is_backward,
+            is_backward=self.kind == "backward",
             donates=donates,
         ):
             if isinstance(step, Region):
                 self._run_region(step)
+            elif body := self.bodies.named_by(step):
+                self.values[step] = body
             elif step.target is pinned:
                 self.values[step] = self._value(step.args[0])
             elif step not in self.values and not _is_arithmetic(step):
@@ -145,6 +150,9 @@ class _Assembler:
         return self.graph
 
     def _aten_call(self, node: fx.Node) -> fx.Node:
+        if node.target is torch.ops.higher_order.invoke_subgraph:  # with no Python between
+            body, operands = self.values[node.args[0]], fx.node.map_arg(node.args[2:], self._value)
+            return self.graph.call_function(operator.call, (body.program, list(operands)))
         if is_opaque(node):  # its fake implementation need not say that a result is lazy
             return self.graph.call_function(
                 materialized, (self.graph.node_copy(node, self._value),)
@@ -250,6 +258,7 @@ class _Assembler:
             )
             if computes:
                 self.launches += 1
+            if computes and not is_control_flow(node):
                 log.debug("%s stays with ATen: %s", node.target, reason)
                 if self.record is not None:
                     self.record.fallbacks.append(Fallback(str(node.target), reason, node.name))

@@ -48,10 +48,10 @@ def _donated_arguments(partitioner: Partitioner, steps: Sequence[fx.Node | Regio
 
 
 def donations(
-    partitioner: Partitioner, steps: Sequence[fx.Node | Region]
+    partitioner: Partitioner, steps: Sequence[fx.Node | Region], *, is_backward: bool
 ) -> dict[int, tuple[int, ...]]:
     """For each region's number among the steps, the positions of its inputs that die there."""
-    owned = _donated_arguments(partitioner, steps)
+    owned = _donated_arguments(partitioner, steps) if is_backward else set()
     last_use: dict[fx.Node, int] = {}
     for number, step in enumerate(steps):
         if isinstance(step, Region):

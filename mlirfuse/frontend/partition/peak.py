@@ -27,18 +27,18 @@ def lean_steps(
     partitioner: Partitioner,
     allocates: Callable[[Region], int],
     *,
-    frees_inputs: bool,
+    is_backward: bool,
     donates: bool,
 ) -> Iterator[fx.Node | Region]:
     """`allocates` gives the most bytes that a region's own buffers take, once it is fused."""
-    buffers = Buffers(partitioner, frees_inputs=frees_inputs)
+    buffers = Buffers(partitioner, frees_inputs=is_backward)
     budget = buffers.budget(partitioner.nodes)
     timeline = functools.partial(_Timeline, partitioner, buffers, budget)
     best = timeline(Constraints())
     for remedy in (_Timeline.with_less_early, _Timeline.with_less_late) * MOST_ROUNDS:
         if best.excess and (constraints := remedy(best)) != best.constraints:
             best = min(best, timeline(constraints), key=lambda line: line.excess)
-    donated = donations(partitioner, best.steps) if donates else {}
+    donated = donations(partitioner, best.steps, is_backward=is_backward) if donates else {}
     for time, step in enumerate(best.steps):
         if isinstance(step, Region):
             room = budget - best.held[time] + buffers.bytes_of(step.outputs)

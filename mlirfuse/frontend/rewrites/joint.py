@@ -50,8 +50,8 @@ def forward_and_backward(joint: fx.GraphModule, *arguments: Any, **keywords: Any
     with _functorch.config.patch(cse=False), unrepeatable_results_saved():
         forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
     # The cut loses these where it makes the graph return a generator's state.
-    descriptions = joint.graph.output_node().meta["desc"][: keywords["num_fwd_outputs"]]
-    forward.graph.output_node().meta.setdefault("desc", descriptions)
+    descriptions = joint.graph.output_node().meta.get("desc", ())  # a repeated region has none
+    forward.graph.output_node().meta.setdefault("desc", descriptions[: keywords["num_fwd_outputs"]])
     mark_private(forward.graph, backward.graph)
     return forward, backward
 
