@@ -1,12 +1,13 @@
 """The default mode replays what the host holds back, and nobody can tell."""
 
 import copy
+import re
 import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Compiled
+from harness import Compiled, device_named
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -187,8 +188,15 @@ def test_a_graph_that_cannot_be_captured_just_runs(replays, caplog):
     with caplog.at_level("DEBUG", "mlirfuse"):
         for _ in range(CALLS):
             torch.testing.assert_close(compiled(*(arguments := inputs())), fn(*arguments))
-    assert "run without a CUDA graph: CUDA error" in caplog.text
+    assert re.search("run without a CUDA graph: .*captur", caplog.text)
     assert not replays
+
+
+@needs_cuda
+def test_a_spoilt_capture_leaves_no_trace(replays):
+    pool = capture.GraphPool.of(device_named("cuda"), torch.cuda.current_stream().cuda_stream)
+    with pytest.raises(RuntimeError, match="captur"):
+        pool.capture(torch.cuda.synchronize)
     compiled = Compiled(layers, "cuda")
     for _ in range(CALLS):
         torch.testing.assert_close(compiled(*(arguments := inputs())), layers(*arguments))

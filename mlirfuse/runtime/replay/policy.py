@@ -24,8 +24,8 @@ COPIED_BYTES_PER_SECOND = 1e11
 # They may take this much memory, or a share of the arguments', as a backward pass's gradients do.
 SMALL_COPIES, SHARE_OF_ARGUMENTS = 64 << 20, 0.1
 # The host has other work as well, so it is the limit until the device takes this much longer.
-# Large copies are only worth their memory if the device surely waits.
-DEVICE_OVER_HOST, WITH_LARGE_COPIES = 2, 1.1
+# Large copies are only worth their memory if the device waits for much of the call.
+DEVICE_OVER_HOST, WITH_LARGE_COPIES = 2, 1.5
 MOST_SIZES, MOST_PLACEMENTS = 1024, 128
 
 _address = torch.Tensor.data_ptr
