@@ -40,6 +40,7 @@ from mlirfuse.frontend.partition.support import (
 from mlirfuse.frontend.rewrites.aliases import may_leave_graph, view_updated_inputs
 from mlirfuse.frontend.rewrites.divisors import keep_divisors_wide
 from mlirfuse.frontend.rewrites.in_place import with_updates_in_place
+from mlirfuse.frontend.rewrites.repeats import drop_small_repeats
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.views.graph import read_graph
 from mlirfuse.records import Fallback, GraphRecord, Stage
@@ -63,6 +64,7 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Progra
     record = open_record(session, kind)
     keep_divisors_wide(module.graph)
     if kind == "inference":  # a forward graph also returns what it saves, which is no alias
+        drop_small_repeats(module.graph)
         view_updated_inputs(module.graph)
     module = with_updates_in_place(module, writes_inputs=not kind.startswith("backward"))
     if record is not None:

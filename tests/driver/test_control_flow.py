@@ -27,7 +27,7 @@ def loop(x):
 
 
 def scanned(x):
-    return scan(lambda state, row: (norm(state + row), state * row), x[0] * 2, x)[1]
+    return scan(lambda state, row: (norm(state + row).tanh(), state * row), x[0] * 2, x)[1]
 
 
 def mapped(x):

@@ -48,6 +48,7 @@ class Buffers:
 
     def __init__(self, partitioner: Partitioner, *, frees_inputs: bool) -> None:
         self.fusible, self.slack = partitioner.waits_for, NEGLIGIBLE_BYTES
+        self.frees_inputs = frees_inputs
         self.owner: dict[fx.Node, fx.Node] = {}
         self.size: dict[fx.Node, int] = defaultdict(int)
         self.readers: dict[fx.Node, list[fx.Node]] = defaultdict(list)  # in the graph's order

@@ -38,12 +38,12 @@ def lean_steps(
     for remedy in (_Timeline.with_less_early, _Timeline.with_less_late) * MOST_ROUNDS:
         if best.excess and (constraints := remedy(best)) != best.constraints:
             best = min(best, timeline(constraints), key=lambda line: line.excess)
-    donated = donations(partitioner, best.steps, is_backward=is_backward) if donates else {}
     for time, step in enumerate(best.steps):
         if isinstance(step, Region):
             room = budget - best.held[time] + buffers.bytes_of(step.outputs)
-            region = replace(step, donated=donated.get(time, ()))
-            yield from pieces_that_fit(region, room, best.dying(time, step), buffers, allocates)
+            region = replace(step, donated=best.donated[time] if donates else ())
+            dying = {o for o in (buffers.owner[n] for n in step.inputs) if best.last[o] == time}
+            yield from pieces_that_fit(region, room, dying, buffers, allocates)
         else:
             yield step
 
@@ -69,19 +69,14 @@ class _Timeline:
             self.last.update((buffers.owner[node], time) for node in (*made, *read))
         spans = ((time, self.last.get(n, time), buffers.size[n]) for n, time in self.first.items())
         self.held = held_bytes(spans, len(self.steps))
-        self.likely = list(self.held)  # where a result overwrites a dying input of its size
+        self.donated = donations(partitioner, self.steps, is_backward=buffers.frees_inputs)
+        self.likely = list(self.held)  # if each result overwrites a donated input of its size
         for time, step in enumerate(self.steps):
             if isinstance(step, Region):
-                old, new = (
-                    Counter(map(buffers.size.get, ns))
-                    for ns in (self.dying(time, step), step.outputs)
-                )
-                self.likely[time] -= sum(filter(None, (old & new).elements()))
+                old = Counter(buffers.size[step.inputs[n]] for n in self.donated[time])
+                new = Counter(buffers.size[node] for node in step.outputs)
+                self.likely[time] -= sum((old & new).elements())
         self.excess = sum(max(0, held - budget) for held in self.likely)
-
-    def dying(self, time: int, region: Region) -> set[fx.Node]:
-        owners = (self.buffers.owner[node] for node in region.inputs)
-        return {node for node in owners if self.last[node] == time}
 
     def _crowded_calls(self) -> Iterator[tuple[int, int, int]]:
         """The time and position of each ATen call, and the most bytes until the next one."""

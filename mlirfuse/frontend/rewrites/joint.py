@@ -40,6 +40,7 @@ def forward_and_backward(joint: fx.GraphModule, *arguments: Any, **keywords: Any
     _cancel_transposes(joint.graph)
     _spell_as_permutations(joint.graph)
     _drop_idle_copies(joint.graph)
+    _spell_as_clones(joint.graph)
     _redraw_random_numbers(joint.graph)
     read_backward_updates_late(joint.graph)
     joint.graph = (
@@ -95,6 +96,23 @@ def _drop_idle_copies(graph: fx.Graph) -> None:
         if is_fresh and is_idle and not any(map(may_alias, node.users)):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
+
+
+def _spell_as_clones(graph: fx.Graph) -> None:
+    """The gradient of an update to a view starts with a copy into a buffer, which cannot fuse."""
+    for node in graph.find_nodes(op="call_function", target=aten.copy.default):
+        empty, source = node.args[:2]
+        if empty.target is aten.new_empty_strided.default and empty.args[0] is source:
+            new, old = fake(empty), fake(source)
+            is_alike = statically_known_true(
+                sym_eq((*new.shape, *new.stride()), (*old.shape, *old.stride()))
+            )
+            if (
+                is_alike
+                and (new.dtype, new.device) == (old.dtype, old.device)
+                and is_non_overlapping_and_dense_or_false(old)
+            ):
+                node.target, node.args = aten.clone.default, (source,)
 
 
 def _redraw_random_numbers(graph: fx.Graph) -> None:
