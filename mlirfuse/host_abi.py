@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-LAUNCH_ON_CPU, LAUNCH_ON_GPU = "launch_on_cpu", "launch_on_gpu"
+ENTRY, LAUNCH_ON_CPU, LAUNCH_ON_GPU = "host_function", "launch_on_cpu", "launch_on_gpu"
 Builtin = Callable[..., Any]
 
 

@@ -4,23 +4,26 @@ import torch
 from harness import device_named, on
 from torch_mlir import ir
 
+from mlirfuse.driver.host_code import compile_host
 from mlirfuse.driver.variants.kernel import FusedKernel
-from mlirfuse.driver.variants.region import CompiledRegion, Expected, Signature
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
+from mlirfuse.host_program import Convention
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.fields import attributes_of
 from mlirfuse.ir.functions import functions_in
-from mlirfuse.ir.views.host import CONVENTION, Convention, host_of
+from mlirfuse.ir.views.host import CONVENTION, host_of, read_host
 from mlirfuse.ir.views.kernel_reader import kernels_in
 from mlirfuse.ir.views.program import Input, Program
 from mlirfuse.options import Options
 from mlirfuse.passes.manager.pipeline import Pipeline
+from mlirfuse.runtime.artifact import Expected, RegionArtifact, Signature
+from mlirfuse.runtime.region import CompiledRegion
 from mlirfuse.sizes import symbol
 
 TORCH_TYPES = {name: dtype for dtype, name in ELEMENT_TYPES.items() if dtype != torch.uint8}
 
 
-def refuse(error):
+def refuse(error, _):
     raise error
 
 
@@ -36,7 +39,9 @@ class Fused:
             Pipeline.named("fusion").run(module)
             host, convention = host_of(module), Convention(len(self.program.symbols))
             host.op.attributes[CONVENTION] = ir.DictAttr.get(attributes_of(convention))
-            kernels = {f.name: FusedKernel(f, place, Options(), None) for f in kernels_in(module)}
+            kernels = [FusedKernel(f, place, Options(), None) for f in kernels_in(module)]
+            program = read_host(host)
+            code = compile_host(host, program.outline, place.target)
         arguments = dict(enumerate(self.program.arguments))
         self.tensors = {n: a for n, a in arguments.items() if isinstance(a, Input)}
         signature = Signature(
@@ -47,7 +52,9 @@ class Fused:
             },
             [TORCH_TYPES[output.value.dtype] for output in self.program.outputs],
         )
-        self.region = CompiledRegion(host, kernels, signature, place, None, refuse)
+        own = [kernel.artifact for kernel in kernels]
+        artifact = RegionArtifact("f", torch.device("cpu"), code, program, signature, own)
+        self.region = CompiledRegion(artifact, kernels, place, None, refuse)
 
     def __call__(self, *arguments, indices=()):
         known = {

@@ -16,10 +16,9 @@ from mlirfuse.driver.control_flow import Bodies, is_control_flow
 from mlirfuse.driver.debugging.recording import open_record
 from mlirfuse.driver.host_code import compile_host
 from mlirfuse.driver.products import why_library
-from mlirfuse.driver.regions import RegionCompiler, numbers_of
+from mlirfuse.driver.regions import Compiled, RegionCompiler, numbers_of
 from mlirfuse.driver.session import Session
 from mlirfuse.driver.variants.binaries import stage_observer
-from mlirfuse.driver.variants.region import MOST_SHAPES
 from mlirfuse.errors import CompileError
 from mlirfuse.frontend.importer.graph import import_graph
 from mlirfuse.frontend.importer.symbols import evaluator, sympy_of
@@ -44,8 +43,9 @@ from mlirfuse.frontend.rewrites.repeats import drop_small_repeats
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.views.graph import read_graph
 from mlirfuse.records import Fallback, GraphRecord, Stage
+from mlirfuse.runtime.artifact import GraphArtifact
 from mlirfuse.runtime.device import reinterpreted
-from mlirfuse.runtime.program import Program, linked
+from mlirfuse.runtime.program import Program, load
 from mlirfuse.targets import host_cpu
 from mlirfuse.torch_private import OpOverload, ShapeEnv
 
@@ -76,7 +76,7 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Progra
         }
     try:
         assembler = _Assembler(module, session, record, kind)
-        program = Program(_compiled(assembler.assemble(), module, assembler.regions))
+        program = _compiled(assembler.assemble(), module, assembler.regions, assembler.called)
         program.launches = assembler.launches
     finally:
         if record is not None:  # a failure's stages are the ones most wanted
@@ -84,7 +84,9 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Progra
     return program
 
 
-def _compiled(program: fx.Graph, owner: fx.GraphModule, regions: RegionCompiler) -> BoxedCall:
+def _compiled(
+    program: fx.Graph, owner: fx.GraphModule, regions: RegionCompiler, called: dict[str, Compiled]
+) -> Program:
     with mlir_context():
         start = time.perf_counter()
         function, objects = import_graph(program, owner, regions.module)
@@ -92,8 +94,15 @@ def _compiled(program: fx.Graph, owner: fx.GraphModule, regions: RegionCompiler)
             observe = stage_observer(regions.record.stages)
             observe("graph", regions.module, time.perf_counter() - start)
         steps = read_graph(function)
-        link = compile_host(function, steps.outline, host_cpu())
-    return link(linked(steps.constants, objects))
+        code = compile_host(function, steps.outline, host_cpu())
+    others = {
+        name: value
+        for name, value in objects.items()
+        if name not in called and not isinstance(value, OpOverload)
+    }
+    artifacts = {name: region.artifact for name, region in called.items()}
+    runs = {name: region.run for name, region in called.items()}
+    return load(GraphArtifact(code, steps.constants, artifacts, others), runs)
 
 
 def boxed(run: BoxedCall) -> BoxedCall:
@@ -124,6 +133,7 @@ class _Assembler:
         self.partitioner = Partitioner(module.graph, functools.partial(why_library, self.regions))
         self.graph, self.launches = fx.Graph(), 0
         self.values: dict[fx.Node, Any] = {}
+        self.called: dict[str, Compiled] = {}
         # What surely has the strides that were traced.
         self.laid_out = set(module.graph.find_nodes(op="placeholder") if kind in _GUARDED else ())
         self.sizes: dict[sympy.Expr, fx.Node] = {}
@@ -180,8 +190,7 @@ class _Assembler:
             if size.is_Symbol:
                 raise CompileError(f"nothing in the graph gives the size {size}")
             symbols = sorted(size.free_symbols, key=str)
-            # A cache is a builtin, so no Python runs for sizes that were met before.
-            evaluate = functools.lru_cache(MOST_SHAPES, typed=True)(evaluator([size], symbols))
+            evaluate = evaluator([size], symbols)
             values = self.graph.call_function(evaluate, tuple(map(self._size, symbols)))
             self.sizes[size] = self.graph.call_function(operator.getitem, (values, 0))
         return self.sizes[size]
@@ -233,8 +242,9 @@ class _Assembler:
         numbers = numbers_of(region)
         sources = [*region.inputs, *(numbers[position] for position in compiled.by_value)]
         results = self.graph.call_function(compiled.run, (*sizes, *map(self._value, sources)))
-        results.meta["callee"] = compiled.name
-        self.launches += compiled.launches
+        results.meta["callee"] = compiled.artifact.name
+        self.called[compiled.artifact.name] = compiled
+        self.launches += len(compiled.artifact.kernels)
         for number, node in enumerate(region.outputs):
             self.values[node] = self.graph.call_function(operator.getitem, (results, number))
             self.values[node].meta["val"] = node.meta["val"]

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from torch_mlir import ir
 
@@ -10,15 +9,15 @@ from mlirfuse.backends import machine_code
 from mlirfuse.backends.host.launchers import define_launchers
 from mlirfuse.backends.host.python import define_routines
 from mlirfuse.driver.cache.disk import DiskCache
+from mlirfuse.host_abi import ENTRY
 from mlirfuse.ir.builders.calls import Functions
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.functions import Function
 from mlirfuse.ir.target import target_of
 from mlirfuse.passes.manager.pipeline import Pipeline
-from mlirfuse.runtime.cpu_loader import load_builtin
+from mlirfuse.runtime.artifact import HostCode
 from mlirfuse.targets import Target
 
-_ENTRY = "host_function"
 _objects: dict[str, bytes] = {}
 
 
@@ -45,16 +44,11 @@ def routines() -> bytes:
     return _cached("routines", lower)
 
 
-def compile_host(
-    function: Function, outline: object, target: Target
-) -> Callable[[tuple[Any, ...]], Callable[..., Any]]:
-    """Gives what makes a builtin of the function from its constants."""
-
+def compile_host(function: Function, outline: object, target: Target) -> HostCode:
     def lower(module: ir.Module) -> None:
         copy = function.op.clone(ir.InsertionPoint(module.body))
-        copy.attributes["sym_name"] = ir.StringAttr.get(_ENTRY)
+        copy.attributes["sym_name"] = ir.StringAttr.get(ENTRY)
         target_of(module, str(target))
         Pipeline.named("host").run(module)
 
-    code = _cached((outline, type(target)), lower)
-    return lambda constants: load_builtin(code, _ENTRY, constants, (routines(),))
+    return HostCode(_cached((outline, type(target)), lower), routines())

@@ -16,10 +16,10 @@ from torch_mlir import ir
 from mlirfuse.driver.debugging.checking import checked
 from mlirfuse.driver.debugging.reproducer import write_reproducer
 from mlirfuse.driver.eager import eager_runner
+from mlirfuse.driver.host_code import compile_host
 from mlirfuse.driver.session import Session
 from mlirfuse.driver.variants.binaries import stage_observer
 from mlirfuse.driver.variants.kernel import FusedKernel
-from mlirfuse.driver.variants.region import CompiledRegion, Expected, Signature
 from mlirfuse.errors import CompileError, FallbackWarning, OptionError
 from mlirfuse.frontend.dynamo.sources import user_line
 from mlirfuse.frontend.importer.region import Imported, import_region
@@ -27,15 +27,18 @@ from mlirfuse.frontend.importer.rules.table import rule_for
 from mlirfuse.frontend.importer.symbols import SymbolTable, evaluator, sympy_of
 from mlirfuse.frontend.partition.partitioner import Region
 from mlirfuse.frontend.partition.support import is_number, tensors_in
+from mlirfuse.host_program import Convention
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.fields import attributes_of
 from mlirfuse.ir.functions import functions_in
 from mlirfuse.ir.target import target_of
-from mlirfuse.ir.views.host import CONVENTION, Convention, host_of
+from mlirfuse.ir.views.host import CONVENTION, host_of, read_host
 from mlirfuse.ir.views.kernel_reader import kernels_in
 from mlirfuse.passes.manager.pipeline import Pipeline
 from mlirfuse.progress import compiling
 from mlirfuse.records import GraphRecord, KernelRecord, RegionRecord
+from mlirfuse.runtime.artifact import Expected, RegionArtifact, Signature
+from mlirfuse.runtime.region import CompiledRegion
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +49,11 @@ Sizes = Mapping[sympy.Symbol, int]
 class Compiled:
     """`run` takes the values of `sizes`, the region's inputs, and the numbers at `by_value`."""
 
-    name: str
+    artifact: RegionArtifact
     run: Callable[..., tuple[torch.Tensor, ...]]
     sizes: tuple[sympy.Symbol, ...]
     by_value: tuple[int, ...]
     record: RegionRecord | None
-    launches: int
     peak_bytes: int
 
 
@@ -142,13 +144,14 @@ class RegionCompiler:
         )
         imported = self._fused(region, name, symbols, record)
         on_kernel = None if record is None else functools.partial(self._add_kernel, record)
-        kernels = {
-            f.name: FusedKernel(
-                f, device, options, on_kernel, keeps_stages=self.session.keeps_stages
+        kernels = [
+            FusedKernel(
+                function, device, options, on_kernel, keeps_stages=self.session.keeps_stages
             )
-            for f in kernels_in(imported.module)
-        }
-        log.debug("%s: %d operators became %s", name, len(region.nodes), ", ".join(kernels))
+            for function in kernels_in(imported.module)
+        ]
+        names = ", ".join(kernel.name for kernel in kernels)
+        log.debug("%s: %d operators became %s", name, len(region.nodes), names)
 
         fakes, numbers = [node.meta["val"] for node in region.inputs], numbers_of(region)
         tensors = {
@@ -171,19 +174,25 @@ class RegionCompiler:
         )
         eager = eager_runner(region, sizes, imported.numbers)
         failed = _once(functools.partial(self.report, region), sizes)
-        compiled = CompiledRegion(host, kernels, signature, device, eager, failed, options.autotune)
-        for refusal in compiled.program.refusals:
+        program = read_host(host)
+        code, own = (
+            compile_host(host, program.outline, device.target),
+            [k.artifact for k in kernels],
+        )
+        artifact = RegionArtifact(name, region.device, code, program, signature, own)
+        compiled = CompiledRegion(artifact, kernels, device, eager, failed)
+        for refusal in program.refusals:
             log.debug("%s: not fused: %s", name, refusal)
         if record is not None:
-            record.refusals += compiled.program.refusals
+            record.refusals += program.refusals
         self._compile_ahead(compiled, {size: symbols.hint(size) for size in sizes})
         run = compiled.run
         if options.check:
             exact = eager_runner(region, sizes, imported.numbers, wide=True)
-            run = checked(f"{name} ({', '.join(kernels)})", region, len(sizes), run, eager, exact)
+            run = checked(f"{name} ({names})", region, len(sizes), run, eager, exact)
         by_value = tuple(map(numbers.index, imported.numbers))
-        peak = compiled.program.peak_bytes([symbol.expected for symbol in host.symbols])
-        return Compiled(name, run, sizes, by_value, record, len(kernels), peak)
+        peak = program.peak_bytes([symbol.expected for symbol in host.symbols])
+        return Compiled(artifact, run, sizes, by_value, record, peak)
 
     def _fused(
         self, region: Region, name: str, symbols: SymbolTable, record: RegionRecord | None
@@ -212,7 +221,7 @@ class RegionCompiler:
             return
         if not self.session.user_hints.keys().isdisjoint(hints):
             region.prepare(known, adopts=True)
-        elif region.device.loads_in_background and not region.autotune:
+        elif region.device.loads_in_background and not self.session.options.autotune:
             region.prepare(known, adopts=False)
 
     def _new_record(self, name: str) -> RegionRecord | None:

@@ -7,7 +7,7 @@ import torch
 from harness import DEVICES, Compiled, check, device_named, numbers, on
 
 import mlirfuse
-from mlirfuse.driver.variants import kernel
+from mlirfuse.runtime import kernel
 from mlirfuse.schedule.transforms import parse_plan
 
 every_device = pytest.mark.parametrize("device", DEVICES)
@@ -204,12 +204,12 @@ def test_partial_results_take_little_memory(shape, device, monkeypatch):
         return y.sum(0), y.sum(), y.sum(1)
 
     allocated, where = [], device_named(device)
-    allocate = where.allocate
-    monkeypatch.setattr(
-        type(where),
-        "allocate",
-        staticmethod(lambda *layout: allocated.append(allocate(*layout)) or allocated[-1]),
-    )
+
+    def allocate(*layout):
+        allocated.append(where.allocate(*layout))
+        return allocated[-1]
+
+    monkeypatch.setattr(where, "builtins", where.builtins._replace(allocate=allocate))
     x = numbers(*shape)
     check(fn, x, device=device)
     results = sum(result.nbytes for result in fn(x))

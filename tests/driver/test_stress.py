@@ -20,11 +20,11 @@ from mlirfuse.backends import machine_code
 from mlirfuse.driver.graph import compile_graph
 from mlirfuse.driver.session import Session
 from mlirfuse.driver.variants.binaries import cached_binary
-from mlirfuse.driver.variants.kernel import MOST_VARIANTS
 from mlirfuse.frontend.partition.partitioner import Constraints, Partitioner, Region
 from mlirfuse.options import Options
 from mlirfuse.passes.fusion.merging import MOST_BUFFERS
 from mlirfuse.records import GraphRecord
+from mlirfuse.runtime.kernel import MOST_VARIANTS
 
 NATIVE = ["cpu", *DEVICES[2:]]
 

@@ -88,7 +88,7 @@ def test_a_count_of_zero_as_an_argument(device):
 
 def test_the_log_says_why_no_kernel_ran(caplog):
     compiled = Compiled(lambda x: x * 2, dynamic=None)
-    with caplog.at_level(logging.DEBUG, "mlirfuse.driver.variants.region"):
+    with caplog.at_level(logging.DEBUG, "mlirfuse.runtime.region"):
         compiled(with_unknown_size(numbers(0, 8), 0, "cpu"))
     assert "runs eagerly, as a tensor is empty" in caplog.text
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from unittest import mock
 
 from mlirfuse.driver.variants.kernel import FusedKernel
-from mlirfuse.driver.variants.region import CompiledRegion
+from mlirfuse.runtime.region import CompiledRegion
 from mlirfuse.schedule.choices import choose_variant, general_variant
 from mlirfuse.schedule.legality import objection
 from mlirfuse.schedule.plan import Promotion

@@ -13,11 +13,11 @@ from harness import Compiled
 
 import mlirfuse
 from mlirfuse.driver import regions
+from mlirfuse.driver.variants import kernel
 from mlirfuse.runtime import cuda_device
-from mlirfuse.runtime.cpu_device import CpuDevice
 
 # A region compiles with its graph, and a kernel at the first call that needs it.
-STEPS = {"region": (regions, "import_region"), "kernel": (CpuDevice, "binary")}
+STEPS = {"region": (regions, "import_region"), "kernel": (kernel, "cached_binary")}
 
 
 def centre(x):
@@ -99,12 +99,12 @@ def test_check_passes_right_results_and_updates_once(dtype):
 @pytest.fixture
 def wrong_exp(monkeypatch):
     """Kernels compute exp2 where they should compute exp."""
-    binary = CpuDevice.binary
+    binary = kernel.cached_binary
 
-    def miscompiled(device, name, source, variant):
-        return binary(device, name, source.replace("math.exp ", "math.exp2 "), variant)
+    def miscompiled(name, source, *rest):
+        return binary(name, source.replace("math.exp ", "math.exp2 "), *rest)
 
-    monkeypatch.setattr(CpuDevice, "binary", miscompiled)
+    monkeypatch.setattr(kernel, "cached_binary", miscompiled)
 
 
 def test_check_names_the_first_region_that_differs(wrong_exp):

@@ -4,11 +4,11 @@ import itertools
 
 from mlirfuse.backends.host.python import Builtin, builtin
 from mlirfuse.host_abi import Region, Torch
+from mlirfuse.host_program import Allocation, Call, HostProgram
 from mlirfuse.ir.builders.calls import Functions, leave
 from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import address_of, advance, load, stack_array
 from mlirfuse.ir.builders.values import Value, constant
-from mlirfuse.ir.views.host import Allocation, Call, HostProgram
 from mlirfuse.units import WIDEST_ACCESS
 
 

@@ -1,13 +1,15 @@
 """Times a few plans near the default one, and remembers the fastest."""
 
+from __future__ import annotations
+
 import logging
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from mlirfuse.driver.cache.disk import DiskCache
 from mlirfuse.driver.variants.binaries import describe
-from mlirfuse.driver.variants.kernel import FusedKernel
 from mlirfuse.driver.variants.trials import made_up, median_seconds, trial
 from mlirfuse.schedule.choices import choose_variant
 from mlirfuse.schedule.facts import Sizes
@@ -17,6 +19,9 @@ from mlirfuse.schedule.plan import Plan
 from mlirfuse.schedule.size_class import Variant
 from mlirfuse.schedule.transforms import format_plan, parse_plan
 from mlirfuse.targets import Target
+
+if TYPE_CHECKING:
+    from mlirfuse.driver.variants.kernel import FusedKernel
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +34,7 @@ def tuned(
     kernel: FusedKernel, default: Variant, sizes: Sizes, symbols: Sequence[int], target: Target
 ) -> Variant:
     """Sizes of one magnitude share a winner, as far as it is legal for them."""
-    if kernel.pinned or default.plan.product or kernel.checks_indices or not sizes.points:
+    if kernel.artifact.pinned or default.plan.product or kernel.checks_indices or not sizes.points:
         return default  # made-up indices could be out of range
     cache, magnitudes = DiskCache.default(), [extent.bit_length() for extent in sizes.extents]
     situation = repr((default.plan, default.size_class, magnitudes))

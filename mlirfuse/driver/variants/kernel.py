@@ -1,4 +1,4 @@
-"""A fused kernel and its variants: picks, and on first use compiles, the one for a call's sizes."""
+"""A fused kernel, which compiles each of its variants on first use."""
 
 import contextlib
 import fnmatch
@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Sequence
 
 from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.host_code import routines
+from mlirfuse.driver.variants.autotune import tuned
 from mlirfuse.driver.variants.binaries import cached_binary, compile_kernel
 from mlirfuse.driver.variants.trials import against_floor, made_up, trial
 from mlirfuse.ir.functions import Function
@@ -16,13 +17,13 @@ from mlirfuse.ir.views.host import SAVED_BYTES
 from mlirfuse.ir.views.kernel import OPS
 from mlirfuse.ir.views.kernel_reader import read_kernel
 from mlirfuse.ir.views.nodes import has_matmul
-from mlirfuse.launch import changing_arguments
 from mlirfuse.options import Options
 from mlirfuse.passes.scheduling.kernel_facts import facts_of
 from mlirfuse.progress import compiling
 from mlirfuse.records import KernelRecord, Stage, Timing
+from mlirfuse.runtime.artifact import KernelArtifact
 from mlirfuse.runtime.device import Binary, Device, Request
-from mlirfuse.schedule.choices import choose_variant, general_variant, planned_numbers
+from mlirfuse.runtime.kernel import Kernel
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.size_class import Variant
 from mlirfuse.schedule.transforms import format_plan, parse_plan
@@ -30,11 +31,8 @@ from mlirfuse.targets import Target
 
 log = logging.getLogger(__name__)
 
-# Past this many variants of one kernel, a general one serves the sizes that none of them fits.
-MOST_VARIANTS = 32
 
-
-class FusedKernel:
+class FusedKernel(Kernel):
     """`record` is told of each variant that is compiled."""
 
     def __init__(
@@ -47,62 +45,42 @@ class FusedKernel:
         keeps_stages: bool = False,
     ) -> None:
         kernel = read_kernel(function)
-        self.name, self.device, self.record = function.name, device, record
-        self.keeps_stages = keeps_stages
+        self.name, self.record, self.keeps_stages = function.name, record, keeps_stages
         self.ops = tuple(function.strings(OPS))
         self.lines = tuple(sorted(lines_at([function.op.location])))
         self.saved_bytes: int = function.op.attributes[SAVED_BYTES].value
         self.source: str = function.op.get_asm(use_local_scope=True)
-        self.facts, self.buffers = facts_of(kernel), kernel.buffers
-        self.checks_indices = kernel.checks_indices
-        self.scalars = kernel.parameters
+        self.buffers, self.scalars = kernel.buffers, kernel.parameters
+        self.checks_indices, self.is_tuned = kernel.checks_indices, options.autotune
         pins = (options.plans or {}).items()
         plans = (parse_plan(plan) for name, plan in pins if fnmatch.fnmatchcase(self.name, name))
         # A pattern such as "*" with a plan of loops is not meant for matrix products.
-        self.pinned = next((p for p in plans if p.product or not has_matmul(kernel.nodes)), None)
-        self.variants: set[Variant] = set()
+        pinned = next(
+            (plan for plan in plans if plan.product or not has_matmul(kernel.nodes)), None
+        )
+        artifact = KernelArtifact(
+            self.name, facts_of(kernel), self.scalars, len(self.buffers), pinned
+        )
+        super().__init__(artifact, device, routines())
 
-    def choose(
-        self, symbols: Sequence[int], misaligned: Container[int], target: Target
-    ) -> tuple[Variant, Sizes]:
-        sizes = self.facts.at(symbols, misaligned)
-        return self.bounded(choose_variant(sizes, target, self.pinned), sizes, target), sizes
+    def binary(self, variant: Variant) -> Binary:
+        known = self.artifact.binaries.get(variant)
+        return known or cached_binary(self.name, self.source, variant, self.device.target)
 
-    def bounded(self, variant: Variant, sizes: Sizes, target: Target) -> Variant:
-        if variant in self.variants or len(self.variants) < MOST_VARIANTS:
-            return variant
-        return general_variant(sizes, target, f"past {MOST_VARIANTS} variants")
-
-    def adopt(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> None:
-        """Make it one of the kernel's variants."""
-        if variant not in self.variants:
+    def request_for(
+        self, symbols: Sequence[int], misaligned: Container[int], target: Target, *, adopts: bool
+    ) -> Request:
+        variant, sizes = self.choose(symbols, misaligned, target)
+        if self.is_tuned and self.device.runs_kernels:
+            variant = tuned(self, variant, sizes, symbols, target)
+        if adopts and variant not in self.artifact.binaries:
             plan = format_plan(variant.plan)
             log.debug("%s at %s: %s, as %s", self.name, sizes.extents, plan, variant.reason)
             with compiling(self.name), without_collections():
                 if self.record is not None:
                     self.record(self._described(variant, sizes, symbols))
-                self._binary(variant)
-            self.variants.add(variant)
-
-    def _binary(self, variant: Variant) -> Binary:
-        self.device.load(
-            binary := cached_binary(self.name, self.source, variant, self.device.target)
-        )
-        return binary
-
-    def request(
-        self, variant: Variant, sizes: Sizes, symbols: Sequence[int], target: Target
-    ) -> Request:
-        """Its `sizes` start with the symbols, which now count the variant's partial results."""
-        binary, planned = self._binary(variant), planned_numbers(variant, sizes, target)
-        written = {
-            len(self.scalars) + (pattern.facts.buffer or 0): sizes.traffic(pattern)
-            for pattern in sizes.patterns
-            if pattern.facts.writes and not pattern.facts.conditional
-        }
-        changing = changing_arguments(self.scalars, len(self.buffers))
-        values = binary.launch.sizes(symbols, planned)
-        return Request(binary, values, planned, changing, written, routines())
+                self.artifact.binaries[variant] = self.binary(variant)
+        return self.request(variant, sizes, symbols, target)
 
     def _described(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> KernelRecord:
         stages: list[Stage] = []

@@ -1,14 +1,14 @@
 """Turns torch's symbolic sizes into size expressions over a region's own symbols."""
 
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import sympy
 import torch
 
 from mlirfuse.ir.affine import Symbol
+from mlirfuse.size_function import SizeFunction
 from mlirfuse.sizes import Expr, expr, product, symbol
 from mlirfuse.torch_private import Max, PythonPrinter
 
@@ -23,17 +23,10 @@ def sympy_of(size: Any) -> sympy.Expr:
     )
 
 
-def evaluator(
-    values: Sequence[sympy.Expr], sizes: Sequence[sympy.Symbol]
-) -> Callable[..., tuple[Any, ...]]:
+def evaluator(values: Sequence[sympy.Expr], sizes: Sequence[sympy.Symbol]) -> SizeFunction:
     """A function from the `sizes` to the `values`."""
     printed = "".join(f"{PythonPrinter().doprint(value)}, " for value in values)
-    source = f"lambda {', '.join(map(str, sizes))}: ({printed})"
-    function: Callable[..., tuple[Any, ...]] = eval(
-        source, {"__name__": __name__, "math": math, "torch": torch}
-    )
-    function.__name__ = "sizes"  # FX cannot print a call of a lambda that has no source
-    return function
+    return SizeFunction(f"lambda {', '.join(map(str, sizes))}: ({printed})")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,21 +3,19 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 
 from mlirfuse import host_abi, torch_private
-from mlirfuse.driver.host_code import compile_host
-from mlirfuse.driver.variants.autotune import tuned
-from mlirfuse.driver.variants.kernel import FusedKernel
 from mlirfuse.dtypes import size_of
-from mlirfuse.ir.functions import Function
-from mlirfuse.ir.views.host import Allocation, Call, read_host
+from mlirfuse.host_program import Allocation, Call
+from mlirfuse.runtime.artifact import RegionArtifact
+from mlirfuse.runtime.cpu_loader import load_builtin
 from mlirfuse.runtime.device import Device, Launcher, Request
-from mlirfuse.sizes import Expr, evaluated
+from mlirfuse.runtime.kernel import Kernel
+from mlirfuse.sizes import evaluated
 from mlirfuse.targets import CpuTarget, Target
 
 log = logging.getLogger(__name__)
@@ -27,43 +25,8 @@ MOST_SHAPES = 4096
 _UNTYPED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Outputs = tuple[torch.Tensor, ...]
-Layout = tuple[Sequence[int], Sequence[int], torch.dtype]  # a shape, strides and a dtype
 Key = tuple[Any, ...]
 Binding = tuple[object, ...]
-
-
-@dataclass(frozen=True)
-class Expected:
-    """A tensor argument as it was traced."""
-
-    dtype: torch.dtype
-    shape: Sequence[Expr]
-    strides: Sequence[Expr]
-
-    def has_its_kind(self, layout: Layout, symbols: Sequence[int]) -> bool:
-        return (layout[0], layout[2]) == (evaluated(self.shape, symbols), self.dtype)
-
-    def fits(self, layout: Layout, symbols: Sequence[int]) -> bool:
-        """Strides may differ where no step is taken."""
-        if not self.has_its_kind(layout, symbols):
-            return False
-        found = zip(layout[0], layout[1], evaluated(self.strides, symbols), strict=True)
-        return 0 in layout[0] or all(extent == 1 or a == b for extent, a, b in found)
-
-
-@dataclass(frozen=True)
-class Signature:
-    """What a region expects of its arguments, and gives."""
-
-    symbols: Callable[..., Sequence[int]]  # the module's symbols, from the sizes that lead a call
-    tensors: Mapping[int, Expected]
-    result_dtypes: Sequence[torch.dtype]
-    extents: Sequence[Expr] = ()  # of all its tensors, also those that are never stored
-    updates_arguments: bool = False
-
-    def has_an_empty_tensor(self, sizes: Sequence[int]) -> bool:
-        """Spare threads and bad indices read a real element instead, so there has to be one."""
-        return 0 in evaluated(self.extents, self.symbols(*sizes))
 
 
 class _Bindings(dict[object, Binding]):
@@ -79,17 +42,20 @@ class CompiledRegion:
 
     def __init__(
         self,
-        host: Function,
-        kernels: Mapping[str, FusedKernel],
-        signature: Signature,
+        artifact: RegionArtifact,
+        kernels: Sequence[Kernel],
         device: Device,
         eager: Callable[..., Outputs],
         failed: Callable[[Exception, Sequence[int]], None],
-        autotune: bool = False,
     ) -> None:
-        self.name, self.program, self.kernels = host.name, read_host(host), kernels
-        self.signature, self.size_count = signature, self.program.convention.sizes
-        self.device, self.eager, self.failed, self.autotune = device, eager, failed, autotune
+        self.name, self.program, self.signature = (
+            artifact.name,
+            artifact.program,
+            artifact.signature,
+        )
+        self.kernels = {kernel.artifact.name: kernel for kernel in kernels}
+        self.device, self.eager, self.failed = device, eager, failed
+        self.size_count, code = self.program.convention.sizes, artifact.code
         self._bindings, self._lock = _Bindings(lambda key: self.bind(key)), threading.RLock()
         constants = host_abi.Region(
             torch=device.builtins,
@@ -98,7 +64,7 @@ class CompiledRegion:
             unbound=self._unbound,
             recover=self._recover,
         )
-        self.run = compile_host(host, self.program.outline, device.target)(constants)
+        self.run = load_builtin(code.function, host_abi.ENTRY, constants, (code.routines,))
 
     def prepare(self, sizes: Sequence[int], *, adopts: bool) -> None:
         """Compile for hinted sizes ahead of time. They are only a guess, and may be impossible."""
@@ -167,13 +133,9 @@ class CompiledRegion:
         symbols += [1] * (self.program.symbol_count - len(symbols))
         for call in (step for step in self.program.steps if isinstance(step, Call)):
             kernel, own = self.kernels[call.kernel], [symbols[number] for number in call.symbols]
-            buffers = enumerate(call.values[len(kernel.scalars) :])
-            variant, sizes = kernel.choose(own, {n for n, v in buffers if v in misaligned}, target)
-            if self.autotune and self.device.runs_kernels:
-                variant = tuned(kernel, variant, sizes, own, target)
-            if adopts:
-                kernel.adopt(variant, sizes, own)
-            requests.append(kernel.request(variant, sizes, own, target))
+            buffers = enumerate(call.values[len(kernel.artifact.scalars) :])
+            odd = {position for position, value in buffers if value in misaligned}
+            requests.append(kernel.request_for(own, odd, target, adopts=adopts))
             for number, value in zip(call.symbols, requests[-1].sizes, strict=False):
                 symbols[number] = value
         return symbols, requests
