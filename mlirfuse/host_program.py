@@ -55,7 +55,11 @@ class HostProgram:
         return self.argument_count, steps, self.results, self.tensors, self.convention
 
     def peak_bytes(self, symbols: Sequence[int]) -> int:
-        """The most that its own buffers hold at once. Each is freed after its last call."""
+        """The most that its own buffers hold at once. Each is freed after its last call.
+
+        Symbols beyond those given count partial results, which the planner keeps small.
+        """
+        symbols = [*symbols, *[1] * (self.symbol_count - len(symbols))]
         last = {v: step for step in self.steps if isinstance(step, Call) for v in step.values}
         live: dict[int, int] = {}
         most = 0

@@ -191,7 +191,7 @@ class RegionCompiler:
             exact = eager_runner(region, sizes, imported.numbers, wide=True)
             run = checked(f"{name} ({names})", region, len(sizes), run, eager, exact)
         by_value = tuple(map(numbers.index, imported.numbers))
-        peak = program.peak_bytes([symbol.expected for symbol in host.symbols])
+        peak = program.peak_bytes([s.expected for s in host.symbols[: len(symbols.values)]])
         return Compiled(artifact, run, sizes, by_value, record, peak)
 
     def _fused(
