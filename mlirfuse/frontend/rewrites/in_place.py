@@ -22,7 +22,6 @@ from mlirfuse.frontend.partition.support import (
     is_update,
     objection,
     pinned,
-    tensors_in,
 )
 from mlirfuse.frontend.rewrites.aliases import aliases_of, is_view, may_alias, viewed
 from mlirfuse.torch_private import statically_known_true, sym_eq
@@ -75,6 +74,11 @@ def _is_stored(node: fx.Node) -> bool:
 
 def _same(first: Any, second: Any) -> bool:
     return bool(statically_known_true(sym_eq(first, second)))
+
+
+def _has_size(node: fx.Node, model: torch.Tensor) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and _same(value.numel(), model.numel())
 
 
 def _same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -194,18 +198,16 @@ class _Rewriter:
 
     def _whole_values(self, given: fx.Node) -> Iterable[fx.Node]:
         """The input's later values that need memory. Each is the first operand of the next."""
-        node = self.final[given].args[1]
-        while node.op == "call_function" and node.args and isinstance(node.args[0], fx.Node):
-            value = node.meta.get("val")
-            is_alike = isinstance(value, torch.Tensor) and value.dtype == fake(given).dtype
-            if is_alike and not is_view(node) and _same(value.shape, fake(given).shape):
-                aliases = aliases_of([node], trusts_custom=True)
-                is_sliced = any(
-                    not _same(t.numel(), value.numel()) for t in tensors_in(fake([*aliases]))
-                )
-                if not _is_stored(node) and (is_sliced or any(map(_is_stored, _readers(aliases)))):
-                    yield node
-            node = node.args[0]
+        chain, old = [self.final[given].args[1]], fake(given)
+        while (operands := chain[-1].all_input_nodes) and _has_size(operands[0], old):
+            chain.append(operands[0])
+        for node in chain[:-1] if chain[-1] is given else chain[:1]:
+            if is_view(node) or _is_stored(node) or fake(node).dtype != old.dtype:
+                continue
+            aliases = aliases_of([node], trusts_custom=True)
+            is_sliced = not all(_has_size(alias, old) for alias in aliases)
+            if is_sliced or any(map(_is_stored, _readers(aliases))):
+                yield node
 
     def _old_aliases(
         self, base: fx.Node, at: fx.Node, own: Iterable[fx.Node]
