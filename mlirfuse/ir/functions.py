@@ -13,6 +13,7 @@ SHAPE = "fuse.shape"  # of a tensor argument, or of an allocation
 STRIDES = "fuse.strides"  # of a tensor argument or result, or of an allocation
 DESTINATION = "fuse.destination"  # of a result: the argument that it overwrites
 DONATED = "fuse.donated"  # of a tensor argument: the caller has no more use for it
+FOREIGN = "fuse.foreign"  # of a function of ours: some of its linalg is not in the normal form
 SIZE = "fuse.size"  # of a flat buffer
 TARGET = "fuse.target"  # of the module
 

@@ -6,6 +6,9 @@ from torch_mlir import ir
 from torch_mlir._mlir_libs import _torchMlir
 from torch_mlir.passmanager import PassManager
 
+# On a function: no dynamic size broadcasts, so the lowering adds no run-time checks for that.
+STRICT_SHAPES = "torch.assume_strict_symbolic_shapes"
+
 
 def load_torch_dialects(context: ir.Context) -> None:
     """Make `torch`, `torch_c` and `tm_tensor` available in `context`. Cheap when repeated."""

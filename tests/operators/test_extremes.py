@@ -39,6 +39,10 @@ UNARY = {
         "relu relu6 silu leaky_relu elu selu celu softplus softsign mish logsigmoid hardtanh "
         "hardsigmoid hardswish hardshrink softshrink",
     ),
+    "with itself": {
+        name: lambda x, operator=operator: operator(x, x)
+        for name, operator in named(torch, "eq ne lt le gt ge sub div remainder fmax").items()
+    },
     "powers": {str(p): lambda x, p=p: x**p for p in (0, 2, 3, 0.5, -0.5, -1, -2, 2.5, 5, -3)},
 }
 BINARY = named(

@@ -1,6 +1,5 @@
 """Imports a region as a function on tensors, with its symbols, strides and source lines."""
 
-import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,20 +7,29 @@ import sympy
 import torch
 from torch import fx
 from torch_mlir import ir
+from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImporter
 
 from mlirfuse.frontend.dynamo.sources import operator_name, user_line
 from mlirfuse.frontend.importer.rules.base import Site
 from mlirfuse.frontend.importer.rules.table import positional_arguments, rule_for
 from mlirfuse.frontend.importer.symbols import SymbolTable, sympy_of
-from mlirfuse.frontend.importer.terms import ELEMENT_TYPES, Term
+from mlirfuse.frontend.importer.terms import ELEMENT_TYPES, Term, TermBuilder
 from mlirfuse.frontend.partition.partitioner import Region
 from mlirfuse.frontend.partition.support import fake, is_number
 from mlirfuse.ir.affine import SYMBOL, map_attribute
-from mlirfuse.ir.builders.tensors import Tensor, TensorBuilder, tensor_type
+from mlirfuse.ir.builders.tensors import Tensor, tensor_type
 from mlirfuse.ir.builders.values import mlir_type, number_attribute
-from mlirfuse.ir.functions import DESTINATION, DONATED, SHAPE, STRIDES, Attributes, Function
+from mlirfuse.ir.functions import (
+    DESTINATION,
+    DONATED,
+    FOREIGN,
+    SHAPE,
+    STRIDES,
+    Attributes,
+    Function,
+)
 from mlirfuse.ir.locations import source_location
-from mlirfuse.ir.torch_dialect import load_torch_dialects
+from mlirfuse.ir.torch_dialect import STRICT_SHAPES, load_torch_dialects
 from mlirfuse.ir.views.nodes import NodeTable, Parameter
 from mlirfuse.sizes import Expr
 from mlirfuse.torch_private import OpOverload
@@ -41,11 +49,9 @@ def import_region(region: Region, name: str, symbols: SymbolTable) -> Imported:
     load_torch_dialects(ir.Context.current)
     module = ir.Module.create()
     with ir.InsertionPoint(module.body):
-        function = Function.create(
-            name, [], [], {"torch.assume_strict_symbolic_shapes": ir.UnitAttr.get()}
-        )
+        function = Function.create(name, [], [], {STRICT_SHAPES: ir.UnitAttr.get()})
     with ir.InsertionPoint(function.block):
-        importer = _Importer(region, function, symbols)
+        importer = _Importer(FxImporter(module=module), region, function, symbols)
         results = importer.run()
     importer.builder.declare_symbols(len(symbols.values))
     for argument in importer.arguments:  # the symbols must lead, and arguments can only be appended
@@ -65,10 +71,31 @@ def import_region(region: Region, name: str, symbols: SymbolTable) -> Imported:
     return Imported(module, tuple(importer.numbers.values()), importer.strides)
 
 
-class _Importer:
-    def __init__(self, region: Region, function: Function, symbols: SymbolTable) -> None:
+class _Locations(ContextCache):
+    def get_node_location(self, node: fx.Node) -> ir.Location:
+        return source_location(operator_name(node), *user_line(node))
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    """Stands in for a node, once its operands are promoted, widened and broadcast."""
+
+    name: str
+    args: Any
+    kwargs: Any
+    result_type: ir.Type
+
+
+class _Importer(GraphNodeImporter):
+    """The methods that start with `_import` or `_unpack` are torch-mlir's hooks."""
+
+    def __init__(
+        self, owner: FxImporter, region: Region, function: Function, symbols: SymbolTable
+    ) -> None:
+        context = ir.Context.current
+        super().__init__(owner, context, _Locations(context), function.block)
         self.region, self.function, self.symbols = region, function, symbols
-        self.builder = TensorBuilder(function)
+        self.builder = TermBuilder(function, self._call)
         self.arguments: list[ir.Value] = []
         self.argument_attributes: list[Attributes] = []
         self.strides: dict[int, tuple[Expr, ...]] = {}
@@ -79,9 +106,7 @@ class _Importer:
     def run(self) -> list[tuple[ir.Value, Attributes]]:
         for node in self.region.inputs:
             self.values[node] = self._input(node.meta["val"])
-        for node in self.region.nodes:
-            with source_location(operator_name(node), *user_line(node)):
-                self.values[node] = self._operator(node)
+        self.import_nodes(self.region.nodes)
         results: list[tuple[ir.Value, Attributes]] = [
             (
                 self.values[node].tensor.raw,
@@ -119,9 +144,27 @@ class _Importer:
             self.builder, self.builder.generic((), [], [], [parameter], lambda _: raw)[0], dtype
         )
 
+    def _import_getitem(self, _: ir.Location, node: fx.Node) -> None:
+        self.values[node] = self.values[node.args[0]][node.args[1]]
+
+    def _import_torch_op_overload(self, location: ir.Location, node: fx.Node) -> None:
+        with location:
+            self.values[node] = self._operator(node)
+
+    def _import_argument(self, location: ir.Location, argument: Any, expected: Any = None) -> Any:
+        if isinstance(argument, Term):
+            return argument.as_torch
+        return super()._import_argument(location, argument, expected)
+
+    def _unpack_node_result_types(self, call: _Call, _: Any) -> list[ir.Type]:
+        return [call.result_type]
+
+    def _call(self, operator: OpOverload, arguments: Any, keywords: Any, kind: ir.Type) -> Any:
+        call = _Call(operator.__name__, arguments, keywords, kind)
+        super()._import_torch_op_overload(ir.Location.current, call, operator)
+        return self.resolve_node_value(call)
+
     def _operator(self, node: fx.Node) -> Any:
-        if node.target is operator.getitem:
-            return self.values[node.args[0]][node.args[1]]
         rule = rule_for(node.target)
         assert rule is not None and isinstance(node.target, OpOverload)
 
@@ -139,6 +182,8 @@ class _Importer:
         )
         result = node.meta["val"]
         site = Site(self.builder, self.symbols, result, fake(given[0]), passed_by_value)
+        if rule.is_foreign:
+            self.function.op.attributes[FOREIGN] = ir.UnitAttr.get()
         built = rule.build(site, *arguments, **keywords)
         if isinstance(built, Term):
             return self._conformed(built, result)

@@ -1,22 +1,23 @@
 """Tensors with Python's operators, for writing import rules.
 
-An operation becomes a torch-dialect op wherever torch-mlir lowers that to exactly the scalar op
-that is wanted, and a `linalg.generic` of our own everywhere else.
+An operator becomes a torch-dialect op. `op`, `math` and `view` build what torch-mlir lacks.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any
 
 import torch
 from torch_mlir import ir
 
 from mlirfuse.dtypes import BITS
 from mlirfuse.ir.builders.tensors import Shape, Tensor, TensorBuilder, tensor_type
-from mlirfuse.ir.builders.values import number_attribute
+from mlirfuse.ir.functions import Function
 from mlirfuse.ir.views.nodes import CHECKED_INDEX, Node, NodeTable
 from mlirfuse.sizes import ZERO, Expr, indices_of
+from mlirfuse.torch_private import OpOverload
 
 ELEMENT_TYPES = {
     torch.float64: "f64",
@@ -32,16 +33,6 @@ ELEMENT_TYPES = {
     torch.uint8: "i8",
     torch.bool: "i1",
 }
-_SCALAR_TYPE_CODES = {torch.float16: 5, torch.float32: 6, torch.float64: 7, torch.bfloat16: 15}
-_SAME_NAME = "exp expm1 log log2 log10 log1p sqrt rsqrt tanh erf sin cos tan floor ceil"
-_TORCH_OPS = {f"math.{name}": name for name in _SAME_NAME.split()} | {
-    **dict.fromkeys(["arith.addf", "arith.addi"], "add.Tensor"),
-    **dict.fromkeys(["arith.subf", "arith.subi"], "sub.Tensor"),
-    **dict.fromkeys(["arith.mulf", "arith.muli"], "mul.Tensor"),
-    "arith.divf": "div.Tensor",
-    "arith.negf": "neg",
-    "math.absf": "abs",
-}
 
 
 def at_least_f32(x: torch.Tensor) -> torch.Tensor:
@@ -55,15 +46,47 @@ def computation_type(dtype: torch.dtype) -> torch.dtype:
     return torch.int32 if dtype in (torch.bool, torch.uint8) else dtype
 
 
+@cache
+def overload(name: str) -> OpOverload:
+    """ATen's operator of a name such as `exp` or `add.Tensor`."""
+    packet, _, variant = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), variant or "default")
+
+
+class TermBuilder(TensorBuilder):
+    """`import_call(operator, arguments, keywords, type)` builds an op of the torch dialect."""
+
+    def __init__(self, function: Function, import_call: Callable[..., ir.Value]) -> None:
+        super().__init__(function)
+        self.import_call = import_call
+        self.constants: dict[object, Tensor] = {}
+
+
 class Term:
     """A tensor in the function being built. Operands have one shape, or no dimensions."""
 
-    def __init__(self, builder: TensorBuilder, tensor: Tensor, dtype: torch.dtype) -> None:
-        self.builder, self.tensor, self.dtype = builder, tensor, dtype
+    def __init__(self, builder: TermBuilder, tensor: Tensor, dtype: torch.dtype) -> None:
+        self.builder, self._given, self.dtype = builder, tensor, dtype
 
     @property
     def shape(self) -> Shape:
-        return self.tensor.shape
+        return self._given.shape
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        """As a builtin tensor, which linalg and fuse ops take."""
+        raw, shape, element = self._given.raw, self.shape, self._given.dtype
+        if not isinstance(raw.type, ir.RankedTensorType):
+            kind = tensor_type(shape, element)
+            raw = ir.Operation.create("torch_c.to_builtin_tensor", [kind], [raw]).result
+        return Tensor(raw, shape, element)
+
+    @cached_property
+    def as_torch(self) -> ir.Value:
+        if not isinstance(self._given.raw.type, ir.RankedTensorType):
+            return self._given.raw
+        kind = _value_tensor_type(self.shape, self.dtype)
+        return ir.Operation.create("torch_c.from_builtin_tensor", [kind], [self._given.raw]).result
 
     @property
     def is_float(self) -> bool:
@@ -73,36 +96,40 @@ class Term:
         return Term(self.builder, tensor, dtype or self.dtype)
 
     @staticmethod
-    def constant(builder: TensorBuilder, number: float, dtype: torch.dtype) -> Term:
+    def constant(builder: TermBuilder, number: float, dtype: torch.dtype) -> Term:
         """Rounded or wrapped to `dtype`, as eager converts a Python number."""
         if dtype.is_floating_point and BITS[ELEMENT_TYPES[dtype]] < 32:
             return Term.constant(builder, number, torch.float32).to(dtype)
-        element = ELEMENT_TYPES[dtype]
-        value = number_attribute(bool(number) if dtype == torch.bool else number, element)
-        attribute = ir.DenseElementsAttr.get_splat(tensor_type((), element), value)
-        op = ir.Operation.create("arith.constant", [attribute.type], [], {"value": attribute})
-        return Term(builder, Tensor(op.result, (), element), dtype)
+        value = NodeTable().constant(
+            bool(number) if dtype == torch.bool else number, ELEMENT_TYPES[dtype]
+        )
+        if value.key() not in builder.constants:
+            # A fill hides the number from torch-mlir's folders, which do not round as eager does.
+            builder.constants[value.key()] = builder.fill(value, ())
+        return Term(builder, builder.constants[value.key()], dtype)
 
     def of(self, other: Operand) -> Term:
         return other if isinstance(other, Term) else Term.constant(self.builder, other, self.dtype)
 
     # Through torch-mlir
 
-    @cached_property
-    def _as_torch(self) -> ir.Value:
-        kind = _value_tensor_type(self.shape, self.dtype)
-        return ir.Operation.create("torch_c.from_builtin_tensor", [kind], [self.tensor.raw]).result
+    @staticmethod
+    def call(
+        builder: TermBuilder,
+        name: str,
+        shape: Shape,
+        dtype: torch.dtype,
+        /,
+        *more: Any,
+        **named: Any,
+    ) -> Term:
+        """ATen's operator `name`, with its result's shape and dtype, and then its arguments."""
+        raw = builder.import_call(overload(name), more, named, _value_tensor_type(shape, dtype))
+        return Term(builder, Tensor(raw, shape, ELEMENT_TYPES[dtype]), dtype)
 
-    def _aten(self, name: str, terms: Sequence[Term], dtype: torch.dtype, *more: ir.Value) -> Term:
-        shape, element = _common_shape(terms), ELEMENT_TYPES[dtype]
-        operands = [*(term._as_torch for term in terms), *more]
-        op = ir.Operation.create(f"torch.aten.{name}", [_value_tensor_type(shape, dtype)], operands)
-        raw = ir.Operation.create(
-            "torch_c.to_builtin_tensor", [tensor_type(shape, element)], [op.result]
-        )
-        result = self.like(Tensor(raw.result, shape, element), dtype)
-        result.__dict__["_as_torch"] = op.result
-        return result
+    def aten(self, name: str, *others: Operand, dtype: torch.dtype | None = None) -> Term:
+        terms = [self, *map(self.of, others)]
+        return Term.call(self.builder, name, common_shape(terms), dtype or self.dtype, *terms)
 
     # Our own
 
@@ -114,66 +141,52 @@ class Term:
         arguments = [table.argument(n, term.tensor.dtype) for n, term in enumerate(terms)]
         inputs = [term.tensor for term in terms]
         (result,) = self.builder.generic(
-            _common_shape(terms), inputs, arguments, [body(table, *arguments)]
+            common_shape(terms), inputs, arguments, [body(table, *arguments)]
         )
         return self.like(result, dtype)
 
     def op(self, name: str, *others: Operand) -> Term:
-        terms = [self, *map(self.of, others)]
-        if name in _TORCH_OPS:
-            alpha = (
-                [_torch_constant("int", 1)]
-                if _TORCH_OPS[name] in ("add.Tensor", "sub.Tensor")
-                else []
-            )
-            return self._aten(_TORCH_OPS[name], terms, self.dtype, *alpha)
-        return self.mapped(lambda table, *operands: table.op(name, *operands), *terms[1:])
-
-    def _either(self, on_floats: str, on_integers: str, *others: Operand) -> Term:
-        return self.op(f"arith.{on_floats if self.is_float else on_integers}", *others)
+        return self.mapped(lambda table, *all: table.op(name, *all), *map(self.of, others))
 
     def __add__(self, other: Operand) -> Term:
-        return self._either("addf", "addi", other)
+        return self.aten("add.Tensor", other)
 
     def __mul__(self, other: Operand) -> Term:
-        return self._either("mulf", "muli", other)
+        return self.aten("mul.Tensor", other)
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __sub__(self, other: Operand) -> Term:
-        return self._either("subf", "subi", other)
+        return self.aten("sub.Tensor", other)
 
     def __rsub__(self, other: Operand) -> Term:
         return self.of(other) - self
 
     def __truediv__(self, other: Operand) -> Term:
-        return self.op("arith.divf", other)
+        return self.aten("div.Tensor", other)
 
     def __rtruediv__(self, other: Operand) -> Term:
         return self.of(other) / self
 
     def __neg__(self) -> Term:
-        return self.op("arith.negf") if self.is_float else 0 - self
+        return self.aten("neg") if self.is_float else 0 - self
 
     def __abs__(self) -> Term:
-        return self.op("math.absf") if self.is_float else (self < 0).where(-self, self)
+        return self.aten("abs")
 
     def __and__(self, other: Operand) -> Term:
-        return self.op("arith.andi", other)
+        return self.aten("bitwise_and.Tensor", other)
 
     def __or__(self, other: Operand) -> Term:
-        return self.op("arith.ori", other)
+        return self.aten("bitwise_or.Tensor", other)
 
     def __xor__(self, other: Operand) -> Term:
-        return self.op("arith.xori", other)
-
-    def __invert__(self) -> Term:
-        return self ^ -1
+        return self.aten("bitwise_xor.Tensor", other)
 
     def compare(self, predicate: str, other: Operand) -> Term:
-        return self.mapped(
-            lambda table, a, b: table.compare(predicate, a, b), self.of(other), dtype=torch.bool
-        )
+        if predicate == "eq" and self.is_float:  # torch-mlir folds `x == x` to true, even for NaN
+            return self.mapped(lambda t, a, b: t.compare("eq", a, b), self.of(other), dtype=torch.bool)
+        return self.aten(f"{predicate}.Tensor", other, dtype=torch.bool)
 
     def __lt__(self, other: Operand) -> Term:
         return self.compare("lt", other)
@@ -197,49 +210,32 @@ class Term:
         return self.op(f"math.{name}", *others)
 
     def maximum(self, other: Operand) -> Term:
-        return self._either("maximumf", "maxsi", other)
+        return self.op("arith.maximumf", other) if self.is_float else self.aten("maximum", other)
 
     def minimum(self, other: Operand) -> Term:
-        return self._either("minimumf", "minsi", other)
+        return self.op("arith.minimumf", other) if self.is_float else self.aten("minimum", other)
 
     def where(self, if_true: Operand, if_false: Operand) -> Term:
         model = if_true if isinstance(if_true, Term) else if_false
         assert isinstance(model, Term)
-        choices = model.of(if_true), model.of(if_false)
-        return self.mapped(
-            lambda table, *all: table.op("arith.select", *all), *choices, dtype=model.dtype
-        )
+        return self.aten("where.self", model.of(if_true), model.of(if_false), dtype=model.dtype)
 
     def checked(self, size: Operand) -> Term:
         """This i64 index, which the kernel reports if it lies outside [0, size)."""
         return self.op(CHECKED_INDEX, size)
 
     def to(self, dtype: torch.dtype) -> Term:
-        source, target = self.dtype, ELEMENT_TYPES[dtype]
+        source = self.dtype
         if dtype == source:
             return self
         narrow = any(t.is_floating_point and t.itemsize < 4 for t in (source, dtype))
         if narrow and torch.float32 not in (source, dtype):
             return self.to(torch.float32).to(dtype)  # as eager does, even from f64
-        if dtype == torch.bool:
-            return self.ne(0)
-        if source in _SCALAR_TYPE_CODES and dtype in _SCALAR_TYPE_CODES:
-            no, none = _torch_constant("bool", False), _torch_constant("none")
-            return self._aten(
-                "to.dtype",
-                [self],
-                dtype,
-                _torch_constant("int", _SCALAR_TYPE_CODES[dtype]),
-                no,
-                no,
-                none,
-            )
-        if self.is_float and not dtype.is_floating_point and dtype.itemsize < 4:
+        if self.is_float and dtype in (torch.uint8, torch.int8, torch.int16):
             return self.to(torch.int64 if dtype == torch.uint8 else torch.int32).to(dtype)
-        if target == self.tensor.dtype:
+        if ELEMENT_TYPES[dtype] == ELEMENT_TYPES[source]:
             return self.like(self.tensor, dtype)
-        name = _cast_name(source, dtype)
-        return self.mapped(lambda table, value: table.op(name, value, dtype=target), dtype=dtype)
+        return Term.call(self.builder, "to.dtype", self.shape, dtype, self, dtype)
 
     def widened(self) -> Term:
         return self.to(computation_type(self.dtype))
@@ -267,21 +263,7 @@ class Term:
 Operand = Term | int | float
 
 
-def _cast_name(source: torch.dtype, target: torch.dtype) -> str:
-    sign = "u" if source in (torch.bool, torch.uint8) else "s"
-    widens = BITS[ELEMENT_TYPES[target]] > BITS[ELEMENT_TYPES[source]]
-    if source.is_floating_point:
-        return (
-            ("arith.extf" if widens else "arith.truncf")
-            if target.is_floating_point
-            else "arith.fptosi"
-        )
-    if target.is_floating_point:
-        return f"arith.{sign}itofp"
-    return f"arith.ext{sign}i" if widens else "arith.trunci"
-
-
-def _common_shape(terms: Sequence[Term]) -> Shape:
+def common_shape(terms: Sequence[Term]) -> Shape:
     shape = max((term.shape for term in terms), key=len)
     assert all(term.shape in (shape, ()) for term in terms), "operands must be expanded first"
     return shape
@@ -290,17 +272,7 @@ def _common_shape(terms: Sequence[Term]) -> Shape:
 def _value_tensor_type(shape: Shape, dtype: torch.dtype) -> ir.Type:
     # The bindings have no constructor for torch's types.
     element = ELEMENT_TYPES[dtype]
-    element = f"s{element}" if element[0] == "i" and dtype != torch.bool else element
+    if element[0] == "i" and dtype != torch.bool:
+        element = f"{'s' if dtype.is_signed else 'u'}{element}"
     sizes = ",".join("?" if extent.constant is None else str(extent.constant) for extent in shape)
     return ir.Type.parse(f"!torch.vtensor<[{sizes}],{element}>")
-
-
-def _torch_constant(kind: str, value: int | None = None) -> ir.Value:
-    attributes = (
-        {}
-        if value is None
-        else {"value": number_attribute(value, "i1" if kind == "bool" else "i64")}
-    )
-    return ir.Operation.create(
-        f"torch.constant.{kind}", [ir.Type.parse(f"!torch.{kind}")], [], attributes
-    ).result

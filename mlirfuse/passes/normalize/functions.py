@@ -10,7 +10,7 @@ from mlirfuse.errors import LocatedError
 from mlirfuse.ir.affine import SYMBOL, Symbol, map_attribute, read_map
 from mlirfuse.ir.builders.tensors import Shape, Tensor, TensorBuilder, tensor_type
 from mlirfuse.ir.builders.values import mlir_type
-from mlirfuse.ir.functions import DESTINATION, SHAPE, STRIDES, Attributes, Function
+from mlirfuse.ir.functions import DESTINATION, FOREIGN, SHAPE, STRIDES, Attributes, Function
 from mlirfuse.ir.views.bodies import element_type
 from mlirfuse.passes.normalize.equalities import Equalities
 from mlirfuse.passes.normalize.ops import OpRewriter
@@ -28,7 +28,8 @@ def rewrite_function(function: Function) -> None:
     _check_ops_are_on_tensors(function)
     _check_symbols(function)
     _check_layouts(function)
-    PassManager.parse(_TO_GENERICS).run(function.op)
+    if FOREIGN not in function.op.attributes:
+        PassManager.parse(_TO_GENERICS).run(function.op)
     sizes = [value for value, _ in function.arguments if isinstance(value.type, ir.IndexType)]
     declared = function.symbols + [Symbol()] * len(sizes)
     equalities = Equalities(len(declared))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from mlirfuse.errors import LocatedError
-from mlirfuse.ir.functions import DESTINATION, STRIDES, Function, functions_in
+from mlirfuse.ir.functions import DESTINATION, FOREIGN, STRIDES, Function, functions_in
 from mlirfuse.ir.views.host import HOST
 from mlirfuse.ir.views.kernel import AXES
 from mlirfuse.ir.views.program import Program
@@ -53,7 +53,7 @@ def _is_foreign(function: Function) -> bool:
     """Our own functions give each result a layout, and their combiners are taken on trust."""
     results = [attributes for _, attributes in function.results]
     laid_out = results and all(STRIDES in a or DESTINATION in a for a in results)
-    return not laid_out and not _has_fuse_ops(function)
+    return FOREIGN in function.op.attributes or not (laid_out or _has_fuse_ops(function))
 
 
 def _has_fuse_ops(function: Function) -> bool:

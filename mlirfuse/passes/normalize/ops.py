@@ -4,14 +4,15 @@ import math
 from collections.abc import Iterable, Sequence
 
 from torch_mlir import ir
+from torch_mlir.dialects import linalg
 
 from mlirfuse.dtypes import is_narrow_float
 from mlirfuse.errors import LocatedError
 from mlirfuse.ir.affine import read_map
-from mlirfuse.ir.builders.tensors import Shape
-from mlirfuse.ir.builders.values import INTEGER_PREDICATES
+from mlirfuse.ir.builders.tensors import Shape, Tensor
+from mlirfuse.ir.builders.values import INTEGER_PREDICATES, constant
 from mlirfuse.ir.views.bodies import element_type, read_number
-from mlirfuse.ir.views.nodes import Index, Node, Scalar
+from mlirfuse.ir.views.nodes import Constant, Index, Node, Scalar
 from mlirfuse.passes.normalize.equalities import Equalities
 from mlirfuse.passes.normalize.points import Points, Source, Uniform
 from mlirfuse.passes.normalize.reductions import Loop, Reduction
@@ -190,6 +191,26 @@ class OpRewriter:
             value, place[along] = placed, place[along] - source.shape[along]
         self._define(op.result, shape, value)
 
+    # The importer's own ops, around torch-mlir's. Elsewhere, a `linalg.reduce` is a generic by now.
+
+    def _keep(self, op: ir.OpView) -> None:
+        sources = [self.tensors[operand] for operand in op.operands]
+        operands = [self.points.tensor(s.shape, self.points.whole(s)).raw for s in sources]
+        copy = op.operation.clone()
+        for position, operand in enumerate(operands):
+            copy.operands[position] = operand
+        stated = "shape" in op.attributes
+        shape = tuple(read_map(op.attributes["shape"])) if stated else sources[-1].shape
+        for old, new in zip(op.results, copy.results, strict=True):
+            self.tensors[old] = Tensor(new, shape, element_type(new))
+        for inner in copy.regions[0].blocks[0] if len(copy.regions) else ():
+            for position, operand in enumerate(inner.operands):
+                if isinstance(number := self.scalars.values.get(operand), Constant):
+                    with ir.InsertionPoint(inner):  # a combiner's constant, which had moved out
+                        inner.operands[position] = constant(number.value, number.dtype).raw
+
+    _fuse_view = _fuse_index = _fuse_random = _fuse_scan = _linalg_reduce = _keep
+
     # Structured ops.
 
     def _linalg_softmax(self, op: ir.OpView) -> None:
@@ -216,7 +237,9 @@ class OpRewriter:
         self._structured(op, [identity] * len(op.operands))
 
     def _linalg_generic(self, op: ir.OpView) -> None:
-        self._structured(op, list(op.attributes["indexing_maps"]))
+        self._structured(op, list(linalg.get_indexing_maps(op.operation)))
+
+    _linalg_fill = _linalg_transpose = _linalg_dot = _linalg_generic
 
     def _structured(self, op: ir.OpView, maps: list[ir.AffineMapAttr]) -> None:
         operands = [self.tensors.get(o) or Uniform((), self.scalars.values[o]) for o in op.operands]

@@ -1,5 +1,6 @@
 """Reads foreign scalar ops as nodes. `index` becomes i64, and arithmetic on sizes stays exact."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 
@@ -9,10 +10,11 @@ from mlirfuse.dtypes import BITS
 from mlirfuse.errors import LocatedError
 from mlirfuse.ir.affine import read_map
 from mlirfuse.ir.views.bodies import element_type, read_number, read_scalar
-from mlirfuse.ir.views.nodes import Argument, Index, Node, in_order
+from mlirfuse.ir.views.nodes import CHECKED_INDEX, Argument, Constant, Index, Node, in_order
 from mlirfuse.passes.normalize.points import Points, Source
 from mlirfuse.sizes import ZERO, Expr, Kind, expr
 
+_LARGEST_UNROLLED_POWER = 3  # as in eager
 _SUMS = {"arith.addi": operator.add, "arith.subi": operator.sub}
 _DIVISIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
     **dict.fromkeys(("arith.divui", "arith.divsi", "arith.floordivsi"), operator.floordiv),
@@ -52,7 +54,7 @@ class Scalars:
 
     def read(self, op: ir.OpView) -> None:
         name = op.operation.name
-        known = name.startswith(("arith.", "math.")) or name in _NOT_ARITHMETIC
+        known = name.startswith(("arith.", "math.", CHECKED_INDEX)) or name in _NOT_ARITHMETIC
         if not known or len(op.results) != 1 or isinstance(op.result.type, ir.ShapedType):
             raise LocatedError(f"'{name}' is not supported", op.location)
         self.values[op.result] = _NOT_ARITHMETIC.get(name, Scalars._arithmetic)(self, op)
@@ -90,6 +92,16 @@ class Scalars:
         name = widening if BITS[dtype] > BITS[value.dtype] else "arith.trunci"
         return self.points.converted(value, dtype, name)
 
+    def _whole_power(self, op: ir.OpView) -> Node:
+        base, exponent = (self.values[operand] for operand in op.operands)
+        table = self.points.table
+        if not isinstance(exponent, Constant) or abs(exponent.value) > _LARGEST_UNROLLED_POWER:
+            return table.op("math.powf", base, table.op("arith.sitofp", exponent, dtype=base.dtype))
+        one = table.constant(1, base.dtype)
+        factors = [base] * abs(int(exponent.value)) or [one]
+        power = functools.reduce(functools.partial(table.op, "arith.mulf"), factors)
+        return table.op("arith.divf", one, power) if exponent.value < 0 else power
+
     def _arithmetic(self, op: ir.OpView) -> Node:
         name = op.operation.name
         operands = tuple(self.values[operand] for operand in op.operands)
@@ -103,6 +115,7 @@ _NOT_ARITHMETIC = {
     "arith.constant": Scalars._constant,
     "arith.index_cast": Scalars._cast,
     "arith.index_castui": Scalars._cast,
+    "math.fpowi": Scalars._whole_power,
     "affine.apply": Scalars._apply,
     "tensor.dim": Scalars._dim,
     "tensor.extract": Scalars._extract,

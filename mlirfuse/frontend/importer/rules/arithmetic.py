@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mlirfuse.frontend.importer.rules.base import Rules, Site, aten, prims
+from mlirfuse.frontend.importer.rules.base import FLOATS, INTEGERS, Case, Rules, Site, aten, prims
 from mlirfuse.frontend.importer.rules.promotion import Numbers, operand_pair, pointwise, promoted
 from mlirfuse.frontend.importer.terms import Operand, Term
 
@@ -34,15 +34,12 @@ def _sum(site: Site, a: Any, b: Any, alpha: Any = 1, *, sign: int, swapped: bool
     return b.math("fma", factor, a) if a.is_float else a + b * factor
 
 
-RULES.of(aten.add, prims.add)(functools.partial(_sum, sign=1))
-RULES.of(aten.sub, prims.sub)(functools.partial(_sum, sign=-1))
+_SCALED = Case(
+    "an `alpha`", lambda _, __, ___, alpha=1: not isinstance(alpha, (int, float)) or alpha != 1
+)
+RULES.of(aten.add, only=_SCALED)(functools.partial(_sum, sign=1))
+RULES.of(aten.sub, only=_SCALED)(functools.partial(_sum, sign=-1))
 RULES.of(aten.rsub)(functools.partial(_sum, sign=-1, swapped=True))
-
-
-@RULES.of(aten.mul, prims.mul)
-def multiply(site: Site, a: Any, b: Any) -> Term:
-    left, right = operand_pair(site, a, b, Numbers.KEPT_ON_GPU, Numbers.KEPT)
-    return left * right
 
 
 @binary(aten.hypot)
@@ -50,41 +47,19 @@ def hypot(a: Term, b: Term) -> Term:
     """By the ratio of the sides, whose square cannot overflow."""
     long, short = abs(a).maximum(abs(b)), abs(a).minimum(abs(b))
     ratio = long.eq(0).where(0, short / long)
-    length = long * ratio.math("fma", ratio, 1).math("sqrt")
+    length = long * ratio.math("fma", ratio, 1).aten("sqrt")
     return (abs(a).eq(math.inf) | abs(b).eq(math.inf)).where(math.inf, length)
 
 
-binary(aten.fmax)(lambda a, b: ((a > b) | b.ne(b)).where(a, b))
-binary(aten.fmin)(lambda a, b: ((a < b) | b.ne(b)).where(a, b))
-binary(aten.maximum, aten.max.other)(Term.maximum)
-binary(aten.minimum, aten.min.other)(Term.minimum)
+binary(aten.maximum, aten.max.other, aten.clamp_min, only=FLOATS)(Term.maximum)
+binary(aten.minimum, aten.min.other, aten.clamp_max, only=FLOATS)(Term.minimum)
+binary(aten.eq, predicate=True, only=FLOATS)(Term.eq)
 binary(aten.copysign)(lambda a, b: a.math("copysign", b))
-unary(aten.neg, prims.neg)(operator.neg)
-unary(aten.abs)(abs)
+unary(aten.neg, prims.neg, only=INTEGERS)(operator.neg)
 unary(aten.reciprocal)(lambda x: 1.0 / x)
-unary(aten.sign, aten.sgn)(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
-unary(aten.isnan, predicate=True)(lambda x: x.ne(x))
-unary(aten.isinf, predicate=True)(lambda x: abs(x).eq(math.inf) if x.is_float else x.ne(x))
-unary(aten.signbit, predicate=True)(
-    lambda x: (x.of(1).math("copysign", x) if x.is_float else x) < 0
-)
-unary(aten.logical_not, predicate=True)(lambda x: x.eq(0))
-
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    binary(getattr(aten, _name), predicate=True)(lambda a, b, name=_name: a.compare(name, b))
-for _operator, _name in (
-    (aten.floor, "floor"),
-    (aten.ceil, "ceil"),
-    (aten.trunc, "trunc"),
-    (aten.round.default, "roundeven"),
-):
-    unary(_operator)(lambda x, name=_name: x.math(name) if x.is_float else x)
-for _name in ("and", "or", "xor"):
-    _op = f"arith.{_name}i"
-    binary(getattr(aten, f"logical_{_name}"), predicate=True)(
-        lambda a, b, op=_op: a.ne(0).op(op, b.ne(0))
-    )
-    binary(getattr(aten, f"bitwise_{_name}"))(lambda a, b, op=_op: a.op(op, b))
+unary(aten.sign, aten.sgn, only=INTEGERS)(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
+unary(aten.signbit, predicate=True, only=FLOATS)(lambda x: x.of(1).math("copysign", x) < 0)
+unary(aten.trunc, only=FLOATS)(lambda x: x.math("trunc"))
 
 
 def _narrow_decimals(x: torch.Tensor, **_: Any) -> str | None:
@@ -95,17 +70,12 @@ def _narrow_decimals(x: torch.Tensor, **_: Any) -> str | None:
 def round_to_decimals(_: Site, x: Term, *, decimals: int) -> Term:
     scale = 10.0 ** abs(decimals)
     if decimals < 0:
-        return (x / scale).math("roundeven") * scale
-    return (x * scale).math("roundeven") / scale
-
-
-@RULES.of(aten.bitwise_not)
-def bitwise_not(_: Site, x: Term) -> Term:
-    return ~x
+        return (x / scale).aten("round") * scale
+    return (x * scale).aten("round") / scale
 
 
 def _is_valid_shift(x: Term, distance: Term) -> Term:
-    return distance.compare("ult", 8 * x.dtype.itemsize)
+    return (distance >= 0) & (distance < 8 * x.dtype.itemsize)
 
 
 @binary(aten.bitwise_left_shift, aten.__lshift__)
@@ -120,14 +90,12 @@ def right_shift(x: Term, distance: Term) -> Term:
     )
 
 
-@ternary(aten.clamp)
+@ternary(aten.clamp, only=FLOATS)
 def clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
     x = x if low is None else x.maximum(low)
     return x if high is None else x.minimum(high)
 
 
-binary(aten.clamp_min)(Term.maximum)
-binary(aten.clamp_max)(Term.minimum)
 ternary(aten.addcmul)(lambda x, a, b, value=1: x + _scaled(a, value) * b)
 ternary(aten.addcdiv)(lambda x, a, b, value=1: x + _scaled(a, value) / b)
 
@@ -140,15 +108,6 @@ def lerp(site: Site, start: Term, end: Term, weight: Any) -> Term:
     near_start = abs(weight) < 0.5  # so that both ends are hit exactly
     slope, origin = near_start.where(weight, weight - 1), near_start.where(start, end)
     return (end - start).math("fma", slope, origin)
-
-
-def _choose(site: Site, condition: Term, if_true: Any, if_false: Any) -> Term:
-    choices = (site.term(choice, site.dtype).expand(site.shape) for choice in (if_true, if_false))
-    return condition.to(torch.bool).expand(site.shape).where(*choices)
-
-
-RULES.of(aten.where.self, prims.where)(_choose)
-RULES.of(aten.masked_fill)(lambda site, x, mask, value: _choose(site, mask, value, x))
 
 
 def _integer_power_objection(base: Any, exponent: Any) -> str | None:
@@ -171,14 +130,19 @@ def _whole_power(x: Term, exponent: int) -> Term:
     return half * half * x if exponent % 2 else half * half
 
 
-@RULES.of(aten.pow, objection=_integer_power_objection)
-def power(site: Site, base: Any, exponent: Any) -> Term:
-    x = promoted(site, base, site.fake_arguments[0], site.dtype)
-    if isinstance(exponent, (int, float)):
-        if not x.is_float or exponent in range(LARGEST_UNROLLED_POWER + 1):
-            return _whole_power(x, int(exponent))
-        if exponent in (-1, -2):
-            return 1.0 / _whole_power(x, -int(exponent))
-        if exponent in (0.5, -0.5):
-            return x.math("sqrt" if exponent > 0 else "rsqrt")
-    return x.math("powf", promoted(site, exponent, site.fake_arguments[1], site.dtype))
+def _needs_no_power(site: Site, _: Any, exponent: Any) -> bool:
+    simple = (*range(-2, LARGEST_UNROLLED_POWER + 1), 0.5, -0.5)
+    is_constant = isinstance(exponent, (int, float))
+    return is_constant and (exponent in simple or not site.dtype.is_floating_point)
+
+
+@unary(
+    aten.pow,
+    objection=_integer_power_objection,
+    only=Case("integers, square roots and small whole exponents", _needs_no_power),
+)
+def power(x: Term, exponent: float) -> Term:
+    if abs(exponent) == 0.5:
+        return x.aten("sqrt" if exponent > 0 else "rsqrt")
+    whole = _whole_power(x, abs(int(exponent)))
+    return 1.0 / whole if exponent < 0 else whole

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from mlirfuse.frontend.importer.symbols import Size, SymbolTable
-from mlirfuse.frontend.importer.terms import Term, computation_type
-from mlirfuse.ir.builders.tensors import Shape, TensorBuilder
+from mlirfuse.frontend.importer.terms import Term, TermBuilder, computation_type
+from mlirfuse.ir.builders.tensors import Shape
 from mlirfuse.sizes import Expr
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -18,7 +18,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 class Site:
     """The operator being imported: its fake result and arguments, and the means to build."""
 
-    builder: TensorBuilder
+    builder: TermBuilder
     symbols: SymbolTable
     result: Any
     fake_arguments: Sequence[Any]
@@ -63,16 +63,39 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Case:
+    """Some of an operator's calls. `holds` takes what a rule's `build` takes."""
+
+    name: str
+    holds: Callable[..., bool]
+
+
+def _on_floats(site: Site, *_: Any, **__: Any) -> bool:
+    values = site.first_result, *site.fake_arguments
+    return any(
+        v.is_floating_point() if isinstance(v, torch.Tensor) else isinstance(v, (float, torch.SymFloat))
+        for v in values
+    )
+
+
+FLOATS = Case("floats", _on_floats)
+INTEGERS = Case("integers", lambda site, *_, **__: not _on_floats(site))
+
+
+@dataclass(frozen=True)
 class Rule:
     """`build` takes the site and the operator's arguments, and gives a term or several.
 
     `objection` takes the fake arguments and says why they have to stay with ATen, if they do.
+    A rule that is `only` for some calls leaves the others to torch-mlir.
     """
 
     build: Callable[..., Any]
     objection: Callable[..., str | None] | None = None
     is_view: bool = False
     reduces: bool = False
+    only: Case | None = None
+    is_foreign: bool = False  # whether it gives linalg that `fuse-normalize` has to rewrite
 
 
 @dataclass

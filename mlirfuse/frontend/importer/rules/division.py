@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mlirfuse.frontend.importer.rules.base import Rules, Site, aten, prims
+from mlirfuse.frontend.importer.rules.base import INTEGERS, Case, Rules, Site, aten, prims
 from mlirfuse.frontend.importer.rules.promotion import Numbers, acts_as_number, operand_pair
 from mlirfuse.frontend.importer.terms import Term
 
@@ -37,7 +37,7 @@ def _floor_divide(a: Term, b: Term, steps: torch.dtype, last: torch.dtype) -> Te
     remainder = a.op("arith.remf", b)
     quotient = rounded(rounded(a - remainder) / b)
     quotient = _points_away(remainder, b).where(rounded(quotient - 1), quotient)
-    whole = quotient.math("floor").to(last).to(a.dtype)
+    whole = quotient.aten("floor").to(last).to(a.dtype)
     whole = (quotient - whole > 0.5).where(whole + 1, whole)
     return b.eq(0).where(a / b, quotient.eq(0).where(a.of(0).math("copysign", a / b), whole))
 
@@ -49,7 +49,15 @@ def _is_one_number(site: Site, divisor: Any) -> bool:
     return site.on_cpu and all(isinstance(n, int) and n == 1 for n in divisor.shape)
 
 
-@RULES.of(aten.div, aten.true_divide)
+def _is_not_plain(site: Site, _: Any, __: Any, *, rounding_mode: str | None = None) -> bool:
+    inverts = not site.on_cpu and acts_as_number(site.fake_arguments[1])
+    return inverts or rounding_mode is not None or not site.dtype.is_floating_point
+
+
+_NOT_PLAIN = Case("a rounded quotient, or on a GPU a number as the divisor", _is_not_plain)
+
+
+@RULES.of(aten.div, aten.true_divide, only=_NOT_PLAIN)
 def divide(site: Site, left: Any, right: Any, *, rounding_mode: str | None = None) -> Term:
     a, b = operand_pair(site, left, right, second=Numbers.KEPT)
     if not a.is_float:
@@ -69,7 +77,7 @@ def divide(site: Site, left: Any, right: Any, *, rounding_mode: str | None = Non
 
 
 RULES.of(aten.floor_divide)(functools.partial(divide, rounding_mode="floor"))
-RULES.of(prims.div)(
+RULES.of(prims.div, only=_NOT_PLAIN)(
     lambda site, a, b: divide(
         site, a, b, rounding_mode=None if site.dtype.is_floating_point else "trunc"
     )
@@ -85,4 +93,4 @@ def _remainder(site: Site, a: Any, b: Any, *, follows_divisor: bool) -> Term:
 
 
 RULES.of(aten.fmod)(functools.partial(_remainder, follows_divisor=False))
-RULES.of(aten.remainder)(functools.partial(_remainder, follows_divisor=True))
+RULES.of(aten.remainder, only=INTEGERS)(functools.partial(_remainder, follows_divisor=True))

@@ -55,6 +55,7 @@ def pointwise(
     *operators: Any,
     operands: int = 1,
     predicate: bool = False,
+    **traits: Any,
 ) -> Callable[[Callable[..., Term]], Callable[..., Term]]:
     """Register a formula of the first `operands` arguments, promoted, and then the others as given.
 
@@ -75,7 +76,7 @@ def pointwise(
             settings = {name: setting(value) for name, value in keywords.items()}
             return formula(*terms, *map(setting, arguments[operands:]), **settings)
 
-        rules.table.update(dict.fromkeys(operators, Rule(build)))
+        rules.table.update(dict.fromkeys(operators, Rule(build, **traits)))
         return formula
 
     return register

@@ -103,7 +103,7 @@ def var_mean(
 @reduction(aten.std_mean.correction)
 def std_mean(site: Site, *arguments: Any, **keywords: Any) -> list[Term]:
     variance, average = var_mean(site, *arguments, **keywords)
-    return [variance.math("sqrt"), average]
+    return [variance.aten("sqrt"), average]
 
 
 reduction(aten.var.correction, prims.var)(
@@ -125,13 +125,15 @@ def vector_norm(
     if order != 0 and all(x.shape[axis] == 1 for axis in _axes(x, dim)):
         norm = abs(x)  # exact, as in eager
     elif order == 2:
-        norm = _reduced("add", x * x, dim).math("sqrt")
+        norm = _reduced("add", x * x, dim).aten("sqrt")
     elif order in (0, 1):
         norm = _reduced("add", abs(x) if order else x.ne(0).to(x.dtype), dim)
     elif math.isinf(order):
         norm = _reduced("max" if order > 0 else "min", abs(x), dim)
     else:
-        norm = _reduced("add", abs(x).math("powf", order), dim).math("powf", 1 / order)
+        norm = _reduced("add", abs(x).aten("pow.Tensor_Tensor", order), dim).aten(
+            "pow.Tensor_Tensor", 1 / order
+        )
     return reshaped(norm, site.shape)
 
 

@@ -1,5 +1,6 @@
-"""All rules in one table."""
+"""Every operator's route in one table: torch-mlir's lowering, unless a rule of ours applies."""
 
+from dataclasses import replace
 from typing import Any
 
 from mlirfuse.frontend.importer.rules import (
@@ -10,16 +11,32 @@ from mlirfuse.frontend.importer.rules import (
     gathers,
     products,
     reductions,
+    stock,
     views,
 )
 from mlirfuse.frontend.importer.rules.base import Rule
 from mlirfuse.torch_private import OpOverload
 
-RULES: dict[Any, Rule] = {
+EXCEPTIONS: dict[Any, Rule] = {
     operator: rule
     for module in (arithmetic, creation, division, functions, gathers, reductions, views)
     for operator, rule in module.RULES.table.items()
 }
+
+
+def _with_default(operator: Any, rule: Rule) -> Rule:
+    if (case := rule.only) is None:
+        return rule
+    default = stock.RULES.table[operator]
+
+    def build(*arguments: Any, **keywords: Any) -> Any:
+        chosen = rule if case.holds(*arguments, **keywords) else default
+        return chosen.build(*arguments, **keywords)
+
+    return replace(rule, build=build)
+
+
+RULES = stock.RULES.table | {op: _with_default(op, rule) for op, rule in EXCEPTIONS.items()}
 # These apply only where the driver prefers our kernel to the library's.
 PRODUCTS = products.RULES.table
 
