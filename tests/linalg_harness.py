@@ -9,6 +9,7 @@ from mlirfuse.driver.variants.region import CompiledRegion, Expected, Signature
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.functions import functions_in
+from mlirfuse.ir.torch_dialect import load_torch_dialects
 from mlirfuse.ir.views.host import host_of, read_host
 from mlirfuse.ir.views.kernel_reader import kernels_in
 from mlirfuse.ir.views.program import Input, Program
@@ -28,7 +29,8 @@ class Fused:
 
     def __init__(self, text, device="cpu", passes="normalize"):
         self.device, place = device, device_named(device)
-        with mlir_context():
+        with mlir_context() as context:
+            load_torch_dialects(context)
             module = ir.Module.parse(text)
             Pipeline.parse(passes).run(module)
             self.text, self.program = str(module), Program(functions_in(module)[0])

@@ -154,6 +154,8 @@ class _Importer(GraphNodeImporter):
     def _import_argument(self, location: ir.Location, argument: Any, expected: Any = None) -> Any:
         if isinstance(argument, Term):
             return argument.as_torch
+        if isinstance(argument, ir.Value):
+            return argument
         return super()._import_argument(location, argument, expected)
 
     def _unpack_node_result_types(self, call: _Call, _: Any) -> list[ir.Type]:

@@ -185,7 +185,9 @@ class Term:
 
     def compare(self, predicate: str, other: Operand) -> Term:
         if predicate == "eq" and self.is_float:  # torch-mlir folds `x == x` to true, even for NaN
-            return self.mapped(lambda t, a, b: t.compare("eq", a, b), self.of(other), dtype=torch.bool)
+            return self.mapped(
+                lambda t, a, b: t.compare("eq", a, b), self.of(other), dtype=torch.bool
+            )
         return self.aten(f"{predicate}.Tensor", other, dtype=torch.bool)
 
     def __lt__(self, other: Operand) -> Term:

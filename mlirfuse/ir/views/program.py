@@ -254,6 +254,12 @@ class Program:
         dtype = operands[0].dtype
         self.tensors[op.result] = View(shape, dtype, operands, op.location, indices, guards)
 
+    def _read_linalg_transpose(self, op: ir.OpView) -> None:
+        source, order = self._tensor(op.operands[0]), list(op.attributes["permutation"])
+        shape = tuple(source.shape[dimension] for dimension in order)
+        indices = tuple(index for _, index in sorted(zip(order, indices_of(shape), strict=True)))
+        self.tensors[op.results[0]] = View(shape, source.dtype, (source,), op.location, indices, ())
+
     def _read_fuse_index(self, op: ir.OpView) -> None:
         seed = tuple(self._tensor(operand) for operand in op.operands)
         shape = tuple(read_map(op.attributes["shape"]))

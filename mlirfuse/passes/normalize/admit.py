@@ -19,12 +19,12 @@ LITERAL = "fuse.literal"  # of an argument: the constant tensor whose place it t
 # These get their tensors in the result's type, widened, and the result is rounded once.
 _COMPUTING = """
     add.Tensor add.Scalar sub.Tensor sub.Scalar rsub.Scalar mul.Tensor mul.Scalar div.Tensor
-    div.Scalar pow.Tensor_Tensor pow.Tensor_Scalar neg abs reciprocal floor ceil round
-    exp expm1 log log2 log10 log1p sqrt rsqrt erf sigmoid relu gelu
+    div.Scalar pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar neg abs reciprocal floor ceil
+    round exp expm1 log log2 log10 log1p sqrt rsqrt erf sigmoid relu gelu
     sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
     maximum minimum clamp clamp.Tensor bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor
-    sum sum.dim_IntList prod prod.dim_int max min max.dim min.dim linalg_vector_norm rms_norm
-    mm bmm matmul
+    bitwise_and.Scalar sum sum.dim_IntList prod prod.dim_int max min max.dim min.dim
+    linalg_vector_norm rms_norm mm bmm matmul
 """
 _COMPARING = " ".join(f"{n}.Tensor {n}.Scalar" for n in ("eq", "ne", "lt", "le", "gt", "ge"))
 # These are right as they are. The last line is arithmetic on sizes.
@@ -85,6 +85,9 @@ def _admit(function: Function) -> None:
             raise LocatedError(f"'{op.name}' {reason}", op.location)
         if op.name == "torch.vtensor.literal":
             _lift(function, op)
+        elif name == "to.dtype" and _dtype(op.result) == "ui8":  # a float would go through int8
+            with ir.InsertionPoint(op), op.location:
+                op.operands[0] = _cast(op.operands[0], "si64")
         elif name in _COMPUTING.split():
             with ir.InsertionPoint(op), op.location:
                 _rewrite(op, name, unrounded)
@@ -102,10 +105,9 @@ def _objection(op: ir.Operation, name: str) -> str | None:
     if name not in known and not op.name.startswith(_STRUCTURE):
         return "is not supported: torch-mlir's lowering of it is not known to fuse and match eager"
     for value in (*op.operands, *op.results):
-        if "tensor" in str(value.type) and "list" not in str(value.type):
-            found = _TENSOR.fullmatch(str(value.type))
-            if not found or found[2] not in _CODES or "0" in found[1].split(","):
-                return f"has the type {value.type}, which is not supported"
+        is_tensor = str(value.type).startswith(("!torch.vtensor", "!torch.tensor"))
+        if is_tensor and (_dtype(value) not in _CODES or "0" in _sizes(value)):
+            return f"has the type {value.type}, which is not supported"
     given = [_dtype(operand) for operand in op.operands if _dtype(operand)]
     result = _dtype(op.results[0]) if op.results else ""
     if "ui8" in given and result in ("ui8", "i1") and name not in ("to.dtype", "view", "permute"):
@@ -114,6 +116,8 @@ def _objection(op: ir.Operation, name: str) -> str | None:
         by_float = str(op.operands[1].type) == "!torch.float" and "f" not in given[0]
         if by_float or len(set(given)) > 1:
             return "compares different types: cast them to one first"
+    if name == "view" and _sizes(op.results[0]).count("?") > 1:
+        return "has several dynamic sizes, which torch-mlir's lowering would guess"
     if name.startswith("pow.") and "f" not in result:
         return "is not supported on integers"
     if name == "linalg_vector_norm" and _number(op.operands[1]) not in (1, 2):
@@ -178,8 +182,16 @@ def _computed(name: str, kind: ir.Type, operands: Sequence[ir.Value], dtype: str
         return _aten("mul.Scalar", kind, x, -1)
     if name == "pow.Tensor_Scalar" and _number(last) in (0.5, -0.5):
         return _aten("sqrt" if _number(last) == 0.5 else "rsqrt", kind, x)
-    if name == "rms_norm" and str(last.type) == "!torch.none":
-        return _aten(name, kind, *operands[:-1], _EPSILON[dtype])
+    if name == "rms_norm":  # whose lowering needs static sizes, and has no default epsilon
+        count = len(operands[1].owner.operands)
+        axes = list(map(_value, range(-count, 0)))
+        listed = ir.Operation.create("torch.prim.ListConstruct", [operands[1].type], axes).result
+        row = _type([*_sizes(x)[:-count], *["1"] * count], dtype)
+        mean = _aten("mean.dim", row, _aten("mul.Tensor", x.type, x, x), listed, True, None)
+        epsilon = _EPSILON[dtype] if str(last.type) == "!torch.none" else last
+        scale = _aten("rsqrt", row, _aten("add.Scalar", row, mean, epsilon, 1))
+        scaled = _aten("mul.Tensor", kind, x, scale)
+        return _aten("mul.Tensor", kind, scaled, operands[2]) if _dtype(operands[2]) else scaled
     if name == "gelu" and _number(last) == "tanh":  # whose sqrt(2 / pi) is off in the fourth digit
         cubic = _aten("add.Tensor", kind, x, _aten("pow.Tensor_Scalar", kind, x, 3), 0.044715)
         gate = _aten("tanh", kind, _aten("mul.Scalar", kind, cubic, math.sqrt(2 / math.pi)))
@@ -197,8 +209,17 @@ def _dtype(value: ir.Value) -> str:
     return found[2] if found else ""
 
 
+def _sizes(value: ir.Value) -> list[str]:
+    found = _TENSOR.fullmatch(str(value.type))
+    return found[1].split(",") if found else []
+
+
+def _type(sizes: Sequence[str], dtype: str) -> ir.Type:
+    return ir.Type.parse(f"!torch.vtensor<[{','.join(sizes)}],{dtype}>")
+
+
 def _with_dtype(value: ir.Value, dtype: str) -> ir.Type:
-    return ir.Type.parse(_TENSOR.sub(rf"!torch.vtensor<[\1],{dtype}>", str(value.type)))
+    return _type(_sizes(value), dtype)
 
 
 def _producer(value: ir.Value) -> str:

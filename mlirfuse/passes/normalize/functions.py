@@ -22,7 +22,7 @@ _TO_GENERICS = "func.func(convert-elementwise-to-linalg, linalg-generalize-named
 
 
 def rewrite_function(function: Function) -> None:
-    """The ops are rewritten twice: once to learn which sizes are equal, and once to keep."""
+    """If rewriting the ops shows that some sizes are equal, it is done again with that."""
     if len(function.op.regions[0].blocks) > 1:
         raise LocatedError("a function must have one block", function.op.location)
     _check_ops_are_on_tensors(function)
@@ -42,10 +42,11 @@ def rewrite_function(function: Function) -> None:
     def symbols(count: int) -> list[Symbol]:
         return declared + [Symbol()] * (count - len(declared))
 
-    _written(function, symbols(equalities.count), shapes, equalities).op.erase()
-    count = len(equalities.free)
-    shapes = {value: equalities.resolved(shape) for value, shape in shapes.items()}
-    _written(function, symbols(count), shapes, Equalities(count))
+    draft = _written(function, symbols(equalities.count), shapes, equalities)
+    if (count := len(equalities.free)) < equalities.count:
+        draft.op.erase()
+        shapes = {value: equalities.resolved(shape) for value, shape in shapes.items()}
+        _written(function, symbols(count), shapes, Equalities(count))
     function.op.erase()
 
 

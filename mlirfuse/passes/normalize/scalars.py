@@ -9,6 +9,7 @@ from torch_mlir import ir
 from mlirfuse.dtypes import BITS
 from mlirfuse.errors import LocatedError
 from mlirfuse.ir.affine import read_map
+from mlirfuse.ir.builders.values import INTEGER_PREDICATES
 from mlirfuse.ir.views.bodies import element_type, read_number, read_scalar
 from mlirfuse.ir.views.nodes import CHECKED_INDEX, Argument, Constant, Index, Node, in_order
 from mlirfuse.passes.normalize.points import Points, Source
@@ -108,6 +109,11 @@ class Scalars:
         match operands:
             case (Index(offset=a), Index(offset=b)) if (exact := _exactly(name, a, b)) is not None:
                 return self.points.index(exact)
+            # torch-mlir asks of each size whether it is -1, which stands for another.
+            case (Index(offset=size), Constant(value=0)) if _is_less(op) and ZERO.at_most(size):
+                return self.points.table.constant(0, "i1")
+            case (Constant(value=holds), if_true, if_false) if name == "arith.select":
+                return if_true if holds else if_false
         return self.points.table.add(read_scalar(op, _dtype(op.result), operands))
 
 
@@ -120,6 +126,11 @@ _NOT_ARITHMETIC = {
     "tensor.dim": Scalars._dim,
     "tensor.extract": Scalars._extract,
 }
+
+
+def _is_less(op: ir.OpView) -> bool:
+    is_comparison = op.operation.name == "arith.cmpi"
+    return is_comparison and op.attributes["predicate"].value == INTEGER_PREDICATES["lt"]
 
 
 def _dtype(value: ir.Value) -> str:

@@ -57,21 +57,8 @@ binary(aten.eq, predicate=True, only=FLOATS)(Term.eq)
 binary(aten.copysign)(lambda a, b: a.math("copysign", b))
 unary(aten.neg, prims.neg, only=INTEGERS)(operator.neg)
 unary(aten.reciprocal)(lambda x: 1.0 / x)
-unary(aten.sign, aten.sgn, only=INTEGERS)(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
 unary(aten.signbit, predicate=True, only=FLOATS)(lambda x: x.of(1).math("copysign", x) < 0)
 unary(aten.trunc, only=FLOATS)(lambda x: x.math("trunc"))
-
-
-def _narrow_decimals(x: torch.Tensor, **_: Any) -> str | None:
-    return None if x.dtype in (torch.float32, torch.float64) else f"decimals of {x.dtype}"
-
-
-@RULES.of(aten.round.decimals, objection=_narrow_decimals)
-def round_to_decimals(_: Site, x: Term, *, decimals: int) -> Term:
-    scale = 10.0 ** abs(decimals)
-    if decimals < 0:
-        return (x / scale).aten("round") * scale
-    return (x * scale).aten("round") / scale
 
 
 def _is_valid_shift(x: Term, distance: Term) -> Term:

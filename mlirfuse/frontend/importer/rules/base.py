@@ -73,7 +73,9 @@ class Case:
 def _on_floats(site: Site, *_: Any, **__: Any) -> bool:
     values = site.first_result, *site.fake_arguments
     return any(
-        v.is_floating_point() if isinstance(v, torch.Tensor) else isinstance(v, (float, torch.SymFloat))
+        v.is_floating_point()
+        if isinstance(v, torch.Tensor)
+        else isinstance(v, (float, torch.SymFloat))
         for v in values
     )
 

@@ -1,4 +1,4 @@
-"""Copies, casts and tensors that are made from nothing.
+"""Tensors that are made from nothing.
 
 The importer gives every result its dtype and its shape, and fusion gives it its strides.
 """
@@ -13,10 +13,6 @@ from mlirfuse.sizes import dense_strides, indices_of, offset_of
 
 RULES = Rules()
 
-RULES.of(aten.clone, aten._to_copy, aten.lift_fresh_copy, prims.convert_element_type)(
-    lambda _, x, *__, **___: x
-)
-RULES.of(aten.copy, aten.copy_)(lambda _, __, source, non_blocking=False: source)
 RULES.of(aten.scalar_tensor)(lambda site, value, **_: site.term(value, site.dtype))
 RULES.of(aten.full, aten.full_like, aten.fill)(
     lambda site, _, value, **__: site.term(value, site.dtype)

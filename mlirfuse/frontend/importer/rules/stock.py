@@ -8,12 +8,20 @@ import functools
 from typing import Any
 
 import torch
+from torch_mlir import ir
 
-from mlirfuse.frontend.importer.rules.base import Rule, Rules, Site, aten, prims
-from mlirfuse.frontend.importer.rules.promotion import Numbers, operand_pair, pointwise
-from mlirfuse.frontend.importer.terms import Term, common_shape, computation_type, overload
+from mlirfuse.frontend.importer.rules.base import Rules, Site, aten, prims
+from mlirfuse.frontend.importer.rules.promotion import (
+    Numbers,
+    common_dtype,
+    operand_pair,
+    pointwise,
+)
+from mlirfuse.frontend.importer.terms import Term, common_shape, overload
 
 RULES = Rules()
+# Comparing with each of 64 boundaries took a third of the time of ATen's binary search.
+MOST_BOUNDARIES = 64
 
 # Each is the overload on tensors. It serves those on numbers too, which become tensors.
 _POINTWISE = """
@@ -34,7 +42,7 @@ _SYNONYMS = {
 }
 
 
-def admit_pointwise(rules: Rules, name: str, *operators: Any, predicate: bool = False) -> None:
+def _pointwise(name: str, *operators: Any, predicate: bool = False, **traits: Any) -> None:
     """The operators become ATen's `name`, on operands of one type and shape."""
 
     def formula(*arguments: Any, **keywords: Any) -> Term:
@@ -43,14 +51,21 @@ def admit_pointwise(rules: Rules, name: str, *operators: Any, predicate: bool = 
         return Term.call(terms[0].builder, name, common_shape(terms), dtype, *arguments, **keywords)
 
     tensors = sum("Tensor" in str(argument.type) for argument in overload(name)._schema.arguments)
-    pointwise(rules, *operators, operands=tensors, predicate=predicate)(formula)
+    pointwise(RULES, *operators, operands=tensors, predicate=predicate, **traits)(formula)
 
 
 for _names in (_POINTWISE, _PREDICATES):
     for _name in _names.split():
         _operators = overload(_name).overloadpacket, *_SYNONYMS.get(_name, ())
-        admit_pointwise(RULES, _name, *_operators, predicate=_names is _PREDICATES)
-admit_pointwise(RULES, "round", aten.round.default)
+        _pointwise(_name, *_operators, predicate=_names is _PREDICATES)
+
+
+def _narrow_decimals(x: torch.Tensor, **_: Any) -> str | None:
+    return None if x.dtype in (torch.float32, torch.float64) else f"decimals of {x.dtype}"
+
+
+_pointwise("round", aten.round.default)
+_pointwise("round.decimals", aten.round.decimals, objection=_narrow_decimals)
 
 
 def _arithmetic(name: str, first: Numbers, second: Numbers, *operators: Any) -> None:
@@ -82,15 +97,53 @@ RULES.of(aten.masked_fill)(lambda site, x, mask, value: _choose(site, mask, valu
 RULES.of(aten.bitwise_not)(lambda _, x: x.aten("bitwise_not"))
 
 
-def _whole(name: str, computes: bool, site: Site, *arguments: Any, **keywords: Any) -> Term:
-    dtype = computation_type(site.dtype) if computes else site.dtype
-    given = (
-        site.computing(a, site.dtype) if computes and isinstance(a, Term) else a for a in arguments
+# The importer gives every result its dtype, through `aten.to`, and its shape. Nothing else is left.
+RULES.of(aten.clone, aten._to_copy, aten.lift_fresh_copy, prims.convert_element_type)(
+    lambda _, x, *__, **___: x
+)
+RULES.of(aten.copy, aten.copy_)(lambda _, __, source, non_blocking=False: source)
+RULES.of(aten.alias, aten.detach, prims.view_of, is_view=True)(lambda _, x: x)
+
+
+def _moving(name: str, site: Site, x: Term, *settings: Any) -> Term:
+    def imported(setting: Any) -> Any:
+        if not isinstance(setting, torch.SymInt):
+            return setting
+        number, kind = site.term(setting, torch.int64), ir.Type.parse("!torch.int")
+        return site.builder.import_call(overload("Int.Tensor"), [number], {}, kind)
+
+    if not x.shape or [] in settings:
+        return x
+    return Term.call(site.builder, name, site.shape, x.dtype, x, *map(imported, settings))
+
+
+for _name, _trait, *_synonyms in (
+    ("permute", "is_view", prims.transpose),
+    ("transpose.int", "is_view"),
+    ("t", "is_view"),
+    ("flip", "is_foreign", prims.rev),
+    ("triu", "is_foreign"),
+    ("tril", "is_foreign"),
+):
+    RULES.of(overload(_name), *_synonyms, **{_trait: True})(functools.partial(_moving, _name))
+
+
+@RULES.of(aten.dot, reduces=True, is_foreign=True)
+def _dot(site: Site, a: Term, b: Term) -> Term:
+    a, b = a.widened(), b.widened()
+    return Term.call(site.builder, "matmul", (), a.dtype, a, b)
+
+
+def _many_boundaries(_: Any, boundaries: torch.Tensor, **__: Any) -> str | None:
+    count = boundaries.numel()
+    few = isinstance(count, int) and count <= MOST_BOUNDARIES
+    return None if few else f"it may have more than {MOST_BOUNDARIES} boundaries"
+
+
+@RULES.of(aten.bucketize.Tensor, objection=_many_boundaries, reduces=True, is_foreign=True)
+def _bucketize(site: Site, x: Term, boundaries: Term, **settings: Any) -> Term:
+    dtype = common_dtype(*site.fake_arguments)
+    operands = site.computing(x, dtype), site.computing(boundaries, dtype)
+    return Term.call(
+        site.builder, "bucketize.Tensor", site.shape, site.dtype, *operands, **settings
     )
-    return Term.call(site.builder, name, site.shape, dtype, *given, **keywords)
-
-
-def admit(name: str, *, computes: bool = False, **traits: Any) -> None:
-    """An operator that is not pointwise. One that `computes` does so in the widened type."""
-    build = functools.partial(_whole, name, computes)
-    RULES.table[overload(name)] = Rule(build, is_foreign=True, **traits)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import sympy
-import torch
 
 from mlirfuse.frontend.importer.rules.base import Rules, Site, aten, prims
 from mlirfuse.frontend.importer.symbols import Size, sympy_of
@@ -22,7 +21,6 @@ view = functools.partial(RULES.of, is_view=True)
 # Every element of a concatenation tests each piece's bounds.
 MOST_CONCATENATED = 8
 
-view(aten.alias, aten.detach, prims.view_of)(lambda _, x: x)
 view(aten.expand)(lambda site, x, *_, **__: x.expand(site.shape))
 
 
@@ -42,20 +40,6 @@ view(
     prims.squeeze,
     prims.split_dim,
 )(lambda site, x, *_: reshaped(x, site.shape))
-
-
-@view(aten.permute, prims.transpose)
-def permute(site: Site, x: Term, order: Sequence[int]) -> Term:
-    place, order = indices_of(site.shape), [dim % len(order) for dim in order]
-    return x.view(site.shape, [place[order.index(dim)] for dim in range(len(order))])
-
-
-@view(aten.transpose.int, aten.t)
-def transpose(site: Site, x: Term, first: int = 0, second: int = -1) -> Term:
-    order = list(range(len(x.shape)))
-    if order:
-        order[first], order[second] = order[second], order[first]
-    return permute(site, x, order)
 
 
 @view(prims.broadcast_in_dim)
@@ -135,14 +119,6 @@ def diagonal(site: Site, x: Term, offset: int = 0, dim1: int = 0, dim2: int = 1)
         iter(others),
     )
     return x.view(site.shape, [fixed[dim] if dim in fixed else next(rest) for dim in range(rank)])
-
-
-@RULES.of(aten.flip, prims.rev)
-def flip(site: Site, x: Term, dims: Sequence[int]) -> Term:
-    place = indices_of(site.shape)
-    for dim in dims if place else ():
-        place[dim] = site.shape[dim] - 1 - place[dim]
-    return x.view(site.shape, place)
 
 
 @RULES.of(aten.repeat)
@@ -235,13 +211,3 @@ def select_scatter(site: Site, base: Term, piece: Term, dim: int, index: Size) -
     place = indices_of(site.shape)
     distance = place.pop(dim) - _from_start(site, index, site.result.shape[dim], clamped=False)
     return _overlaid(site, base, piece, place, [distance, -distance])
-
-
-def _triangle(site: Site, x: Term, diagonal: int = 0, *, sign: int) -> Term:
-    row, column = indices_of(site.shape)[-2:]
-    above = site.index(column - row, site.shape) - site.term(diagonal, torch.int64)
-    return (above * sign >= 0).where(x, site.term(0, x.dtype))
-
-
-RULES.of(aten.triu)(functools.partial(_triangle, sign=1))
-RULES.of(aten.tril)(functools.partial(_triangle, sign=-1))
