@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from torch_mlir import ir
-from torch_mlir.dialects.llvm import translate_module_to_llvmir
+from torch_mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
 
 from mlirfuse.backends.nvidia import libdevice, ptxas_faults
 from mlirfuse.codegen.float_literals import for_older_llvm
@@ -75,6 +75,14 @@ def cpu_object(llvm_ir: str, cpu: str, features: str) -> bytes:
         return bytes(machine.emit_object(module))
 
 
+def host_object(llvm_ir: str) -> bytes:
+    """For any processor of this family. Host code only calls, so it is not worth optimising."""
+    llvm, machine = llvm_binding(), _cpu_machine("", "", level=0)
+    with llvm.create_context() as context, _parsed(llvm_ir, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        return bytes(machine.emit_object(module))
+
+
 def cpu_assembly(llvm_ir: str, cpu: str, features: str) -> str:
     """What `cpu_object` gives, for reading."""
     machine = _cpu_machine(cpu, features)
@@ -93,19 +101,16 @@ def ptx_arch(arch: str) -> int:
 def ptx(llvm_ir: str, arch: str) -> str:
     """PTX for `arch`, such as "sm_90". Products and sums carry `.rn`, so ptxas won't fuse them."""
     written = ptx_arch(arch)
-    machine = (
-        llvm_binding()
-        .Target.from_triple(_GPU_TRIPLE)
-        .create_target_machine(f"sm_{written}", _PTX_VERSIONS[written], opt=2, codemodel="default")
-    )
+    target, version = llvm_binding().Target.from_triple(_GPU_TRIPLE), _PTX_VERSIONS[written]
+    machine = target.create_target_machine(f"sm_{written}", version, opt=2, codemodel="default")
     with _optimized(llvm_ir, machine) as module:
         return ptxas_faults.avoided_in(str(machine.emit_assembly(module)))
 
 
-def _cpu_machine(cpu: str, features: str) -> TargetMachine:
+def _cpu_machine(cpu: str, features: str, level: int = 2) -> TargetMachine:
     llvm = llvm_binding()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    return target.create_target_machine(cpu, features, opt=level, reloc="pic", codemodel="small")
 
 
 @contextmanager
@@ -122,16 +127,15 @@ def _optimized(llvm_ir: str, machine: TargetMachine) -> Iterator[ModuleRef]:
 
 def _parsed(llvm_ir: str, context: object) -> ModuleRef:
     try:
-        module = llvm_binding().parse_assembly(llvm_ir, context)
+        return llvm_binding().parse_assembly(llvm_ir, context)
     except RuntimeError as error:
         raise CompileError(f"LLVM cannot read the module: {error}") from error
-    return module
 
 
 def _pass_builder(machine: TargetMachine) -> PassBuilder:
     """O1 is the shortest of llvmlite's pipelines that hoists out of loops.
 
-    Emitters choose their own widths and unrolling, so LLVM is not asked to try again.
+    The tile level has fixed the widths and unrolling, so LLVM is not asked to try again.
     """
     llvm = llvm_binding()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)

@@ -1,11 +1,9 @@
 """The `torch.compile` backend."""
 
 import functools
-import gc
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +14,8 @@ from mlirfuse.driver.calls.checks import (
     with_gradient_check,
     with_overlap_check,
 )
+from mlirfuse.driver.cuda_graphs import replayed
+from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.graph import BoxedCall, compile_graph
 from mlirfuse.driver.session import Session
 from mlirfuse.frontend.decompositions import decompositions
@@ -41,18 +41,6 @@ def backend(
     return compile_captured(module, example_inputs, Session(Options.of(mode, options)))
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Tracing makes many objects that live on, and walking them takes a tenth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def compile_captured(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -65,17 +53,21 @@ def compile_captured(
     session = replace(session, user_hints=hints)
     if reason := tracing_objection(module, example_inputs):
         return _left_to_eager(module, reason)
-    replayer = None
-    if session.options.cuda_graphs and not session.options.check:  # a check waits for the device
-        from mlirfuse.driver.cuda_graphs import Replayer  # imports most of Inductor
+    # A check waits for the device.
+    cuda_graphs, trees = False if session.options.check else session.options.cuda_graphs, None
+    if cuda_graphs:
+        from mlirfuse.driver.cuda_graph_trees import TreeReplayer  # imports most of Inductor
 
-        replayer = Replayer()
+        trees = TreeReplayer()
 
     def compiler(kind: str, graph: fx.GraphModule, _: Sequence[Any]) -> BoxedCall:
-        with _without_collections():
-            run = compile_graph(graph, session, kind)
-        if replayer is not None:
-            run = replayer.replayed(graph, run, kind)
+        with without_collections():
+            program = compile_graph(graph, session, kind)
+        run: BoxedCall = program
+        if trees is not None:
+            run = trees.replayed(graph, run, kind)
+        elif cuda_graphs is None:
+            run = replayed(graph, program, session)
         return (with_gradient_check if kind == "backward" else with_overlap_check)(graph, run)
 
     compile_with_autograd = aot_autograd(
@@ -87,7 +79,7 @@ def compile_captured(
         keep_inference_input_mutations=True,
     )
     try:
-        with _without_collections(), updates_of_scalars_kept(module), inputs_kept_separate():
+        with without_collections(), updates_of_scalars_kept(module), inputs_kept_separate():
             compiled = compile_with_autograd(module, example_inputs)
     except RuntimeError as error:
         # AOTAutograd writes the whole input, where the user may have written one row of it.

@@ -1,10 +1,9 @@
-"""What the emitters call: a rule for each math op, and the conversions between float types."""
+"""What the back ends call: a rule for each math op, and the conversions between float types."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
-from torch_mlir.dialects import llvm
 
 from mlirfuse.codegen.math import (
     conversions,
@@ -18,7 +17,8 @@ from mlirfuse.codegen.math.formats import FORMATS
 from mlirfuse.codegen.math.primitives import Primitives
 from mlirfuse.dtypes import is_narrow_float
 from mlirfuse.errors import CompileError
-from mlirfuse.ir.builders.values import Value, apply, from_lanes, mlir_type
+from mlirfuse.ir.builders.calls import Functions
+from mlirfuse.ir.builders.values import Value, apply, from_lanes
 
 # A rule takes the library and then the op's operands.
 Rules = dict[str, Callable[..., Value]]
@@ -29,10 +29,8 @@ _NAMED_AS_IN_C = (
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 # The C function for each op that may lack a rule.
-C_NAMES = {f"math.{name}": name for name in _NAMED_AS_IN_C} | {
-    "math.powf": "pow",
-    "arith.remf": "fmod",
-}
+C_NAMES = {f"math.{name}": name for name in _NAMED_AS_IN_C}
+C_NAMES |= {"math.powf": "pow", "arith.remf": "fmod"}
 
 ANY_WIDTH: Rules = {
     "math.sqrt": lambda _, x: apply("math.sqrt", x),
@@ -157,15 +155,6 @@ class MathLibrary(Primitives, ABC):
         return dtype == "f8E4M3FN" and self.saturate_e4m3
 
     def _call_each_lane(self, symbol: str, operands: Sequence[Value]) -> Value:
-        dtype = operands[0].dtype
-        scalar = mlir_type(dtype)
-        if symbol not in ir.SymbolTable(self.module_body.owner):
-            signature = llvm.FunctionType.get(scalar, [scalar] * len(operands))
-            with ir.InsertionPoint.at_block_begin(self.module_body):
-                llvm.LLVMFuncOp(symbol, ir.TypeAttr.get(signature))
-        results = []
-        for lane in range(operands[0].lanes):
-            arguments = [operand[lane].raw for operand in operands]
-            call = llvm.CallOp(scalar, arguments, [], [], callee=symbol)
-            results.append(Value(call.result, dtype))
-        return from_lanes(results)
+        call, first = Functions(self.module_body).call, operands[0]
+        lanes = ([operand[lane] for operand in operands] for lane in range(first.lanes))
+        return from_lanes([call(symbol, first.dtype, *arguments) for arguments in lanes])

@@ -6,6 +6,8 @@ import linecache
 import logging
 from collections.abc import Callable, Container, Sequence
 
+from mlirfuse.driver.garbage import without_collections
+from mlirfuse.driver.host_code import routines
 from mlirfuse.driver.variants.binaries import cached_binary, compile_kernel
 from mlirfuse.driver.variants.trials import against_floor, made_up, trial
 from mlirfuse.ir.functions import Function
@@ -76,7 +78,7 @@ class FusedKernel:
         if variant not in self.variants:
             plan = format_plan(variant.plan)
             log.debug("%s at %s: %s, as %s", self.name, sizes.extents, plan, variant.reason)
-            with compiling(self.name):
+            with compiling(self.name), without_collections():
                 if self.record is not None:
                     self.record(self._described(variant, sizes, symbols))
                 self._binary(variant)
@@ -99,7 +101,8 @@ class FusedKernel:
             if pattern.facts.writes and not pattern.facts.conditional
         }
         changing = changing_arguments(self.scalars, len(self.buffers))
-        return Request(binary, binary.launch.sizes(symbols, planned), planned, changing, written)
+        values = binary.launch.sizes(symbols, planned)
+        return Request(binary, values, planned, changing, written, routines())
 
     def _described(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> KernelRecord:
         stages: list[Stage] = []
@@ -110,7 +113,9 @@ class FusedKernel:
         )
 
         def measure() -> Timing:
-            with self.device.guard() if self.device.guard else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                builtins = self.device.builtins
+                stack.callback(builtins.leave_device, builtins.enter_device())
                 request = self.request(variant, sizes, symbols, self.device.target)
                 tensors = made_up(self.device, self.buffers, [request.sizes])
                 run = trial(self.device.launcher(request), len(self.scalars), tensors)

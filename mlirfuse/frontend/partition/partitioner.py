@@ -14,7 +14,16 @@ from torch import fx
 
 from mlirfuse.frontend.importer.rules.table import PRODUCTS, rule_for
 from mlirfuse.frontend.importer.symbols import sympy_of
-from mlirfuse.frontend.partition.support import is_number, is_update, mutates, objection, tensors_in
+from mlirfuse.frontend.partition.support import (
+    OVERWRITES,
+    is_number,
+    is_size_query,
+    is_update,
+    mutates,
+    objection,
+    pinned,
+    tensors_in,
+)
 from mlirfuse.frontend.rewrites.aliases import shares_memory
 from mlirfuse.ir.affine import UNHINTED_SIZE
 from mlirfuse.passes.fusion.materialize import RECOMPUTE_OPS, RECOMPUTE_TRAFFIC
@@ -42,11 +51,19 @@ class Region:
         return _device(self.nodes[-1])
 
 
+@dataclass(frozen=True)
+class Constraints:
+    """Limits on fusion, which save memory."""
+
+    stored: frozenset[fx.Node] = frozenset()  # before the next ATen call
+    deferred: frozenset[fx.Node] = frozenset()  # never computed ahead of their place
+
+
 def _device(node: fx.Node) -> torch.device:
     return tensors_in(node.meta["val"])[0].device
 
 
-def _elements(node: fx.Node) -> int:
+def elements(node: fx.Node) -> int:
     """At the sizes that were traced."""
     tensor, count = tensors_in(node.meta["val"])[0], 1
     for extent in tensor.shape:
@@ -56,17 +73,11 @@ def _elements(node: fx.Node) -> int:
 
 
 def _bytes(node: fx.Node, at_most: int) -> int:
-    return min(_elements(node), at_most) * tensors_in(node.meta["val"])[0].dtype.itemsize
+    return min(elements(node), at_most) * tensors_in(node.meta["val"])[0].dtype.itemsize
 
 
 def tensor_inputs(node: fx.Node) -> list[fx.Node]:
     return [source for source in node.all_input_nodes if not is_number(source)]
-
-
-def is_size_query(node: fx.Node) -> bool:
-    """It asks a tensor for what the symbols already say, and so doesn't need that tensor."""
-    name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
-    return name in ("sym_size", "sym_numel", "sym_stride")
 
 
 class Partitioner:
@@ -96,19 +107,18 @@ class Partitioner:
         )
         for node in self.nodes:
             self._classify(node)
-        self.anchors = {node for node in self.waits_for if is_update(node)}
+        self.needed = {node for node in self.waits_for if is_update(node)}
         for node in self.nodes:
             crossing = (
                 s
                 for s in tensor_inputs(node)
                 if s in self.waits_for and not self._stays_inside(s, node)
             )
-            self.anchors.update(
+            self.needed.update(
                 base for base in map(self.base_of, crossing) if base in self.waits_for
             )
         self.overwritten = {node.args[0] for node in self.nodes if mutates(node) and node.args}
-        self.ready: set[fx.Node] = set()  # what exists as a tensor
-        self.done: set[fx.Node] = set()  # what some region has computed
+        self.overwritten.update(*(node.meta.get(OVERWRITES, ()) for node in self.nodes))
 
     def _classify(self, node: fx.Node) -> None:
         source = node.args[0] if node.target is operator.getitem else None
@@ -126,7 +136,8 @@ class Partitioner:
         self.reductions.update([node] * reduces)
         awaited = (s for s in node.all_input_nodes if not self._is_given(s))
         last = max((self.waits_for.get(s, self.position[s]) for s in awaited), default=-1)
-        self.waits_for[node] = self.position[node] if node.target in PRODUCTS else last
+        stays = node.target in PRODUCTS or OVERWRITES in node.meta
+        self.waits_for[node] = self.position[node] if stays else last
 
     def _objection(self, node: fx.Node) -> str | None:
         """A region takes its inputs for separate, and could write one before it reads another."""
@@ -150,17 +161,25 @@ class Partitioner:
             (node,) = tensor_inputs(node)
         return node
 
-    def steps(self) -> Iterator[fx.Node | Region]:
+    def steps(self, constraints: Constraints) -> Iterator[fx.Node | Region]:
         """Views outside regions are left out: whoever runs a step makes those that it needs."""
+        self.constraints, self.anchors = constraints, self.needed | constraints.stored
+        self.ready: set[fx.Node] = set()  # what exists as a tensor
+        self.done: set[fx.Node] = set()  # what some region has computed
         pending: list[fx.Node] = []
         for node in self.nodes:
+            overwritten = node.meta.get(OVERWRITES, set())
+            pending += self._late_readers(overwritten, node)
             if node in self.waits_for:
-                if node.target in PRODUCTS:
-                    yield from self._flush(pending, self.position[node])
+                # A region orders a write with the reads of that very tensor, but of no alias.
+                others = overwritten - {node.args[0]} if overwritten else ()
+                early = self._late_readers(others, node, after=0)
+                if early or node.target in PRODUCTS:
+                    yield from self._flush(pending + early, self.position[node])
                     pending = []
                 pending += [node] * (node in self.anchors)
                 continue
-            if mutates(node):  # nothing may be left to compute from the old contents
+            if mutates(node) and not overwritten:  # nothing may wait to read the old contents
                 here = self.position[node]
                 live = (
                     n for n in self.waits_for if self.position[n] < here and n not in self.views
@@ -173,15 +192,35 @@ class Partitioner:
                         for u in self._readers(n)
                     )
                 ]
-            if node.op == "output" or (
-                tensor_inputs(node)
-                and node.target is not operator.getitem
-                and not is_size_query(node)
-            ):
+            if self._ends_region(node, pending):
                 yield from self._flush(pending, self.position[node])
                 pending = []
             self.ready.add(node)
             yield node
+
+    def _ends_region(self, node: fx.Node, pending: list[fx.Node]) -> bool:
+        if node.target is pinned:
+            return not self.ready.issuperset(map(self.base_of, tensor_inputs(node)))
+        is_free = node.target is operator.getitem or is_size_query(node)
+        makes_room = not is_number(node) and not self.constraints.stored.isdisjoint(pending)
+        return node.op == "output" or (not is_free and (makes_room or bool(tensor_inputs(node))))
+
+    def _late_readers(
+        self, tensors: Iterable[fx.Node], write: fx.Node, after: int = 1
+    ) -> list[fx.Node]:
+        """What is not yet computed from the tensors, and is read `after` steps past the write."""
+        here, found = self.position[write], []
+        stack = [tensor for tensor in tensors if tensor in self.position]
+        seen = set(stack)
+        while stack:
+            for user in set(stack.pop().users) - seen:
+                if user in self.waits_for and self.position[user] < here and user not in self.ready:
+                    seen.add(user)
+                    stack.append(user)
+                    readers = (r for r in self._readers(user) if r.target is not operator.getitem)
+                    is_late = any(self.position[reader] >= here + after for reader in readers)
+                    found += [user] * (user not in self.views and (is_late or user in self.anchors))
+        return found
 
     def _readers(self, node: fx.Node) -> Iterator[fx.Node]:
         """The users, looking through views."""
@@ -260,7 +299,7 @@ class Partitioner:
                 continue
             if node in self.anchors and node not in members:
                 grown = self._cone([node], set(members))
-                if self._can_run(grown - members, grown):
+                if self._can_run(grown - members, grown, now):
                     members |= grown
                     roots.add(node)
             for user in set(self._users_worth_following([node], members | {node})) - seen:
@@ -276,12 +315,14 @@ class Partitioner:
             if user not in self.waits_for or user in members or _device(user) != _device(source):
                 return False
             is_fresh = source in members and self.waits_for[source] >= 0
-            return is_fresh or source in self.reductions or _elements(user) <= _elements(source)
+            return is_fresh or source in self.reductions or elements(user) <= elements(source)
 
         return {user for source in sources for user in source.users if is_worth_it(source, user)}
 
-    def _can_run(self, added: set[fx.Node], members: set[fx.Node]) -> bool:
+    def _can_run(self, added: set[fx.Node], members: set[fx.Node], now: int) -> bool:
         for node in added:
+            if node in self.constraints.deferred and self.position[node] > now:
+                return False
             foreign = (s for s in tensor_inputs(node) if s not in members)
             if any(self.base_of(source) not in self.ready for source in foreign):
                 return False
@@ -328,15 +369,13 @@ class Partitioner:
                 continue
             if node in exported or node in self.reductions or not self.overwritten.isdisjoint(own):
                 continue
-            elements = _elements(node)
-            is_epilogue = any(
-                read in self.reductions and _elements(read) >= elements for read in own
-            )
-            traffic = sum(_bytes(read, elements) for read in own)
+            size = elements(node)
+            is_epilogue = any(read in self.reductions and elements(read) >= size for read in own)
+            traffic = sum(_bytes(read, size) for read in own)
             if (
                 not is_epilogue
                 and count <= RECOMPUTE_OPS
-                and traffic <= RECOMPUTE_TRAFFIC * _bytes(node, elements)
+                and traffic <= RECOMPUTE_TRAFFIC * _bytes(node, size)
             ):
                 cheap.add(node)
                 reads[node], ops[node] = own, count
