@@ -39,6 +39,7 @@ _STRUCTURE = (
     "torch.constant.",
     "torch.prim.ListConstruct",
     "torch.prim.NumToTensor",
+    "torch.tensor_static_info_cast",
     "func.return",
 )
 _SHAPE_FACTS = ("torch.symbolic_int", "torch.bind_symbolic_shape")

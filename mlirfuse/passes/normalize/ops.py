@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 
 from torch_mlir import ir
-from torch_mlir.dialects import linalg
+
+# The `linalg` module has this too, but takes long to import.
+from torch_mlir._mlir_libs._mlirDialectsLinalg import get_indexing_maps
 
 from mlirfuse.dtypes import is_narrow_float
 from mlirfuse.errors import LocatedError
@@ -122,7 +124,7 @@ class OpRewriter:
     ) -> tuple[list[Expr], list[Expr], list[Expr], list[int]]:
         """A slice's offsets, sizes and strides, and the dimensions that `small` has not dropped."""
         offsets, sizes, strides = (
-            self._mixed(op, op.attributes[f"static_{name}"], getattr(op, name))
+            self._mixed(op, op.attributes[f"static_{name}"], _segment(op, name))
             for name in ("offsets", "sizes", "strides")
         )
         kept: list[int] = []
@@ -167,7 +169,7 @@ class OpRewriter:
     def _tensor_pad(self, op: ir.OpView) -> None:
         source = self.tensors[op.operands[0]]
         low, high = (
-            self._mixed(op, op.attributes[f"static_{n}"], getattr(op, n)) for n in ("low", "high")
+            self._mixed(op, op.attributes[f"static_{n}"], _segment(op, n)) for n in ("low", "high")
         )
         shape = [total(parts) for parts in zip(low, source.shape, high, strict=True)]
         here = indices_of(shape)
@@ -237,7 +239,7 @@ class OpRewriter:
         self._structured(op, [identity] * len(op.operands))
 
     def _linalg_generic(self, op: ir.OpView) -> None:
-        self._structured(op, list(linalg.get_indexing_maps(op.operation)))
+        self._structured(op, list(get_indexing_maps(op.operation)))
 
     _linalg_fill = _linalg_transpose = _linalg_dot = _linalg_generic
 
@@ -291,6 +293,14 @@ class OpRewriter:
                         extents.setdefault(index.position, extent), extent, op.location
                     )
         return tuple(extents[loop] for loop in range(len(extents)))
+
+
+def _segment(op: ir.OpView, name: str) -> list[ir.Value]:
+    """The operands of this name. They are the last groups of a slice or a pad."""
+    names = ("low", "high") if name in ("low", "high") else ("offsets", "sizes", "strides")
+    counts, group = list(op.attributes["operandSegmentSizes"]), names.index(name) - len(names)
+    start = sum(counts[:group])
+    return list(op.operands)[start : start + counts[group]]
 
 
 def _groups(op: ir.OpView) -> list[list[int]]:

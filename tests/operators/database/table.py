@@ -5,6 +5,9 @@ from collections import Counter, defaultdict
 from operators.database.samples import DTYPES, MODES
 from operators.database.verdicts import FAULTS, VERDICTS
 
+from mlirfuse.frontend.decompositions import decompositions
+from mlirfuse.frontend.importer.rules.table import EXCEPTIONS, PRODUCTS, RULES
+
 _PAGES = {"cpu": ("the CPU", "operators.md"), "cuda": ("CUDA", "operators-cuda.md")}
 _INTRODUCTION = """# Operators on {title}
 
@@ -18,7 +21,7 @@ python tests/operators/run.py --device {device} --jobs 16 --table docs/{file}
 `--dtypes`, `--modes`, `--entries`, `--samples` and `--time-limit` choose less, and `--help` has the
 rest. The tables say what the run behind this page covered. [numerics.md](numerics.md) has the
 tolerances. An entry that only makes a view is followed by a copy, so that a kernel reads through
-it. An entry whose eager run calls an operator that has no rule is counted as a fallback without
+it. An entry whose eager run calls an operator that has no route is counted as a fallback without
 being compiled. [testing.md](testing.md) explains any fault.
 """
 
@@ -79,6 +82,32 @@ def _entry_row(name, records):
     return [f"`{name}`", " ".join(dtypes), *counts, ", ".join(_reasons(records, "fallback"))]
 
 
+def _route(operator):
+    if (rule := EXCEPTIONS.get(operator)) is None:
+        return "torch-mlir's lowering"
+    return f"Ours for {rule.only.name}; otherwise torch-mlir's" if rule.only else "Ours"
+
+
+def routes():
+    """From the importer's tables, and not from the records."""
+    found = defaultdict(set)
+    for operator in RULES:
+        found[_route(operator)].add(str(operator).removesuffix(".default"))
+    found["Ours, on the CPU, where it beats the library"] = {
+        str(op.overloadpacket) for op in PRODUCTS
+    }
+    decomposed = {str(op.overloadpacket) for op in decompositions(eager_random=False)}
+    found["Decomposed first, for some arguments or all"] = decomposed
+    rows = [
+        [route, ", ".join(sorted(f"`{name.removeprefix('aten.')}`" for name in names))]
+        for route, names in found.items()
+    ]
+    return (
+        "## Routes\n\nHow each ATen operator reaches a kernel. Any other runs as an ATen call.\n\n"
+        + _table(["Route", "Operators"], rows)
+    )
+
+
 def page(records, device):
     title, file = _PAGES[device]
     entries = {name: group for (name,), group in sorted(_grouped(records, "entry").items())}
@@ -93,6 +122,8 @@ def page(records, device):
     return "\n".join(
         [
             _INTRODUCTION.format(title=title, device=device, file=file),
+            routes(),
+            "## Modes and verdicts\n",
             _table(["Mode", "What runs"], MODES.items()),
             _table(["Verdict on a sample", "Meaning"], VERDICTS.items()),
             f"## Coverage\n\n{len(entries)} of the database's entries were run. "

@@ -47,6 +47,8 @@ def _pointwise(name: str, *operators: Any, predicate: bool = False, **traits: An
 
     def formula(*arguments: Any, **keywords: Any) -> Term:
         terms = [argument for argument in arguments if isinstance(argument, Term)]
+        if name in ("fmax", "fmin"):  # whose decomposition cannot take a tensor with no dimensions
+            arguments = tuple(term.expand(common_shape(terms)) for term in terms)
         dtype = torch.bool if predicate else terms[0].dtype
         return Term.call(terms[0].builder, name, common_shape(terms), dtype, *arguments, **keywords)
 
