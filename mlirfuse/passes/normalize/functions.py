@@ -10,7 +10,7 @@ from mlirfuse.errors import LocatedError
 from mlirfuse.ir.affine import SYMBOL, Symbol, map_attribute, read_map
 from mlirfuse.ir.builders.tensors import Shape, Tensor, TensorBuilder, tensor_type
 from mlirfuse.ir.builders.values import mlir_type
-from mlirfuse.ir.functions import DESTINATION, SHAPE, STRIDES, Attributes, Function
+from mlirfuse.ir.functions import DESTINATION, FOREIGN, SHAPE, STRIDES, Attributes, Function
 from mlirfuse.ir.views.bodies import element_type
 from mlirfuse.passes.normalize.equalities import Equalities
 from mlirfuse.passes.normalize.ops import OpRewriter
@@ -22,13 +22,14 @@ _TO_GENERICS = "func.func(convert-elementwise-to-linalg, linalg-generalize-named
 
 
 def rewrite_function(function: Function) -> None:
-    """The ops are rewritten twice: once to learn which sizes are equal, and once to keep."""
+    """If rewriting the ops shows that some sizes are equal, it is done again with that."""
     if len(function.op.regions[0].blocks) > 1:
         raise LocatedError("a function must have one block", function.op.location)
     _check_ops_are_on_tensors(function)
     _check_symbols(function)
     _check_layouts(function)
-    PassManager.parse(_TO_GENERICS).run(function.op)
+    if FOREIGN not in function.op.attributes:
+        PassManager.parse(_TO_GENERICS).run(function.op)
     sizes = [value for value, _ in function.arguments if isinstance(value.type, ir.IndexType)]
     declared = function.symbols + [Symbol()] * len(sizes)
     equalities = Equalities(len(declared))
@@ -41,10 +42,11 @@ def rewrite_function(function: Function) -> None:
     def symbols(count: int) -> list[Symbol]:
         return declared + [Symbol()] * (count - len(declared))
 
-    _written(function, symbols(equalities.count), shapes, equalities).op.erase()
-    count = len(equalities.free)
-    shapes = {value: equalities.resolved(shape) for value, shape in shapes.items()}
-    _written(function, symbols(count), shapes, Equalities(count))
+    draft = _written(function, symbols(equalities.count), shapes, equalities)
+    if (count := len(equalities.free)) < equalities.count:
+        draft.op.erase()
+        shapes = {value: equalities.resolved(shape) for value, shape in shapes.items()}
+        _written(function, symbols(count), shapes, Equalities(count))
     function.op.erase()
 
 
