@@ -14,6 +14,7 @@ import torch
 from harness import DEVICES, Compiled, check, device_named, numbers, on
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
 import mlirfuse
 from mlirfuse.backends import machine_code
@@ -156,8 +157,9 @@ def check_traced(fn, inputs, device):
     """Without Dynamo, which would take most of the time. Gives the kernels."""
     inputs, record = on(device, inputs), GraphRecord("inference")
     session = Session(Options(strict=True), lambda _: device_named(device), lambda _: record, False)
-    compiled = compile_graph(make_fx(fn, tracing_mode="fake")(*inputs), session, record.name)
-    torch.testing.assert_close(compiled(list(inputs)), fn(*inputs), rtol=0, atol=0)
+    traced = make_fx(lambda *xs: tree_leaves(fn(*xs)), tracing_mode="fake")(*inputs)
+    compiled = compile_graph(traced, session, record.name)
+    torch.testing.assert_close(compiled(list(inputs)), tree_leaves(fn(*inputs)), rtol=0, atol=0)
     assert not record.fallbacks
     return [kernel for region in record.regions for kernel in region.kernels]
 

@@ -57,7 +57,8 @@ def test_files_are_numbered_from_fx_to_assembly(folder):
 @pytest.mark.parametrize(("target", "machine"), [("cpu", "cpu"), ("sm_90", "gpu")])
 def test_every_mlir_stage_compiles_on_to_the_same_kernel(tmp_path, capfd, target, machine, dynamic):
     (kernel,) = dumped(tmp_path, target=target, dynamic=dynamic).kernels
-    remaining = {"torch": ["--import", f"--{machine}"], "emit": [f"--lower-{machine}"], "lower": []}
+    whole = ["--import", f"--{machine}"]
+    remaining = {"graph": whole, "torch": whole, "emit": [f"--lower-{machine}"], "lower": []}
     paths = sorted(tmp_path.rglob("*.mlir"))
     assert {path.stem[3:] for path in paths} > set(TILE_LEVEL)
     for path in paths:
@@ -65,6 +66,13 @@ def test_every_mlir_stage_compiles_on_to_the_same_kernel(tmp_path, capfd, target
         status, out, errors = opt.run([str(path), *flags, "--emit=asm"]), *capfd.readouterr()
         assert (status, errors) == (0, ""), path.name
         assert out == kernel.asm, path.name
+
+
+@pytest.mark.parametrize(("stage", "function"), [("graph", "graph"), ("group", "region_0")])
+def test_a_host_function_compiles_from_its_stage(folder, capfd, stage, function):
+    (path,) = folder.rglob(f"*-{stage}.mlir")
+    assert opt.run([str(path), "--host", "--emit=asm"]) == 0
+    assert f"\n{function}:" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize(

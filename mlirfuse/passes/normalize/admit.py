@@ -12,6 +12,7 @@ from mlirfuse.errors import LocatedError
 from mlirfuse.ir.builders.values import number_attribute
 from mlirfuse.ir.functions import Function, functions_in
 from mlirfuse.ir.torch_dialect import STRICT_SHAPES
+from mlirfuse.ir.views.graph import GRAPH
 from mlirfuse.passes.manager.base import Pass
 
 LITERAL = "fuse.literal"  # of an argument: the constant tensor whose place it takes
@@ -61,7 +62,8 @@ class Admit(Pass):
 
     Half types compute in float32, operands are promoted, and maxima keep NaN. A constant tensor
     that is not a splat, such as a weight, becomes a trailing argument. A function that has
-    `torch.assume_strict_symbolic_shapes`, as the importer's do, is left alone.
+    `torch.assume_strict_symbolic_shapes`, as the importer's do, is left alone. A graph's own
+    function is dropped: it only calls, and `host` compiles it.
     """
 
     name = "fuse-admit"
@@ -69,7 +71,9 @@ class Admit(Pass):
     def run(self, module: ir.Module) -> None:
         for function in functions_in(module):
             attributes = function.op.attributes
-            if STRICT_SHAPES not in attributes and "!torch." in str(attributes["function_type"]):
+            if GRAPH in attributes:
+                function.op.erase()
+            elif STRICT_SHAPES not in attributes and "!torch." in str(attributes["function_type"]):
                 _admit(function)
                 attributes[STRICT_SHAPES] = ir.UnitAttr.get()
 
