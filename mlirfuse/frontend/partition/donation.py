@@ -32,27 +32,21 @@ _TRUSTED = {
 }
 
 
-def _donated_arguments(partitioner: Partitioner, steps: Sequence[fx.Node | Region]) -> set[fx.Node]:
-    """Saved tensors, if AOTAutograd sees to it that this backward pass is their only one.
-
-    No result takes their memory, since a CUDA graph could not hand that out.
-    """
+def _donated_arguments(partitioner: Partitioner) -> set[fx.Node]:
+    """Saved tensors, if AOTAutograd sees to it that this backward pass is their only one."""
     metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
     donated = set(getattr(metadata, "bw_donated_idxs", None) or ())
     arguments = (node for node in partitioner.nodes if node.op == "placeholder")
-    found = {node for n, node in enumerate(arguments) if n in donated and node.meta.get(PRIVATE)}
-    for region in (step for step in steps if found and isinstance(step, Region)):
-        leaving = {elements(node) for node in region.outputs if may_leave_graph(node)}
-        found -= {node for node in region.inputs if elements(node) in leaving}
-    return found
+    return {node for n, node in enumerate(arguments) if n in donated and node.meta.get(PRIVATE)}
 
 
 def donations(
     partitioner: Partitioner, steps: Sequence[fx.Node | Region], *, is_backward: bool
 ) -> dict[int, tuple[int, ...]]:
     """For each region's number among the steps, the positions of its inputs that die there."""
-    owned = _donated_arguments(partitioner, steps) if is_backward else set()
-    last_use: dict[fx.Node, int] = {}
+    # These may lie in an argument, which no result may: a CUDA graph could not hand that out.
+    borrowed = _donated_arguments(partitioner) if is_backward else set()
+    owned, last_use = set(borrowed), dict[fx.Node, int]()
     for number, step in enumerate(steps):
         if isinstance(step, Region):
             last_use.update(dict.fromkeys(map(partitioner.base_of, step.inputs), number))
@@ -67,10 +61,12 @@ def donations(
 
     def dying(number: int, region: Region) -> tuple[int, ...]:
         uses = Counter(map(partitioner.base_of, region.inputs))
-        return tuple(
-            position
-            for position, node in enumerate(region.inputs)
-            if node in owned and last_use[node] == number and uses[node] == 1
-        )
+        free = {n for n in region.inputs if n in owned and last_use[n] == number and uses[n] == 1}
+        if lent := free & borrowed:
+            leaving = {elements(node) for node in region.outputs if may_leave_graph(node)}
+            free -= {node for node in lent if elements(node) in leaving}
+            sizes = set(map(elements, lent)) - leaving
+            borrowed.update(node for node in region.outputs if elements(node) in sizes)
+        return tuple(position for position, node in enumerate(region.inputs) if node in free)
 
     return {n: dying(n, step) for n, step in enumerate(steps) if isinstance(step, Region)}
