@@ -6,6 +6,7 @@ import re
 import torch
 from torch import fx
 
+from mlirfuse.driver.calls.lazy_tensors import is_lazy
 from mlirfuse.driver.graph import BoxedCall, boxed
 from mlirfuse.driver.session import Session
 from mlirfuse.errors import CompileError
@@ -38,6 +39,8 @@ def capture_objection(module: fx.GraphModule) -> str | None:
         not t.is_cuda or t.layout != torch.strided for t in ends
     ):
         return "its inputs and results are not all dense tensors of one CUDA device"
+    if any(map(is_lazy, ends)):
+        return "an input or a result has a flag that a copy of its memory would lose"
     return None
 
 

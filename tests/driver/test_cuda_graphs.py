@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Compiled, device_named
+from harness import Compiled, device_named, numbers
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -38,6 +38,8 @@ aten = torch.ops.aten
         (lambda x, _: aten.mul(x, aten.rand([])), "computes on the host"),
         (lambda x, _: aten._to_copy(x, device="cpu"), "computes on the host"),
         (lambda x, _: aten.copy(x, aten.ones([])), "copies between devices"),
+        (lambda x, _: aten._conj(aten.complex(x, x)), "has a flag"),
+        (lambda x, _: aten._neg_view(x), "has a flag"),
     ],
 )
 def test_objections(fn, reason):
@@ -45,6 +47,23 @@ def test_objections(fn, reason):
         x, mask = (torch.empty(3, 3, dtype=t, device="cuda") for t in (torch.float, torch.bool))
         found = cuda_graphs.capture_objection(make_fx(fn)(x, mask))
     assert found is None if reason is None else reason in found
+
+
+def test_no_gradient_lies_in_a_saved_tensor():
+    """A replay may overwrite a copy of that tensor, and would then return the tensor itself."""
+
+    def fn(x, w):
+        return (x + x @ w).tanh().sum()
+
+    x, w = numbers(64, 32).requires_grad_(), numbers(32, 32) / 8
+    loss = (compiled := Compiled(fn))(x, w)
+    saved = [tensor.detach() for tensor in loss.grad_fn.saved_tensors]
+    before = [tensor.clone() for tensor in saved]
+    (gradient,) = torch.autograd.grad(loss, x)
+    torch.testing.assert_close(gradient, torch.autograd.grad(fn(x, w), x)[0])
+    assert compiled.kernels
+    assert not all(map(torch.equal, saved, before))
+    assert gradient.data_ptr() not in [tensor.data_ptr() for tensor in saved]
 
 
 def test_a_thread_that_knows_torch_holds_captures_off():

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 
-def _is_lazy(value: Any) -> bool:
+def is_lazy(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (
         value.is_neg() or value.is_conj() or value._is_zerotensor()
     )
@@ -15,6 +15,6 @@ def materialized(value: Any) -> Any:
     """A tensor, or a sequence of them, with the values in memory where a kernel can read them."""
     if type(value) in (tuple, list):
         return type(value)(map(materialized, value))
-    if not _is_lazy(value):
+    if not is_lazy(value):
         return value
     return torch.zeros_like(value) if value._is_zerotensor() else value.clone()
