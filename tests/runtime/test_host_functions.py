@@ -17,6 +17,8 @@ from mlirfuse.host_abi import LAUNCH_ON_GPU, GpuLaunch
 from mlirfuse.runtime.cpu_device import CpuDevice
 from mlirfuse.runtime.cpu_loader import load_builtin
 
+TABLE = numbers(8)
+
 
 def python_calls(run):
     calls = []
@@ -72,6 +74,21 @@ def test_errors_are_eagers_and_every_tensor_is_released(shift, index, error):
     before, references = live_tensors(), call()
     assert live_tensors() == before
     assert not any(reference() is not None for reference in references)
+    assert compiled.kernels
+
+
+@pytest.mark.parametrize(
+    ("tail", "error", "message"),
+    [
+        (lambda y: TABLE[y.long()], IndexError, "index 36 is out of bounds"),
+        (lambda y: (7 // (y.long() - 36) + 1).float(), RuntimeError, "ZeroDivisionError"),
+        (lambda y: (y * 0, TABLE[y.sum(1).long()]), IndexError, "index 144 is out of"),
+    ],
+)
+def test_an_error_is_eagers_when_a_dying_product_causes_it(tail, error, message):
+    compiled = Compiled(lambda x: tail(x @ x))
+    with pytest.raises(error, match=message):
+        compiled(torch.full((4, 4), 3.0))
     assert compiled.kernels
 
 

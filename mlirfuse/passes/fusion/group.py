@@ -24,7 +24,7 @@ from mlirfuse.passes.fusion.host import write_host
 from mlirfuse.passes.fusion.merging import CPU_LIMITS, GPU_LIMITS, Limits
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.passes.fusion.outlining import forwarded, outline
-from mlirfuse.passes.fusion.reuse import choose_reuses, with_reuses
+from mlirfuse.passes.fusion.reuse import choose_reuses, sources_of_checks, with_reuses
 from mlirfuse.passes.fusion.tracing import Tracer
 from mlirfuse.passes.manager.base import Pass
 from mlirfuse.passes.normalize.normalize import normalize_foreign
@@ -60,7 +60,7 @@ class Group(Pass):
 
 class _Fusion:
     def __init__(self, function: Function, taken_names: set[str], limits: Limits) -> None:
-        self.function, self.taken_names = function, taken_names
+        self.function, self.taken_names, self.limits = function, taken_names, limits
         self.program = Program(function)
         self.traced = Tracer(self.program)
         tensors = (tensor for tensor in self.program.arguments if isinstance(tensor, Input))
@@ -81,7 +81,9 @@ class _Fusion:
             a for a, (_, attributes) in pairs if isinstance(a, Input) and DONATED in attributes
         )
         buffers = [self.traced.homes[argument].buffer for argument in donated]
-        reuses = choose_reuses(list(reversed(live.values())), buffers, self.inputs)
+        nests = list(reversed(live.values()))
+        spared = sources_of_checks(nests) if self.limits.survives_errors else set()
+        reuses = choose_reuses(nests, (b for b in buffers if b not in spared), self.inputs)
         names, calls = {}, []
         for nest, final in reversed(live.items()):
             outlined, names[nest] = (

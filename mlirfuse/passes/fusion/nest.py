@@ -98,8 +98,12 @@ class Nest:
         return {node.kind for node in self.nodes if isinstance(node, Reduction)}
 
     @property
+    def checks(self) -> list[Scalar]:
+        return [n for n in self.nodes if isinstance(n, Scalar) and n.name == CHECKED_INDEX]
+
+    @property
     def checks_indices(self) -> bool:
-        return any(isinstance(n, Scalar) and n.name == CHECKED_INDEX for n in self.nodes)
+        return bool(self.checks)
 
     @property
     def parallel(self) -> list[Atom]:

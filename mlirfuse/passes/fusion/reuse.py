@@ -1,10 +1,10 @@
 """Lets a kernel write a result over an input that nobody needs afterwards."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from mlirfuse.ir.views.nodes import Access, Buffer, Node, Partial, Store
+from mlirfuse.ir.views.nodes import Access, Buffer, Load, Node, Partial, Store, in_order
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.sizes import Kind
 
@@ -25,6 +25,15 @@ def choose_reuses(
                 reuses[new] = old
                 break
     return reuses
+
+
+def sources_of_checks(nests: Sequence[Nest]) -> set[Buffer]:
+    """What indices and divisors are computed from. After a bad one, eager reads it again."""
+    found: set[Buffer] = set()
+    for nest in reversed(nests):
+        roots = [*nest.checks, *(store for store in nest.stores if store.buffer in found)]
+        found.update(node.buffer for node in in_order(roots) if isinstance(node, Load))
+    return found
 
 
 def _replaces_each_element(nest: Nest, store: Store, old: Buffer) -> bool:
