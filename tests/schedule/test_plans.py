@@ -296,6 +296,18 @@ def test_an_illegal_plan_is_refused_with_the_reason(device, plan, reason):
         Compiled(centred, device, plans={"*": plan})(numbers(3, 1000))
 
 
+def test_a_staged_operand_takes_shared_memory_in_each_sweep():
+    def fn(x, y):
+        return centred(x + y.t())
+
+    plan = "reorder(0, 1) merge(rows=1) split(rows=32) vectorize(swept, 4) unroll({}, staged)"
+    plan += " bind(lanes=8) compute_at(memory)"
+    arguments = numbers(64, 2048), numbers(2048, 64)
+    check(fn, *arguments, device="emulator", plans={"*": plan.format(2)})
+    with pytest.raises((OptionError, CompileError), match="more shared memory"):
+        Compiled(fn, "emulator", plans={"*": plan.format(12)})(*arguments)
+
+
 def entropy(x):
     return -(x.softmax(-1) * x.log_softmax(-1)).sum(-1)
 

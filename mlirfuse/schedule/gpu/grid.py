@@ -92,5 +92,9 @@ def grid_of(plan: Plan, size_class: SizeClass, sizes: Sizes, target: GpuTarget) 
     transposed = 0
     for access in facts.accesses if plan.staged else ():
         if shared_memory.runs_across(access, rows, sweep, facts.axes):
-            transposed += shared_memory.transpose_bytes(rows, sweep, access.itemsize)
+            # Each sweep that loads it has a tile. In registers, only a split row is loaded again.
+            uses = max(1, access.online_sweeps if plan.online else access.sweeps)
+            if plan.promotion is Promotion.REGISTERS:
+                uses = min(uses, 1 + plan.split)
+            transposed += uses * shared_memory.transpose_bytes(rows, sweep, access.itemsize)
     return Grid(groups, splits, tiles, ceil_div(tiles, splits) * cached + transposed, room)
