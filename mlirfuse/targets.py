@@ -47,12 +47,14 @@ class CpuTarget:
     """`isa` is "host" or one of `CPU_LEVELS`, and `cache` a core's private cache in bytes.
 
     Plans depend on `cores` and never on the number of threads in use, so results don't either.
+    `sleef` says whether kernels may call the vector functions in torch's own library.
     """
 
     isa: str
     cores: int
     cache: int
     saturate_e4m3: int = 1
+    sleef: int = 1
 
     @property
     def arch_name(self) -> str:
@@ -121,6 +123,7 @@ _SETTING_RANGES = {
     "cores": (1, 1 << 16),
     "cache": (1, 1 << 40),
     "saturate_e4m3": (0, 1),
+    "sleef": (0, 1),
     "cluster": (1, 8),
     "cooperative": (0, 1),
 }

@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
 
 from mlirfuse.codegen import philox
 from mlirfuse.codegen.arguments import Arguments
 from mlirfuse.codegen.math.library import MathLibrary
+from mlirfuse.codegen.math.primitives import mended
 from mlirfuse.codegen.points import Point, Tile, both
 from mlirfuse.codegen.precision import coarse_nodes
 from mlirfuse.codegen.scalars import ScalarOps, from_stored, stored_type, to_stored
-from mlirfuse.codegen.vectors import any_lane, concatenated, iota, transposed
+from mlirfuse.codegen.vectors import any_lane, concatenated, flipped, iota, transposed
 from mlirfuse.dtypes import is_narrow_float
 from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import advance, load, store
@@ -112,12 +115,20 @@ class Evaluator(ABC):
 
         return total(value)
 
-    def _varies(self, point: Point, node: Node) -> bool:
+    def varies(self, point: Point, node: Node) -> bool:
         return point.lanes > 1 and any(a.number == point.axis for a in self.kernel.axes_of[node])
 
-    def runs_along(self, node: Access | Random, number: int) -> bool:
+    def runs_along(self, node: Access | Random, number: int, step: int = 1) -> bool:
         atom = self.kernel.axes[number]
-        return node.offset.stride(atom) == 1 and atom not in self.kernel.gathered_axes(node)
+        return node.offset.stride(atom) == step and atom not in self.kernel.gathered_axes(node)
+
+    @cached_property
+    def index_arithmetic(self) -> set[Node]:
+        """The steps to those indices of loads that come from the position, as in `roll`."""
+        loads = (node for node in self.kernel.nodes if isinstance(node, Load))
+        cones = (in_order([index]) for node in loads for index in node.operands)
+        plain = (Constant, Parameter, Index, Scalar)
+        return {n for cone in cones if all(isinstance(n, plain) for n in cone) for n in cone}
 
     def _guards(
         self, point: Point, node: Addressed, indirect: Sequence[Value]
@@ -178,6 +189,8 @@ class Evaluator(ABC):
                 return self._random(point, node, operands[0])
             case Scalar(name=name) if name == CHECKED_INDEX:
                 return self._checked(point, *operands)
+            case Scalar(name="arith.remsi") if node in self.index_arithmetic:
+                return self._wrapped(node, *operands)
             case Scalar(name="arith.extf", operands=(Scalar(name="arith.truncf") as down,)):
                 (wide,) = down.operands
                 is_round_trip = node.dtype == wide.dtype == "f32" and is_narrow_float(down.dtype)
@@ -188,6 +201,12 @@ class Evaluator(ABC):
 
     def narrow_index(self, point: Point, node: Index) -> Value:
         return self.position(node.offset, point, lanes=True, dtype=self.narrow_type)
+
+    def _wrapped(self, node: Scalar, index: Value, size: Value) -> Value:
+        """No vector instruction divides integers, and a shifted index wraps around only once."""
+        once = select(index < size, index, index - size)
+        further = (index < 0) | (once >= size) | (size < 0)
+        return mended(once, further, lambda: self.ops.apply(node, [index, size]))
 
     def _checked(self, point: Point, index: Value, size: Value) -> Value:
         bad = index.compare("uge", size)
@@ -233,12 +252,23 @@ class Evaluator(ABC):
             return read()[0]
         return branch(condition, read, lambda: [constant(0, stored_type(node.dtype))])[0]
 
+    def _mirrored(
+        self, point: Point, node: Access, indirect: Sequence[Value], guard: Value | None
+    ) -> tuple[Point, Value, Value | None]:
+        """The point, offset and guard of an access that runs backwards, as if it ran forwards."""
+        mask, guard = (None if each is None else flipped(each) for each in (point.mask, guard))
+        lowest = self.position(node.offset, point, indirect) - (point.lanes - 1)
+        return replace(point, mask=mask), lowest, guard
+
     def _load(self, point: Point, node: Load, indirect: Sequence[Value]) -> Value:
         condition, guard = self._guards(point, node, indirect)
-        if not self._varies(point, node):
+        if not self.varies(point, node):
             return self._load_one(node, self.position(node.offset, point, indirect), condition)
 
         def read() -> list[Value]:
+            if point.axis is not None and self.runs_along(node, point.axis, -1):
+                mirror, lowest, allowed = self._mirrored(point, node, indirect, guard)
+                return [flipped(self.load_vector(mirror, node, lowest, allowed))]
             is_run = point.axis is not None and self.runs_along(node, point.axis)
             offset = self.position(node.offset, point, indirect, lanes=not is_run)
             return [(self.load_vector if is_run else self.load_lanes)(point, node, offset, guard)]
@@ -263,7 +293,7 @@ class Evaluator(ABC):
         is_adjacent = sweep.spacing is Spacing.ADJACENT and depth > 1
         if not is_adjacent or first.mask is not None or first.axis is None:
             return
-        for node in (n for n in nodes if isinstance(n, Load) and self._varies(first, n)):
+        for node in (n for n in nodes if isinstance(n, Load) and self.varies(first, n)):
             if node.guards or node.operands:
                 continue
             if self.runs_along(node, sweep.axes[-1]) and not self.runs_along(node, first.axis):
@@ -289,6 +319,9 @@ class Evaluator(ABC):
             elif self.runs_along(node, point.axis):
                 offset = self.position(node.offset, point, indirect)
                 self.store_vector(point, node, offset, value.splat(point.lanes), guard)
+            elif self.runs_along(node, point.axis, -1):
+                mirror, lowest, guard = self._mirrored(point, node, indirect, guard)
+                self.store_vector(mirror, node, lowest, flipped(value.splat(point.lanes)), guard)
             else:
                 offsets = self.position(node.offset, point, indirect, lanes=True)
                 self.store_lanes(point, node, offsets, value, guard)

@@ -22,6 +22,16 @@ def any_lane(mask: Value) -> Value:
     return build("vector.reduction", "i1", 1, [mask], kind=ir.Attribute.parse("#vector.kind<or>"))
 
 
+def least_lane(vector: Value) -> Value:
+    """Of integers."""
+    kind = ir.Attribute.parse("#vector.kind<minsi>")
+    return build("vector.reduction", vector.dtype, 1, [vector], kind=kind)
+
+
+def flipped(vector: Value) -> Value:
+    return vector if vector.lanes == 1 else vector.shuffle(range(vector.lanes)[::-1])
+
+
 def concatenated(pieces: Sequence[Value]) -> Value:
     """Of a power of two of pieces, all as long."""
     if pieces[0].lanes == 1:

@@ -11,7 +11,7 @@ import torch
 
 from mlirfuse.host_abi import LAUNCH_ON_CPU, CpuLaunch
 from mlirfuse.launch import THREADS
-from mlirfuse.runtime.cpu_loader import load_builtin, load_object
+from mlirfuse.runtime.cpu_loader import has_sleef, load_builtin, load_object
 from mlirfuse.runtime.device import Device, Launcher, Request, saturates_e4m3
 from mlirfuse.targets import CpuTarget, host_cpu
 
@@ -25,7 +25,9 @@ class CpuDevice(Device):
     target: CpuTarget
 
     def __init__(self, target: CpuTarget | None = None) -> None:
-        self.target = replace(target or host_cpu(), saturate_e4m3=saturates_e4m3("cpu"))
+        target = target or host_cpu()
+        sleef = int(target.sleef and has_sleef())
+        self.target = replace(target, saturate_e4m3=saturates_e4m3("cpu"), sleef=sleef)
 
     def launcher(self, request: Request) -> Launcher:
         binary, launch, sizes = request.binary, request.binary.launch, request.sizes

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,12 +27,13 @@ class LoadedFunction:
 
 
 def load_object(code: bytes, symbol: str, libraries: Sequence[bytes] = ()) -> LoadedFunction:
-    """Link against those further objects, libm, and the OpenMP runtime that torch runs on."""
+    """Link against those further objects, libm, and torch's own OpenMP runtime and SLEEF."""
     linker, builder = _linker(), llvm.JITLibraryBuilder().add_current_process()
     for image in (code, *libraries):
         builder.add_object_img(image)
-    for name, address in _openmp_addresses().items():
-        builder.import_symbol(name, address)
+    for name in {*_OPENMP_FUNCTIONS, *map(bytes.decode, re.findall(rb"Sleef_\w+", code))}:
+        if address := _address_in_torch(name):
+            builder.import_symbol(name, address)
     try:
         library = builder.export_symbol(symbol).link(linker, f"kernel{next(_serial_numbers)}")
     except RuntimeError as error:
@@ -78,12 +80,12 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
+def has_sleef() -> bool:
+    """Whether this build of torch exports SLEEF's functions for AVX2 and AVX-512."""
+    return all(map(_address_in_torch, ("Sleef_sind4_u10avx2", "Sleef_sind8_u10avx512f")))
+
+
 @functools.cache
-def _openmp_addresses() -> dict[str, int]:
+def _address_in_torch(name: str) -> int | None:
     # Searching torch's own dependencies finds its pool even if another libgomp came first.
-    library = ctypes.CDLL(_C.__file__)
-    return {
-        name: ctypes.cast(library[name], ctypes.c_void_p).value or 0
-        for name in _OPENMP_FUNCTIONS
-        if hasattr(library, name)
-    }
+    return ctypes.cast(getattr(ctypes.CDLL(_C.__file__), name, None), ctypes.c_void_p).value

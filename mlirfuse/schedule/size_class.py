@@ -1,7 +1,7 @@
 """What a compiled variant assumes of its sizes and addresses, besides its plan."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlirfuse.schedule.facts import AccessPattern, Sizes
 from mlirfuse.schedule.plan import Plan
@@ -79,6 +79,10 @@ def gpu_size_class(plan: Plan, sizes: Sizes) -> SizeClass:
     def of(pattern: AccessPattern) -> int:
         if plan.transposed and pattern.strides[axis] != 1:
             return alignment(pattern, plan.inner[-1], plan.unroll)
+        if pattern.strides[axis] == -1 and anchor is None and pattern.facts.buffer is not None:
+            # Its vectors are read from their last lane on, which is a whole vector below start + 1.
+            forwards = (*pattern.strides[:axis], 1, *pattern.strides[axis + 1 :])
+            pattern = replace(pattern, strides=forwards, start=pattern.start + 1)
         return alignment(pattern, axis, plan.vector, anchor)
 
     position = sizes.patterns.index(anchor) if anchor else 0

@@ -8,14 +8,14 @@ from mlirfuse.codegen.arguments import Arguments, argument_types
 from mlirfuse.codegen.evaluator import Evaluator
 from mlirfuse.codegen.points import Point, both
 from mlirfuse.codegen.scalars import stored_type
-from mlirfuse.codegen.vectors import iota
+from mlirfuse.codegen.vectors import any_lane, concatenated, iota, least_lane
 from mlirfuse.dtypes import size_of
-from mlirfuse.ir.builders.control import when
+from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import address_of, advance, load, masked_load, masked_store, store
-from mlirfuse.ir.builders.values import Value, build, constant, number_attribute
+from mlirfuse.ir.builders.values import Value, build, constant, number_attribute, select
 from mlirfuse.ir.tiles.kernel import TiledKernel
 from mlirfuse.ir.views.nodes import Load, Store
-from mlirfuse.sizes import Expr
+from mlirfuse.sizes import Expr, indirect
 from mlirfuse.targets import CpuTarget
 from mlirfuse.units import CACHE_LINE
 
@@ -32,10 +32,11 @@ class CpuEvaluator(Evaluator):
     def __init__(
         self, kernel: TiledKernel, worker: Worker, target: CpuTarget, module: ir.Module
     ) -> None:
-        math = CpuMath(module.body, target.features, saturate_e4m3=bool(target.saturate_e4m3))
+        saturates, sleef = bool(target.saturate_e4m3), bool(target.sleef)
+        math = CpuMath(module.body, target.features, saturate_e4m3=saturates, sleef=sleef)
         arguments = Arguments(kernel, worker.arguments(argument_types(kernel, "i64")))
         super().__init__(kernel, arguments, math, "i64")
-        self.target, self.worker = target, worker
+        self.target, self.worker, self.math = target, worker, math
         self._opaque_true = _opaque_true() if "avx512f" in target.features else None
 
     def in_cache(self, offset: Expr) -> Value:
@@ -52,6 +53,36 @@ class CpuEvaluator(Evaluator):
 
     def load_run(self, node: Load, offset: Value, lanes: int) -> Value:
         return load(self.address(node, offset), stored_type(node.dtype), lanes)
+
+    def load_lanes(self, point: Point, node: Load, offsets: Value, guard: Value | None) -> Value:
+        by_lane = super().load_lanes
+        moving = [pair for pair in enumerate(node.operands) if self.varies(point, pair[1])]
+        if guard is not None or len(moving) != 1 or not self.math.table_size:
+            return by_lane(point, node, offsets, guard)
+        ((number, index),) = moving
+        assert point.axis is not None
+        is_near = index in self.index_arithmetic and node.offset.stride(indirect(number)) == 1
+        if not is_near or self.kernel.axes[point.axis] in node.offset.atoms:
+            return by_lane(point, node, offsets, None)
+        # Indices that are shifted, clamped, reflected or repeated mostly lie within one vector.
+        indices = point[index].to(self.narrow_type).splat(point.lanes)
+        row = offsets[0] - point[index][0]
+        if point.mask is not None:
+            indices = select(point.mask, indices, indices[0])
+        width = min(point.lanes, self.math.permuted_lanes(stored_type(node.dtype)))
+        pieces = [indices.shuffle(range(i, i + width)) for i in range(0, point.lanes, width)]
+        lows = [least_lane(piece) for piece in pieces]
+        starts = [row + low.to("i64") for low in lows]
+        picks = [piece - low for piece, low in zip(pieces, lows, strict=True)]
+        misses = any_lane(concatenated(picks).compare("uge", width))
+        for start in starts:
+            misses |= (start < 0) | (start + width > self.size(node.buffer.size))
+
+        def by_vector() -> list[Value]:
+            runs = (self.load_run(node, start, width) for start in starts)
+            return [concatenated(list(map(self.math.permuted, runs, picks)))]
+
+        return branch(misses, lambda: [by_lane(point, node, offsets, None)], by_vector)[0]
 
     def store_vector(
         self, point: Point, node: Store, offset: Value, value: Value, guard: Value | None

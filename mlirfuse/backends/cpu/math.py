@@ -1,21 +1,33 @@
 """The math library on the CPU: portable, with shortcuts for AVX2 and AVX-512."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
 
 from mlirfuse.codegen.intrinsics import call
 from mlirfuse.codegen.math import coefficients, exponential
-from mlirfuse.codegen.math.formats import F32
+from mlirfuse.codegen.math.formats import F32, FORMATS
 from mlirfuse.codegen.math.library import MathLibrary
-from mlirfuse.codegen.math.primitives import nan_where
-from mlirfuse.ir.builders.values import Value, constant, constants, from_lanes, select
+from mlirfuse.codegen.math.primitives import magnitude, mended, nan_where, with_sign_of
+from mlirfuse.codegen.vectors import iota
+from mlirfuse.dtypes import integer_like, size_of
+from mlirfuse.units import WORD
+from mlirfuse.ir.builders.calls import Functions
+from mlirfuse.ir.builders.values import Value, apply, constant, constants, from_lanes, select
 
 _AVX2_LANES, _AVX512_LANES = 8, 16
 _CURRENT_ROUNDING = 4  # the rounding operand that means "as MXCSR says"
 _ROUND_DOWN_QUIETLY = 0b1001  # vreduceps: towards minus infinity, with no inexact exception
 _THREE_QUARTERS_OR_NAN = 0b1111  # vgetmantps: into [0.75, 1.5), and NaN for a negative number
 _EXP_IS_ZERO = -104.0  # below this, exp(x) is under half the smallest denormal
+# SLEEF names a function by its error in tenths of an ulp, which is "u10" for all but these.
+_SLEEF_ERRORS = {"erfc": "u15", "fmod": ""}
+# Past these sizes of its first operand, SLEEF overflows on the way to a finite result.
+_SLEEF_LIMITS = {"sinh": 709.0, "cosh": 709.0, "asinh": 1e150, "acosh": 1e150, "log1p": 1e300}
+_SLEEF_LARGEST_QUOTIENT = 2.0**100
+# These give a denormal back unchanged, and SLEEF rounds the smallest one away.
+_UNIT_SLOPE_AT_ZERO = {"tan", "sinh", "tanh", "asinh", "atanh", "log1p"}
 
 
 def _by_register(width: int, function: Callable[..., Value], *operands: Value) -> Value:
@@ -51,11 +63,21 @@ def _exp_avx512(target: MathLibrary, x: Value) -> Value:
     return select(x < _EXP_IS_ZERO, 0.0, result)
 
 
+def _remainder(target: MathLibrary, a: Value, b: Value) -> Value:
+    """Exact: a quotient whose units are still there is at most one too large when rounded."""
+    size, divisor = magnitude(a), magnitude(b)
+    quotient = size / divisor
+    rest = target.fma(-apply("math.trunc", quotient), divisor, size)
+    rest = select(size < divisor, size, select(rest < 0.0, rest + divisor, rest))
+    huge = quotient >= 2.0 ** FORMATS[a.dtype].mantissa_bits
+    return mended(with_sign_of(a, rest), huge, lambda: target.call_external("fmod", a, b))
+
+
 class CpuMath(MathLibrary):
     """`features` are LLVM's names for what the processor has, such as "avx2" and "fma"."""
 
     def __init__(
-        self, module_body: ir.Block, features: frozenset[str], *, saturate_e4m3: bool = True
+        self, module_body: ir.Block, features: frozenset[str], *, saturate_e4m3: bool = True, sleef: bool = True
     ) -> None:
         super().__init__(module_body, saturate_e4m3=saturate_e4m3)
         self.features = features
@@ -66,6 +88,30 @@ class CpuMath(MathLibrary):
             self.rules["f32"]["math.exp"] = _exp_avx512
         elif "avx2" in features and self.has_fma:
             self.table_size = _AVX2_LANES
+        self.has_sleef = sleef and self.table_size > 0
+        if self.has_fma:
+            for rules in self.rules.values():
+                rules["arith.remf"] = _remainder
+
+    def call_external(self, name: str, *operands: Value) -> Value:
+        """SLEEF's form for the widest registers, which take its operands and its result."""
+        in_libm, dtype = functools.partial(super().call_external, name, *operands), operands[0].dtype
+        if not self.has_sleef:
+            return in_libm()
+        isa, width = ("avx512f", _AVX512_LANES) if self.has_avx512 else ("avx2", _AVX2_LANES)
+        width, letter = (width, "f") if dtype == "f32" else (width // 2, "d")
+        symbol = f"Sleef_{name}{letter}{width}_{_SLEEF_ERRORS.get(name, 'u10')}{isa}"
+        function = functools.partial(Functions(self.module_body).call, symbol, dtype, lanes=width)
+        result = _by_register(width, function, *operands)
+        if name in _UNIT_SLOPE_AT_ZERO:
+            result = select(magnitude(operands[0]) < FORMATS[dtype].smallest_normal, operands[0], result)
+        if name == "fmod":
+            beyond = magnitude(operands[0] / operands[1]) > _SLEEF_LARGEST_QUOTIENT
+        elif name in _SLEEF_LIMITS:
+            beyond = magnitude(operands[0]) > _SLEEF_LIMITS[name]
+        else:
+            return result
+        return mended(result, beyond, in_libm)
 
     def converts(self, dtype: str) -> bool:
         # Not bf16: AVX-512's instruction for it flushes denormals, and torch keeps them.
@@ -94,6 +140,22 @@ class CpuMath(MathLibrary):
         if self.has_avx512:
             return _by_register(_AVX512_LANES, in_two_registers, index)
         return _by_register(_AVX2_LANES, in_one_register, index)
+
+    def permuted_lanes(self, dtype: str) -> int:
+        """How many elements `permuted` takes at most."""
+        return (_AVX512_LANES if self.has_avx512 else _AVX2_LANES) * WORD // max(WORD, size_of(dtype))
+
+    def permuted(self, vector: Value, picks: Value) -> Value:
+        """A shuffle within one register, whose picks are known only at run time."""
+        picks, bits = picks.to("i32"), vector.bitcast(integer_like(vector.dtype))
+        if size_of(vector.dtype) > WORD:
+            picks = (picks * 2).shuffle([i // 2 for i in range(2 * picks.lanes)])
+            picks += iota(picks.lanes, "i32") & 1
+        words = bits.bitcast("i32") if size_of(vector.dtype) > WORD else bits.to("i32", signed=False)
+        width = self.permuted_lanes("i32")
+        name = "x86.avx512.permvar.si.512" if self.has_avx512 else "x86.avx2.permd"
+        words = _by_register(width, functools.partial(call, name, "i32", width), words, picks)
+        return (words if size_of(vector.dtype) > WORD else words.to(bits.dtype)).bitcast(vector.dtype)
 
     def coarse_exp2(self, x: Value) -> Value:
         if "avx512dq" not in self.features:

@@ -56,6 +56,7 @@ F32: Rules = ANY_WIDTH | {
     "math.asin": trigonometric.asin,
     "math.acos": trigonometric.acos,
     "math.atan": trigonometric.atan,
+    "math.atan2": trigonometric.atan2,
     "math.sinh": hyperbolic.sinh,
     "math.cosh": hyperbolic.cosh,
     "math.asinh": hyperbolic.asinh,
@@ -103,10 +104,14 @@ class MathLibrary(Primitives, ABC):
         operands = [operand.splat(lanes) for operand in operands]
         rule = self.coarse_rules[dtype].get(op_name) if coarse else None
         rule = rule or self.rules[dtype].get(op_name)
-        if rule is not None:
-            return rule(self, *operands)
-        symbol = self.external_prefix + C_NAMES[op_name] + ("f" if dtype == "f32" else "")
-        return self._call_each_lane(symbol, operands)
+        return rule(self, *operands) if rule else self.call_external(C_NAMES[op_name], *operands)
+
+    def call_external(self, name: str, *operands: Value) -> Value:
+        """The C function of this name, on one lane at a time."""
+        call, first = Functions(self.module_body).call, operands[0]
+        symbol = self.external_prefix + name + ("f" if first.dtype == "f32" else "")
+        lanes = ([operand[lane] for operand in operands] for lane in range(first.lanes))
+        return from_lanes([call(symbol, first.dtype, *arguments) for arguments in lanes])
 
     @abstractmethod
     def maximum(self, a: Value, b: Value) -> Value:
@@ -153,8 +158,3 @@ class MathLibrary(Primitives, ABC):
 
     def _saturates(self, dtype: str) -> bool:
         return dtype == "f8E4M3FN" and self.saturate_e4m3
-
-    def _call_each_lane(self, symbol: str, operands: Sequence[Value]) -> Value:
-        call, first = Functions(self.module_body).call, operands[0]
-        lanes = ([operand[lane] for operand in operands] for lane in range(first.lanes))
-        return from_lanes([call(symbol, first.dtype, *arguments) for arguments in lanes])

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 
 from mlirfuse.codegen.math import coefficients
 from mlirfuse.codegen.math.formats import F32, FORMATS
+from mlirfuse.codegen.vectors import any_lane
 from mlirfuse.ir.builders import values
+from mlirfuse.ir.builders.control import branch
 from mlirfuse.ir.builders.values import Operand, Value, apply, constant, select
 
 
@@ -30,6 +32,11 @@ def nan_where(condition: Value, x: Value) -> Value:
     """Cheaper than a select where masks are vectors: all ones is a NaN."""
     bits = bits_of(x)
     return (bits | -condition.to(bits.dtype)).bitcast(x.dtype)
+
+
+def mended(usual: Value, wrong: Value, exact: Callable[[], Value]) -> Value:
+    """`usual`, but `exact()` in the lanes that are `wrong`. It runs only if there are any."""
+    return branch(any_lane(wrong), lambda: [select(wrong, exact(), usual)], lambda: [usual])[0]
 
 
 class Primitives:

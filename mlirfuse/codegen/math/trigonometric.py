@@ -6,9 +6,7 @@ from fractions import Fraction
 
 from mlirfuse.codegen.math import coefficients
 from mlirfuse.codegen.math.formats import F32, PI, pieces
-from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude, with_sign_of
-from mlirfuse.codegen.vectors import any_lane
-from mlirfuse.ir.builders.control import branch
+from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude, mended, with_sign_of
 from mlirfuse.ir.builders.values import Value, apply, constant, select
 
 # Up to here, three f32 pieces of the period leave the remainder right to its last bit or so.
@@ -57,13 +55,11 @@ def _periodic(
     target: Primitives, size: Value, period: Fraction, phase: float, finish: Finish
 ) -> Value:
     usual = finish(*_reduce(target, size, period, phase))
-    huge = size > HUGE_ANGLE
 
-    def mended() -> list[Value]:
-        exact = target.seldom(lambda x: finish(*_reduce_huge(x, period, phase)), size)
-        return [select(huge, exact, usual)]
+    def exact() -> Value:
+        return target.seldom(lambda x: finish(*_reduce_huge(x, period, phase)), size)
 
-    return branch(any_lane(huge), mended, lambda: [usual])[0]
+    return mended(usual, size > HUGE_ANGLE, exact)
 
 
 def _flip_sign(x: Value, sign_bit: Value) -> Value:
@@ -96,6 +92,17 @@ def atan(target: Primitives, x: Value) -> Value:
     steep = size > 1.0
     angle = target.odd_series(select(steep, target.reciprocal(size), size), coefficients.ATAN)
     return with_sign_of(x, select(steep, _quarter_turns_minus(1, angle), angle))
+
+
+def atan2(target: Primitives, y: Value, x: Value) -> Value:
+    rise, run, leftwards = magnitude(y), magnitude(x), bits_of(x) < 0
+    steep = rise > run
+    slope = select(steep, run, rise) / select(steep, rise, run)
+    slope = select(rise.eq(run), rise.ne(0.0).to("f32"), slope)  # two zeros, or two infinities
+    angle = target.odd_series(slope, coefficients.ATAN)
+    from_y_axis = _quarter_turns_minus(1, select(leftwards, -angle, angle))
+    from_x_axis = select(leftwards, _quarter_turns_minus(2, angle), angle)
+    return with_sign_of(y, select(steep, from_y_axis, from_x_axis))
 
 
 def _arc(target: Primitives, x: Value) -> tuple[Value, Value]:

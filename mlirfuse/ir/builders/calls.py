@@ -15,10 +15,12 @@ class Functions:
     def __init__(self, body: ir.Block) -> None:
         self.body, self._known = body, set[str]()
 
-    def _declare(self, name: str, result: str, arguments: Sequence[str]) -> ir.Operation:
+    def _declare(
+        self, name: str, result: str, arguments: Sequence[str], lanes: int = 1
+    ) -> ir.Operation:
         self._known.add(name)
-        returned = mlir_type(result) if result else ir.Type.parse("!llvm.void")
-        signature = FunctionType.get(returned, [mlir_type(dtype) for dtype in arguments])
+        returned = mlir_type(result, lanes) if result else ir.Type.parse("!llvm.void")
+        signature = FunctionType.get(returned, [mlir_type(dtype, lanes) for dtype in arguments])
         attributes = {
             "sym_name": ir.StringAttr.get(name),
             "function_type": ir.TypeAttr.get(signature),
@@ -35,8 +37,11 @@ class Functions:
         with ir.InsertionPoint(block):
             yield [Value(*pair) for pair in zip(block.arguments, arguments, strict=True)]
 
-    def call(self, callee: str | Value, result: str, *arguments: Value) -> Value:
-        """By name or by address. The value of a void call must not be used."""
+    def call(self, callee: str | Value, result: str, *arguments: Value, lanes: int = 1) -> Value:
+        """By name or by address. The value of a void call must not be used.
+
+        The arguments and the result all have so many `lanes`.
+        """
         raws = [argument.raw for argument in arguments]
         attributes: dict[str, ir.Attribute] = {}
         if isinstance(callee, Value):
@@ -44,13 +49,13 @@ class Functions:
         else:
             attributes["callee"] = ir.FlatSymbolRefAttr.get(callee)
             if callee not in self._known and callee not in ir.SymbolTable(self.body.owner):
-                self._declare(callee, result, [argument.dtype for argument in arguments])
+                self._declare(callee, result, [argument.dtype for argument in arguments], lanes)
             self._known.add(callee)
         attributes |= without_bundles(len(raws))
         op = ir.Operation.create(
-            "llvm.call", [mlir_type(result)] if result else [], raws, attributes
+            "llvm.call", [mlir_type(result, lanes)] if result else [], raws, attributes
         )
-        return Value(op.result if result else None, result)
+        return Value(op.result if result else None, result, lanes)
 
 
 def without_bundles(operands: int) -> dict[str, ir.Attribute]:

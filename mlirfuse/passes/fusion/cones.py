@@ -17,7 +17,7 @@ from mlirfuse.ir.views.program import (
     ReductionResult,
     View,
 )
-from mlirfuse.sizes import indices_of
+from mlirfuse.sizes import Expr, Kind, indices_of
 
 # A tensor at one place. The number is a hash of the index maps on the way there.
 Evaluation = tuple[Definition, int]
@@ -39,7 +39,7 @@ class Cone:
     reads: frozenset[Definition]
     evaluations: frozenset[Evaluation]  # of the ops and of the reads
     depth: int = 0
-    positional: bool = False  # uses its position for more than addressing
+    positional: frozenset[int] = frozenset()  # the dimensions whose index does more than address
     costly: bool = False
 
     @staticmethod
@@ -49,20 +49,21 @@ class Cone:
     @staticmethod
     def of(tensor: Definition, operands: Sequence[Cone]) -> Cone:
         evaluations = set() if is_free(tensor) or not tensor.operands else {(tensor, 0)}
+        positional = _positional_dimensions(tensor, operands)
         for number, (operand, cone) in enumerate(zip(tensor.operands, operands, strict=True)):
             place, guards = _place_of_operand(tensor, number)
+            for dimension in cone.positional:
+                positional |= {dimension} if place is None else _dimensions_in(place[dimension])
             if place is None or (list(place) == indices_of(operand.shape) and not guards):
                 evaluations |= cone.evaluations
             else:
                 step = hash((place, guards))
                 evaluations |= {(op, hash((path, step))) for op, path in cone.evaluations}
-        positional = isinstance(tensor, (Positions, Chunks))
-        positional |= isinstance(tensor, View) and bool(tensor.guards)
         return Cone(
             reads=frozenset().union(*(cone.reads for cone in operands)),
             evaluations=frozenset(evaluations),
             depth=1 + max((cone.depth for cone in operands), default=0),
-            positional=positional or any(cone.positional for cone in operands),
+            positional=frozenset(d for d in positional if d < len(tensor.shape)),
             costly=_is_costly(tensor) or any(cone.costly for cone in operands),
         )
 
@@ -85,6 +86,20 @@ def _place_of_operand(tensor: Definition, number: int) -> tuple[Shape | None, Sh
     if isinstance(tensor, View) and number == 0:
         return tensor.indices, tensor.guards
     return tensor.indices[number] if isinstance(tensor, Elementwise) else None, ()
+
+
+def _dimensions_in(index: Expr) -> set[int]:
+    return {atom.number for atom in index.of_kind(Kind.AXIS)}
+
+
+def _positional_dimensions(tensor: Definition, operands: Sequence[Cone]) -> set[int]:
+    """Those that the tensor's own op adds."""
+    if isinstance(tensor, Positions) and not operands:
+        return _dimensions_in(tensor.offset)
+    uses_all = isinstance(tensor, (Positions, Chunks))
+    uses_all |= isinstance(tensor, View) and bool(tensor.guards)
+    uses_all |= isinstance(tensor, ReductionResult) and bool(operands[0].positional)
+    return set(range(len(tensor.shape))) if uses_all else set()
 
 
 def _is_costly(tensor: Definition) -> bool:

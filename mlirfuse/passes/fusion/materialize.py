@@ -4,7 +4,7 @@ A tensor with its own nest still costs no memory traffic if its readers fuse wit
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.views.nodes import ReductionKind, has_matmul
@@ -18,7 +18,7 @@ from mlirfuse.ir.views.program import (
     View,
 )
 from mlirfuse.passes.fusion.cones import Cone, is_free
-from mlirfuse.sizes import product
+from mlirfuse.sizes import Kind, product
 
 # Storing a tensor costs a write and a read, so computing it again may read twice its size.
 # The rest leaves room for small operands such as a bias.
@@ -54,7 +54,7 @@ def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition
     elements = {t: math.prod(n.evaluate(program.hints) for n in t.shape) for t in tensors}
     readers: Counter[Definition] = Counter()
     broadcast: dict[Definition, int] = {}  # to the most elements that it is spread over
-    gathered = set()
+    gathered: dict[Definition, set[int]] = defaultdict(set)  # along which dimensions
     viewed: Counter[Definition] = Counter()  # at how many places views read it
     reach: Counter[Definition] = Counter()  # the most elements of anything that depends on it
     for tensor in reversed(tensors):
@@ -68,12 +68,13 @@ def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition
                 spread = max(elements[tensor], broadcast.get(tensor, 0))
                 broadcast[operand] = max(spread, broadcast.get(operand, 0))
         if isinstance(tensor, View) and len(tensor.operands) > 1:
-            gathered.add(tensor.operands[0])
+            by_data = (d for d, index in enumerate(tensor.indices) if index.of_kind(Kind.INDIRECT))
+            gathered[tensor.operands[0]].update(by_data)
 
     def must_store(tensor: Definition, cone: Cone) -> bool:
         if cone.depth > LONGEST_CHAIN:
             return True
-        if tensor in gathered and cone.positional:
+        if gathered[tensor] & cone.positional:
             return True
         if is_free(tensor):
             return False

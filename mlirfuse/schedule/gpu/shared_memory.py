@@ -38,7 +38,8 @@ def can_be_cached(access: AccessFacts, alignment: int, vector: int, rank: int) -
     full = len(access.offset.of_kind(Kind.AXIS)) == rank
     wide = alignment == vector and alignment * access.itemsize >= SMALLEST_ASYNC_COPY
     plain = access.buffer is not None and not access.writes and not access.conditional
-    return plain and full and wide
+    forwards = all(access.offset.stride(axis) != -1 for axis in access.offset.of_kind(Kind.AXIS))
+    return plain and full and wide and forwards
 
 
 def runs_across(access: AccessFacts, rows: Loop, sweep: Loop, axes: tuple[Atom, ...]) -> bool:
