@@ -3,12 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 from mlirfuse.codegen import philox
 from mlirfuse.codegen.arguments import Arguments
 from mlirfuse.codegen.math.library import MathLibrary
-from mlirfuse.codegen.math.primitives import mended
 from mlirfuse.codegen.points import Point, Tile, both
 from mlirfuse.codegen.precision import coarse_nodes
 from mlirfuse.codegen.scalars import ScalarOps, from_stored, stored_type, to_stored
@@ -122,14 +120,6 @@ class Evaluator(ABC):
         atom = self.kernel.axes[number]
         return node.offset.stride(atom) == step and atom not in self.kernel.gathered_axes(node)
 
-    @cached_property
-    def index_arithmetic(self) -> set[Node]:
-        """The steps to those indices of loads that come from the position, as in `roll`."""
-        loads = (node for node in self.kernel.nodes if isinstance(node, Load))
-        cones = (in_order([index]) for node in loads for index in node.operands)
-        plain = (Constant, Parameter, Index, Scalar)
-        return {n for cone in cones if all(isinstance(n, plain) for n in cone) for n in cone}
-
     def _guards(
         self, point: Point, node: Addressed, indirect: Sequence[Value]
     ) -> tuple[Value | None, Value | None]:
@@ -189,8 +179,6 @@ class Evaluator(ABC):
                 return self._random(point, node, operands[0])
             case Scalar(name=name) if name == CHECKED_INDEX:
                 return self._checked(point, *operands)
-            case Scalar(name="arith.remsi") if node in self.index_arithmetic:
-                return self._wrapped(node, *operands)
             case Scalar(name="arith.extf", operands=(Scalar(name="arith.truncf") as down,)):
                 (wide,) = down.operands
                 is_round_trip = node.dtype == wide.dtype == "f32" and is_narrow_float(down.dtype)
@@ -201,12 +189,6 @@ class Evaluator(ABC):
 
     def narrow_index(self, point: Point, node: Index) -> Value:
         return self.position(node.offset, point, lanes=True, dtype=self.narrow_type)
-
-    def _wrapped(self, node: Scalar, index: Value, size: Value) -> Value:
-        """No vector instruction divides integers, and a shifted index wraps around only once."""
-        once = select(index < size, index, index - size)
-        further = (index < 0) | (once >= size) | (size < 0)
-        return mended(once, further, lambda: self.ops.apply(node, [index, size]))
 
     def _checked(self, point: Point, index: Value, size: Value) -> Value:
         bad = index.compare("uge", size)

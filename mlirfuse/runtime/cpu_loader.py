@@ -88,4 +88,4 @@ def has_sleef() -> bool:
 @functools.cache
 def _address_in_torch(name: str) -> int | None:
     # Searching torch's own dependencies finds its pool even if another libgomp came first.
-    return ctypes.cast(getattr(ctypes.CDLL(_C.__file__), name, None), ctypes.c_void_p).value
+    return ctypes.cast(getattr(ctypes.CDLL(_C.__file__), name, 0), ctypes.c_void_p).value

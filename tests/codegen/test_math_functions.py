@@ -12,6 +12,7 @@ from mlirfuse.backends import machine_code
 from mlirfuse.errors import CompileError
 
 TARGETS = [target for target in kernels.TARGETS if kernels.runs_here(target)]
+WITH_SLEEF = [target for target in TARGETS if target.startswith("avx")]
 SAMPLES = 40_000
 EXACT = ["arith.remf", "arith.maximumf", "arith.minimumf"]
 # In ulp, and 2.5 for the rest.
@@ -57,6 +58,36 @@ def test_f64(target, op):
 )
 def test_the_rest_call_the_right_c_function(op, dtype):
     check("portable", op, dtype, BOUNDS.get(op, 5))  # the loosest, erfc, is libm's to keep
+    for target in WITH_SLEEF:
+        check(target, op, dtype, BOUNDS.get(op, 2))
+
+
+@pytest.mark.parametrize("target", WITH_SLEEF)
+def test_results_next_to_overflow_are_finite(target):
+    for op, x in [("math.sinh", -710.4), ("math.cosh", 710.4), ("math.log1p", 1.7e308)]:
+        operands = [np.array([x, 1.0])]
+        result, exact = kernels.evaluate(target, op, operands), accuracy.reference(op, operands)
+        assert accuracy.ulp_errors(result, exact).max() <= 2
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+@pytest.mark.parametrize("target", WITH_SLEEF)
+def test_a_remainder_next_to_a_whole_multiple_is_exact(target, kind):
+    random = np.random.default_rng(0)
+    b = random.uniform(0.01, 100, 5000).astype(kind)
+    multiples = np.exp2(random.uniform(0, np.finfo(kind).nmant + 3, 5000)).round().astype(kind) * b
+    a = np.concatenate([multiples, np.nextafter(multiples, 0), np.nextafter(multiples, np.inf)])
+    operands = [a, np.tile(b, 3)]
+    np.testing.assert_array_equal(
+        kernels.evaluate(target, "arith.remf", operands), np.fmod(*operands)
+    )
+
+
+@pytest.mark.parametrize("target", WITH_SLEEF)
+def test_a_torch_without_sleef_gets_libm(target):
+    for sleef in (True, False):
+        text = kernels.cpu_ir(target, kernels.calling("math.tan"), ["f64"] * 2, 4, sleef=sleef)
+        assert ("@Sleef_tand" in text, "@tan(" in text) == (sleef, not sleef)
 
 
 @pytest.mark.parametrize("coarse", [False, True])
@@ -70,7 +101,7 @@ def test_gelu_can_add_one_to_the_negative_tail(target, op, coarse):
     assert (result[x < -9.5] == -1).all()
 
 
-@pytest.mark.parametrize("op", ["math.exp", "math.log", "math.erf", "math.sin"])
+@pytest.mark.parametrize("op", ["math.exp", "math.log", "math.erf", "math.sin", "math.tan"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_lane_ignores_its_neighbours_and_their_number(target, op):
     (x,) = accuracy.samples(op, "f32", 2000)

@@ -18,7 +18,7 @@ from mlirfuse.ir.builders.memory import advance, load, store
 from mlirfuse.ir.builders.values import Value, mlir_type
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.passes.manager.pipeline import Pipeline
-from mlirfuse.runtime.cpu_loader import load_object
+from mlirfuse.runtime.cpu_loader import has_sleef, load_object
 from mlirfuse.targets import host_processor
 from mlirfuse.units import WARP
 
@@ -55,7 +55,7 @@ def cpu_ir(target, function, dtypes, lanes, **options):
         with ir.InsertionPoint(module.body):
             types = [mlir_type("i64"), *(mlir_type("ptr") for _ in dtypes)]
             entry = func.FuncOp("kernel", (types, [])).add_entry_block()
-        library = CpuMath(module.body, CPUS[target][1], **options)
+        library = CpuMath(module.body, CPUS[target][1], **{"sleef": has_sleef()} | options)
         count, *pointers = entry.arguments
         with ir.InsertionPoint(entry):
             with loop(0, Value(count, "i64"), lanes) as index:

@@ -12,9 +12,9 @@ from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.math.primitives import magnitude, mended, nan_where, with_sign_of
 from mlirfuse.codegen.vectors import iota
 from mlirfuse.dtypes import integer_like, size_of
-from mlirfuse.units import WORD
 from mlirfuse.ir.builders.calls import Functions
 from mlirfuse.ir.builders.values import Value, apply, constant, constants, from_lanes, select
+from mlirfuse.units import WORD
 
 _AVX2_LANES, _AVX512_LANES = 8, 16
 _CURRENT_ROUNDING = 4  # the rounding operand that means "as MXCSR says"
@@ -77,7 +77,12 @@ class CpuMath(MathLibrary):
     """`features` are LLVM's names for what the processor has, such as "avx2" and "fma"."""
 
     def __init__(
-        self, module_body: ir.Block, features: frozenset[str], *, saturate_e4m3: bool = True, sleef: bool = True
+        self,
+        module_body: ir.Block,
+        features: frozenset[str],
+        *,
+        saturate_e4m3: bool = True,
+        sleef: bool = True,
     ) -> None:
         super().__init__(module_body, saturate_e4m3=saturate_e4m3)
         self.features = features
@@ -95,7 +100,10 @@ class CpuMath(MathLibrary):
 
     def call_external(self, name: str, *operands: Value) -> Value:
         """SLEEF's form for the widest registers, which take its operands and its result."""
-        in_libm, dtype = functools.partial(super().call_external, name, *operands), operands[0].dtype
+        in_libm, dtype = (
+            functools.partial(super().call_external, name, *operands),
+            operands[0].dtype,
+        )
         if not self.has_sleef:
             return in_libm()
         isa, width = ("avx512f", _AVX512_LANES) if self.has_avx512 else ("avx2", _AVX2_LANES)
@@ -104,7 +112,9 @@ class CpuMath(MathLibrary):
         function = functools.partial(Functions(self.module_body).call, symbol, dtype, lanes=width)
         result = _by_register(width, function, *operands)
         if name in _UNIT_SLOPE_AT_ZERO:
-            result = select(magnitude(operands[0]) < FORMATS[dtype].smallest_normal, operands[0], result)
+            result = select(
+                magnitude(operands[0]) < FORMATS[dtype].smallest_normal, operands[0], result
+            )
         if name == "fmod":
             beyond = magnitude(operands[0] / operands[1]) > _SLEEF_LARGEST_QUOTIENT
         elif name in _SLEEF_LIMITS:
@@ -143,7 +153,9 @@ class CpuMath(MathLibrary):
 
     def permuted_lanes(self, dtype: str) -> int:
         """How many elements `permuted` takes at most."""
-        return (_AVX512_LANES if self.has_avx512 else _AVX2_LANES) * WORD // max(WORD, size_of(dtype))
+        return (
+            (_AVX512_LANES if self.has_avx512 else _AVX2_LANES) * WORD // max(WORD, size_of(dtype))
+        )
 
     def permuted(self, vector: Value, picks: Value) -> Value:
         """A shuffle within one register, whose picks are known only at run time."""
@@ -151,11 +163,15 @@ class CpuMath(MathLibrary):
         if size_of(vector.dtype) > WORD:
             picks = (picks * 2).shuffle([i // 2 for i in range(2 * picks.lanes)])
             picks += iota(picks.lanes, "i32") & 1
-        words = bits.bitcast("i32") if size_of(vector.dtype) > WORD else bits.to("i32", signed=False)
+        words = (
+            bits.bitcast("i32") if size_of(vector.dtype) > WORD else bits.to("i32", signed=False)
+        )
         width = self.permuted_lanes("i32")
         name = "x86.avx512.permvar.si.512" if self.has_avx512 else "x86.avx2.permd"
         words = _by_register(width, functools.partial(call, name, "i32", width), words, picks)
-        return (words if size_of(vector.dtype) > WORD else words.to(bits.dtype)).bitcast(vector.dtype)
+        return (words if size_of(vector.dtype) > WORD else words.to(bits.dtype)).bitcast(
+            vector.dtype
+        )
 
     def coarse_exp2(self, x: Value) -> Value:
         if "avx512dq" not in self.features:

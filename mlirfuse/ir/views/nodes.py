@@ -17,25 +17,14 @@ from mlirfuse.ir.builders.values import FLOAT_PREDICATES, INTEGER_PREDICATES
 from mlirfuse.sizes import Atom, Expr, Kind
 
 CHECKED_INDEX = "fuse.checked_index"
+ROOTS_AND_QUOTIENTS = {"arith.divf", "math.sqrt", "math.rsqrt"}
+SLOW_FUNCTIONS = {"arith.remf", "math.powf", "math.tan", "math.erfc", "math.cbrt"}
+_FUNCTIONS = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "sin", "cos"),
+    *("asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
 # The ops that take longer than a store and a load.
-COSTLY_OPS = {"arith.divf", "arith.remf", "math.powf", "math.sqrt", "math.rsqrt"} | {
-    f"math.{name}"
-    for name in [
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "tanh",
-        "erf",
-        "erfc",
-        "sin",
-        "cos",
-        "tan",
-    ]
-}
+COSTLY_OPS = ROOTS_AND_QUOTIENTS | SLOW_FUNCTIONS | {f"math.{name}" for name in _FUNCTIONS}
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from mlirfuse.dtypes import BITS
 from mlirfuse.ir.builders.tensors import Shape
-from mlirfuse.ir.views.nodes import COSTLY_OPS, Argument, Scalar, in_order
+from mlirfuse.ir.views.nodes import (
+    COSTLY_OPS,
+    ROOTS_AND_QUOTIENTS,
+    SLOW_FUNCTIONS,
+    Argument,
+    Node,
+    Scalar,
+    in_order,
+)
 from mlirfuse.ir.views.program import (
     Chunks,
     Definition,
@@ -21,6 +30,13 @@ from mlirfuse.sizes import Expr, Kind, indices_of
 
 # A tensor at one place. The number is a hash of the index maps on the way there.
 Evaluation = tuple[Definition, int]
+
+
+class Cost(enum.IntEnum):
+    PLAIN = 0
+    ROOT = 1  # or a quotient: one slow instruction, which mostly hides behind memory traffic
+    FUNCTION = 2  # tens of instructions
+    SLOW = 3  # a hundred or so, as for any function in f64
 
 
 def is_free(tensor: Definition) -> bool:
@@ -40,7 +56,7 @@ class Cone:
     evaluations: frozenset[Evaluation]  # of the ops and of the reads
     depth: int = 0
     positional: frozenset[int] = frozenset()  # the dimensions whose index does more than address
-    costly: bool = False
+    cost: Cost = Cost.PLAIN  # of its dearest op
 
     @staticmethod
     def of_stored(tensor: Definition) -> Cone:
@@ -64,7 +80,7 @@ class Cone:
             evaluations=frozenset(evaluations),
             depth=1 + max((cone.depth for cone in operands), default=0),
             positional=frozenset(d for d in positional if d < len(tensor.shape)),
-            costly=_is_costly(tensor) or any(cone.costly for cone in operands),
+            cost=max([_cost_of(tensor), *(cone.cost for cone in operands)]),
         )
 
     @cached_property
@@ -102,8 +118,16 @@ def _positional_dimensions(tensor: Definition, operands: Sequence[Cone]) -> set[
     return set(range(len(tensor.shape))) if uses_all else set()
 
 
-def _is_costly(tensor: Definition) -> bool:
-    """One value for the whole tensor is not: it leaves every loop anyway."""
-    nodes = in_order([tensor.body]) if isinstance(tensor, Elementwise) else []
-    has_costly_op = any(isinstance(node, Scalar) and node.name in COSTLY_OPS for node in nodes)
-    return has_costly_op and any(extent != 1 for extent in tensor.shape)
+def _cost_of(tensor: Definition) -> Cost:
+    """One value for the whole tensor costs nothing: it leaves every loop anyway."""
+
+    def of(node: Node) -> Cost:
+        if not isinstance(node, Scalar) or node.name not in COSTLY_OPS:
+            return Cost.PLAIN
+        if node.name in ROOTS_AND_QUOTIENTS:
+            return Cost.ROOT
+        return Cost.SLOW if node.name in SLOW_FUNCTIONS or node.dtype == "f64" else Cost.FUNCTION
+
+    if not isinstance(tensor, Elementwise) or all(extent == 1 for extent in tensor.shape):
+        return Cost.PLAIN
+    return max(map(of, in_order([tensor.body])))

@@ -62,7 +62,7 @@ class _Fusion:
     def __init__(self, function: Function, taken_names: set[str], limits: Limits) -> None:
         self.function, self.taken_names = function, taken_names
         self.program = Program(function)
-        self.traced = Tracer(self.program)
+        self.traced = Tracer(self.program, limits)
         tensors = (tensor for tensor in self.program.arguments if isinstance(tensor, Input))
         self.inputs = {self.traced.homes[tensor].buffer for tensor in tensors}
         self.grouping = Grouping(self.program.symbols, self.inputs, limits)

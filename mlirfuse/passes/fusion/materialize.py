@@ -18,6 +18,7 @@ from mlirfuse.ir.views.program import (
     View,
 )
 from mlirfuse.passes.fusion.cones import Cone, is_free
+from mlirfuse.passes.fusion.merging import Limits
 from mlirfuse.sizes import Kind, product
 
 # Storing a tensor costs a write and a read, so computing it again may read twice its size.
@@ -31,8 +32,6 @@ LONGEST_CHAIN = 64
 MOST_EVALUATIONS = 256
 # A shallow tree of ops could still read more tensors than a kernel has parameters for.
 MOST_READS = 32
-# Repeating a sine or a square root over this many elements takes longer than one more launch.
-LONG_BROADCAST = 1 << 22
 # A reduction is written out term by term if that takes no more ops than this.
 MOST_UNROLLED_OPS = 64
 
@@ -49,7 +48,7 @@ def definitions_in_order(program: Program) -> list[Definition]:
     return [tensor for tensor in everything if tensor in live]
 
 
-def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition]:
+def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -> set[Definition]:
     """A reduction that is left out is to be unrolled."""
     elements = {t: math.prod(n.evaluate(program.hints) for n in t.shape) for t in tensors}
     readers: Counter[Definition] = Counter()
@@ -87,7 +86,7 @@ def choose_stored(program: Program, tensors: list[Definition]) -> set[Definition
             elements[read] == elements[tensor] for read in reduced_reads
         ):
             return True  # work after a combine, which joins the reduction's kernel
-        if cone.costly and broadcast.get(tensor, 0) >= LONG_BROADCAST:
+        if broadcast.get(tensor, 0) >= limits.long_broadcasts.get(cone.cost, math.inf):
             return True
         if readers[tensor] <= 1 and tensor not in broadcast:
             return False

@@ -1,6 +1,6 @@
 """Merges two nests, if that is legal and no slower than running them apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from mlirfuse.ir.views.nodes import (
@@ -16,6 +16,7 @@ from mlirfuse.ir.views.nodes import (
     in_order,
 )
 from mlirfuse.passes.fusion.alignment import align
+from mlirfuse.passes.fusion.cones import Cost
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.sizes import Expr, Kind, dense_strides, indirect, offset_of, product
 
@@ -35,11 +36,23 @@ class Limits:
     with_totals: int  # beyond it, the columns' totals cost more traffic than a second pass
     turned: int  # whose operands may lie in opposite layouts
     survives_errors: bool  # the program goes on after a bad index, with its inputs as they are
+    # Repeating an op of each cost over so many elements takes longer than one more launch.
+    long_broadcasts: Mapping[Cost, int]
 
 
 # A GPU keeps the totals in the registers of many blocks, and turns 16 rows in shared memory.
-GPU_LIMITS = Limits(with_totals=1 << 20, turned=1 << 10, survives_errors=False)
-CPU_LIMITS = Limits(with_totals=1 << 16, turned=0, survives_errors=True)
+GPU_LIMITS = Limits(
+    with_totals=1 << 20,
+    turned=1 << 10,
+    survives_errors=False,
+    long_broadcasts={Cost.ROOT: 1 << 22, Cost.FUNCTION: 1 << 22, Cost.SLOW: 1 << 20},
+)
+CPU_LIMITS = Limits(
+    with_totals=1 << 16,
+    turned=0,
+    survives_errors=True,
+    long_broadcasts={Cost.ROOT: 1 << 22, Cost.FUNCTION: 1 << 15, Cost.SLOW: 1 << 13},
+)
 
 
 class Refusal(Exception):  # noqa: N818 - an answer, not an error

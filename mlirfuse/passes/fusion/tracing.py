@@ -36,6 +36,7 @@ from mlirfuse.ir.views.program import (
     View,
 )
 from mlirfuse.passes.fusion.materialize import choose_stored, definitions_in_order
+from mlirfuse.passes.fusion.merging import Limits
 from mlirfuse.passes.fusion.nest import Nest, Workspace
 from mlirfuse.passes.fusion.one_hot import sum_of_one_hot
 from mlirfuse.sizes import (
@@ -75,7 +76,7 @@ class Layout:
 class Tracer:
     """Traces a whole program. `nests` is in the order of its ops; `updates` overwrite inputs."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, limits: Limits) -> None:
         self.space = Workspace(program.hints)
         self.homes: dict[Definition, Layout] = {
             tensor: Layout.of(tensor.dtype, tensor.shape, tensor.strides)
@@ -90,9 +91,9 @@ class Tracer:
         self._locations: dict[Definition, ir.Location] = {}
         self._data: dict[Node, Atom] = {}
         self._data_numbers = itertools.count(_FIRST_INDIRECT)
-        self._trace(program)
+        self._trace(program, limits)
 
-    def _trace(self, program: Program) -> None:
+    def _trace(self, program: Program, limits: Limits) -> None:
         copies = []
         for output in program.outputs:
             if output.destination is not None:
@@ -105,7 +106,7 @@ class Tracer:
             ):
                 copies.append((output.value, layout))
         tensors = definitions_in_order(program)
-        stored = choose_stored(program, tensors)
+        stored = choose_stored(program, tensors, limits)
         for tensor in tensors:
             if isinstance(tensor, TensorReduction) and tensor in stored:
                 results = [

@@ -39,6 +39,20 @@ def test_any_layout_is_read_in_place(layout, device):
     assert reads_once(check(lambda x: (x * x).sum((0, 2, 3)), x, device=device, kernels=1), x)
 
 
+@pytest.mark.parametrize(("rows", "kernels_on_cpu"), [(8, 1), (512, 2)])
+def test_a_function_is_stored_once_repeating_it_costs_more_than_a_launch(
+    rows, kernels_on_cpu, device
+):
+    x, a = numbers(rows, 128), numbers(128)
+    check(
+        lambda x, a: x + a.asinh(),
+        x,
+        a,
+        device=device,
+        kernels=kernels_on_cpu if device == "cpu" else 1,
+    )
+
+
 def test_softmax_is_one_kernel(device):
     check(lambda x: (x * 0.125).softmax(-1), numbers(7, 197), device=device, kernels=1)
 

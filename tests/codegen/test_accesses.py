@@ -1,0 +1,75 @@
+"""Reversed, shifted and clamped indices: eager's elements, by vector, and none from outside."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from guard_pages import guarded
+from harness import Compiled, check
+
+from mlirfuse.codegen.evaluator import Evaluator
+
+TARGETS = ["cpu", "cpu:isa=avx2", "cpu:isa=portable", "emulator"]
+
+
+def distinct(*shape, dtype=torch.float32):
+    return (torch.arange(torch.Size(shape).numel()) * 7 % 251).view(shape).to(dtype)
+
+
+def moved(x):
+    columns = torch.arange(x.shape[-1])
+    return (
+        x.flip(-1),
+        x.roll((1, 21), (1, 2)),
+        F.pad(x, (19, 3, 1, 2), mode="reflect"),
+        F.pad(x, (2, 20), mode="replicate"),
+        x[..., columns // 2],
+        # The ends of a vector look like a run here, and the lanes between them are none.
+        x[..., torch.where(columns < 21, columns, torch.where(columns < 23, 0, columns))],
+    )
+
+
+@pytest.mark.parametrize("device", TARGETS)
+def test_every_element_comes_from_its_place(device):
+    compiled = Compiled(moved, device, dynamic=device == "cpu")
+    for at_end in (True, False):
+        x = guarded(distinct(2, 4, 67), at_end=at_end)
+        for got, wanted in zip(compiled(x), moved(x), strict=True):
+            assert torch.equal(got, wanted)
+    assert compiled.kernels
+    assert not compiled.fallbacks
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu:isa=avx2"])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float64], ids=str)
+def test_elements_of_any_width_are_moved(dtype, device):
+    def fn(x):
+        return x.flip(1), F.pad(x, (5, 2), mode="reflect")
+
+    x, compiled = guarded(distinct(3, 150, dtype=dtype)), Compiled(fn, device)
+    assert all(map(torch.equal, compiled(x), fn(x)))
+    assert compiled.kernels
+
+
+def test_a_computed_index_that_runs_past_the_end_raises():
+    compiled = Compiled(lambda x: x[torch.arange(128) + 40] * 2)
+    with pytest.raises(IndexError):
+        compiled(guarded(distinct(128)))
+    assert compiled.kernels
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+def test_a_reversed_row_is_never_read_by_lane(device, monkeypatch):
+    def fn(x):
+        y = x.flip(1)
+        return y - y.amax(1, keepdim=True)
+
+    monkeypatch.delattr(Evaluator, "load_lanes")
+    check(fn, guarded(distinct(4, 2048)), device=device, kernels=1)
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+def test_shifts_along_several_dimensions_are_one_kernel(device):
+    def fn(x):
+        return F.pad(x.roll(2, 0), (2, 2, 1, 1), mode="reflect")
+
+    check(fn, distinct(3, 9, 20), device=device, kernels=1)
