@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from torch_mlir import ir
 
 from mlirfuse.codegen.intrinsics import call
-from mlirfuse.codegen.math import coefficients, exponential
+from mlirfuse.codegen.math import coefficients, exponential, saturating
 from mlirfuse.codegen.math.formats import F32, FORMATS
 from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.math.primitives import magnitude, mended, nan_where, with_sign_of
@@ -93,6 +93,8 @@ class CpuMath(MathLibrary):
             self.rules["f32"]["math.exp"] = _exp_avx512
         elif "avx2" in features and self.has_fma:
             self.table_size = _AVX2_LANES
+        # SLEEF's take several times as long as eager's, which come from MKL.
+        self.rules["f64"] |= {"math.tanh": saturating.tanh_f64, "math.erf": saturating.erf_f64}
         self.has_sleef = sleef and self.table_size > 0
         if self.has_fma:
             for rules in self.rules.values():

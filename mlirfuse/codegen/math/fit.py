@@ -26,6 +26,9 @@ LIMITS = {
     "COARSE_SERIES_END": (0.25, "Beyond this, an absolute 2**-22 is a relative 2**-20."),
     "TANH_IS_ONE": (10.0, "tanh rounds to 1 from 9.02 on."),
     "ERF_IS_ONE": (4.0, "erf rounds to 1 from 3.92 on."),
+    "TANH_IS_ONE_F64": (20.0, "In f64, from 19.1 on."),
+    "ERF_IS_ONE_F64": (6.0, "In f64, from 5.93 on."),
+    "ERF_TAIL_CENTRE": (3.5, "Halfway from the series' end to there."),
     "TANH_STEP_32": (19 / 64, "The last of 32 pieces starts where tanh rounds to 1."),
     "ERF_STEP_32": (133 / 1024, "The last of 32 pieces starts where erf rounds to 1."),
     "ERF_STEP_8": (157 / 256, "The last of 8 pieces starts where erf rounds to 1."),
@@ -145,6 +148,19 @@ def polynomials() -> Iterator[tuple[str, str, list[Any]]]:
     yield "ERF_COARSE", meaning, odd_series(erf, short, 2)
     yield "ERF_TAIL", "log2(erfc(x))", erf_tail(limit["ERF_SERIES_END"], 6)
     yield "ERF_TAIL_COARSE", "log2(erfc(x))", erf_tail(short, 6)
+
+    end = limit["TANH_SERIES_END"] ** 2
+    terms = interpolate(lambda s: (mpmath.tanh(s**0.5) / s**0.5 - 1) / s, 0, end, 13)
+    yield "TANH_F64", "tanh(x) / x - 1, in x**2", [0.0, *terms]
+    end, centre = limit["ERF_SERIES_END"], limit["ERF_TAIL_CENTRE"]
+    yield "ERF_F64", meaning, interpolate(lambda s: mpmath.erf(s**0.5) / s**0.5 - 1, 0, end**2, 12)
+    terms = interpolate(
+        lambda u: mpmath.log(mpmath.erfc(u + centre)) + (u + centre) ** 2,
+        end - centre,
+        centre - end,
+        25,
+    )
+    yield "ERF_TAIL_F64", "log(erfc(x)) + x**2, about the centre", terms
 
     meaning = "Piecewise: a row for each power, a column for each piece"
     yield "TANH_TABLE_32", meaning, table(np.tanh, limit["TANH_STEP_32"], 32, 6)

@@ -7,7 +7,7 @@ because GELU adds 1 to their negative tail.
 from collections.abc import Sequence
 
 from mlirfuse.codegen.math import coefficients
-from mlirfuse.codegen.math.exponential import LOG2_E
+from mlirfuse.codegen.math.exponential import LOG2_E, exp
 from mlirfuse.codegen.math.formats import F32
 from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude, with_sign_of
 from mlirfuse.ir.builders.values import Value, select
@@ -41,6 +41,29 @@ def coarse_tanh(target: Primitives, x: Value) -> Value:
     if target.table_size == 32:
         return _piecewise(target, x, coefficients.TANH_STEP_32, coefficients.TANH_TABLE_32_COARSE)
     return _tanh(target, x, coefficients.COARSE_SERIES_END, coefficients.TANH_COARSE)
+
+
+def tanh_f64(target: Primitives, x: Value) -> Value:
+    size = target.at_most(magnitude(x), coefficients.TANH_IS_ONE_F64)
+    near, far = (
+        target.odd_series(size, coefficients.TANH_F64),
+        1.0 - 2.0 / (exp(target, size + size) + 1.0),
+    )
+    return with_sign_of(x, select(size < coefficients.TANH_SERIES_END, near, far))
+
+
+def erf_f64(target: Primitives, x: Value) -> Value:
+    size = target.at_most(magnitude(x), coefficients.ERF_IS_ONE_F64)
+    offset, terms = size - coefficients.ERF_TAIL_CENTRE, coefficients.ERF_TAIL_F64
+    # Even and odd terms apart, so that two chains of half the length run side by side.
+    tail = target.polynomial(
+        offset, [target.polynomial(offset * offset, terms[i::2]) for i in (0, 1)]
+    )
+    near, far = (
+        target.odd_series(size, coefficients.ERF_F64),
+        1.0 - exp(target, target.fma(-size, size, tail)),
+    )
+    return with_sign_of(x, select(size < coefficients.ERF_SERIES_END, near, far))
 
 
 def _erf(
