@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from mlirfuse.codegen import philox
 from mlirfuse.codegen.arguments import Arguments
@@ -9,7 +10,7 @@ from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.points import Point, Tile, both
 from mlirfuse.codegen.precision import coarse_nodes
 from mlirfuse.codegen.scalars import ScalarOps, from_stored, stored_type, to_stored
-from mlirfuse.codegen.vectors import any_lane, concatenated, iota, transposed
+from mlirfuse.codegen.vectors import any_lane, concatenated, flipped, iota, transposed
 from mlirfuse.dtypes import is_narrow_float
 from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import advance, load, store
@@ -112,12 +113,12 @@ class Evaluator(ABC):
 
         return total(value)
 
-    def _varies(self, point: Point, node: Node) -> bool:
+    def varies(self, point: Point, node: Node) -> bool:
         return point.lanes > 1 and any(a.number == point.axis for a in self.kernel.axes_of[node])
 
-    def runs_along(self, node: Access | Random, number: int) -> bool:
+    def runs_along(self, node: Access | Random, number: int, step: int = 1) -> bool:
         atom = self.kernel.axes[number]
-        return node.offset.stride(atom) == 1 and atom not in self.kernel.gathered_axes(node)
+        return node.offset.stride(atom) == step and atom not in self.kernel.gathered_axes(node)
 
     def _guards(
         self, point: Point, node: Addressed, indirect: Sequence[Value]
@@ -233,12 +234,23 @@ class Evaluator(ABC):
             return read()[0]
         return branch(condition, read, lambda: [constant(0, stored_type(node.dtype))])[0]
 
+    def _mirrored(
+        self, point: Point, node: Access, indirect: Sequence[Value], guard: Value | None
+    ) -> tuple[Point, Value, Value | None]:
+        """The point, offset and guard of an access that runs backwards, as if it ran forwards."""
+        mask, guard = (None if each is None else flipped(each) for each in (point.mask, guard))
+        lowest = self.position(node.offset, point, indirect) - (point.lanes - 1)
+        return replace(point, mask=mask), lowest, guard
+
     def _load(self, point: Point, node: Load, indirect: Sequence[Value]) -> Value:
         condition, guard = self._guards(point, node, indirect)
-        if not self._varies(point, node):
+        if not self.varies(point, node):
             return self._load_one(node, self.position(node.offset, point, indirect), condition)
 
         def read() -> list[Value]:
+            if point.axis is not None and self.runs_along(node, point.axis, -1):
+                mirror, lowest, allowed = self._mirrored(point, node, indirect, guard)
+                return [flipped(self.load_vector(mirror, node, lowest, allowed))]
             is_run = point.axis is not None and self.runs_along(node, point.axis)
             offset = self.position(node.offset, point, indirect, lanes=not is_run)
             return [(self.load_vector if is_run else self.load_lanes)(point, node, offset, guard)]
@@ -263,7 +275,7 @@ class Evaluator(ABC):
         is_adjacent = sweep.spacing is Spacing.ADJACENT and depth > 1
         if not is_adjacent or first.mask is not None or first.axis is None:
             return
-        for node in (n for n in nodes if isinstance(n, Load) and self._varies(first, n)):
+        for node in (n for n in nodes if isinstance(n, Load) and self.varies(first, n)):
             if node.guards or node.operands:
                 continue
             if self.runs_along(node, sweep.axes[-1]) and not self.runs_along(node, first.axis):
@@ -289,6 +301,9 @@ class Evaluator(ABC):
             elif self.runs_along(node, point.axis):
                 offset = self.position(node.offset, point, indirect)
                 self.store_vector(point, node, offset, value.splat(point.lanes), guard)
+            elif self.runs_along(node, point.axis, -1):
+                mirror, lowest, guard = self._mirrored(point, node, indirect, guard)
+                self.store_vector(mirror, node, lowest, flipped(value.splat(point.lanes)), guard)
             else:
                 offsets = self.position(node.offset, point, indirect, lanes=True)
                 self.store_lanes(point, node, offsets, value, guard)
