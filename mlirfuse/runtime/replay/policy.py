@@ -15,8 +15,8 @@ from mlirfuse.runtime.replay.recording import Recording, Run
 
 log = logging.getLogger(__name__)
 
-# The first call at some sizes compiles, and the second may still grow the allocator's cache.
-TIMED_CALL = 3
+# Another process on the device can make one call look slow, so a few are timed.
+MOST_TIMED_CALLS = 3
 # A replay takes the host this long, and so much more for each tensor that it copies.
 REPLAY_SECONDS, SECONDS_PER_COPY = 30e-6, 3e-6
 # Copies may take a tenth of the host's time at 1 TB/s.
@@ -79,7 +79,7 @@ class _AtSizes:
 
     def __init__(self, owner: Replayer, stream: int) -> None:
         self.owner, self.run, self.stream = owner, owner.run, stream
-        self.call: Run = self._warm_up
+        self.call: Run = self._first
         # A recording reads the `placed` tensors where they lie, and copies the others.
         self.count, self.copied, self.placed = 0, list[int](), list(owner.tensors)
         # By the addresses of the placed tensors. None if those have been met only once.
@@ -90,10 +90,14 @@ class _AtSizes:
         log.debug("calls at some sizes run without a CUDA graph: %s", reason)
         self.call, self.recordings, self.latest = self.run, {}, None
 
-    def _warm_up(self, arguments: list[Any]) -> Sequence[Any]:
+    def _first(self, arguments: list[Any]) -> Sequence[Any]:
+        """It compiles, so its time says nothing."""
+        self.call = self._timed
+        return self.run(arguments)
+
+    def _timed(self, arguments: list[Any]) -> Sequence[Any]:
         self.count += 1
-        if self.count < TIMED_CALL:
-            return self.run(arguments)
+        reserved = torch.cuda.memory_reserved(self.owner.device.index)
         self.addresses = {number: _address(arguments[number]) for number in self.owner.tensors}
         given, stream = _storages(arguments), torch.cuda.current_stream(self.owner.device.index)
         start, end = self.events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
@@ -110,8 +114,8 @@ class _AtSizes:
             self._give_up("its results are too large to copy")
         elif self.seconds < REPLAY_SECONDS + SECONDS_PER_COPY * len(fresh):
             self._give_up("a replay would take the host as long")
-        else:
-            self.call = self._await_timing
+        elif self.count > 1 or reserved == torch.cuda.memory_reserved(self.owner.device.index):
+            self.call = self._await_timing  # a second call often waits for new memory
         return results
 
     def _await_timing(self, arguments: list[Any]) -> Sequence[Any]:
@@ -119,10 +123,12 @@ class _AtSizes:
         if not end.query():
             return self.run(arguments)
         factor = DEVICE_OVER_HOST if self.copied_bytes <= SMALL_COPIES else WITH_LARGE_COPIES
-        if start.elapsed_time(end) / 1e3 > factor * self.seconds:
-            self._give_up("the device is the limit")
-        else:
+        if start.elapsed_time(end) / 1e3 <= factor * self.seconds:
             self.call = self._replay
+        elif self.count < MOST_TIMED_CALLS:
+            self.call = self._timed
+        else:
+            self._give_up("the device is the limit")
         return self.call(arguments)
 
     def _replay(self, arguments: list[Any]) -> Sequence[Any]:
