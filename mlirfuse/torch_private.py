@@ -47,7 +47,7 @@ _NAMES = {
         "elementwise_dtypes is_contiguous_or_false is_non_overlapping_and_dense_or_false "
         "suggest_memory_format"
     ),
-    "torch._subclasses.fake_tensor": "unset_fake_temporarily",
+    "torch._subclasses.fake_tensor": "FakeTensorMode unset_fake_temporarily",
     "torch.autograd": "_get_sequence_nr",
     "torch.cuda": "_sleep",
     "torch.fx.experimental.proxy_tensor": "get_proxy_mode maybe_handle_decomp",

@@ -52,6 +52,13 @@ class Bodies:
             dict[Hashable, Body](),
         )
 
+    def outlined(self, module: fx.GraphModule) -> Program:
+        """The work on one tensor of a list."""
+        if module not in self._compiled:
+            program = self.compile_graph(module, f"list_{len(self._compiled)}")
+            self._compiled[module] = Body(program, tuple)
+        return self._compiled[module].program
+
     def named_by(self, node: fx.Node) -> Body | None:
         if node.op != "get_attr" or not all(map(is_control_flow, node.users)):
             return None

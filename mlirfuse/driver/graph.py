@@ -40,6 +40,7 @@ from mlirfuse.frontend.partition.support import (
 from mlirfuse.frontend.rewrites.aliases import may_leave_graph, view_updated_inputs
 from mlirfuse.frontend.rewrites.divisors import keep_divisors_wide
 from mlirfuse.frontend.rewrites.in_place import with_updates_in_place
+from mlirfuse.frontend.rewrites.lists import CALL, mark_writes, memory_order, outlined, with_lists_outlined
 from mlirfuse.frontend.rewrites.repeats import drop_small_repeats
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.views.graph import read_graph
@@ -66,7 +67,9 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Progra
     if kind == "inference":  # a forward graph also returns what it saves, which is no alias
         drop_small_repeats(module.graph)
         view_updated_inputs(module.graph)
+    module = with_lists_outlined(module, writes_inputs=kind in _GUARDED)
     module = with_updates_in_place(module, writes_inputs=not kind.startswith("backward"))
+    mark_writes(module.graph)
     if record is not None:
         record.stages.append(
             Stage("fx", module.print_readable(print_output=False, include_stride=True), "py")
@@ -144,6 +147,8 @@ class _Assembler:
                 self._run_region(step)
             elif body := self.bodies.named_by(step):
                 self.values[step] = body
+            elif step.target is outlined:
+                self._run_outlined(step)
             elif step.target is pinned:
                 self.values[step] = self._value(step.args[0])
             elif step not in self.values and not _is_arithmetic(step):
@@ -189,13 +194,7 @@ class _Assembler:
     def _value(self, node: fx.Node) -> Any:
         """Views and size arithmetic are made when something first needs them."""
         if node not in self.values and (base := self._base_with_known_layout(node)):
-            view = node.meta["val"]
-            shape, strides = (
-                tuple(self._size(sympy_of(n)) for n in ns) for ns in (view.shape, view.stride())
-            )
-            self.values[node] = self.graph.call_function(
-                reinterpreted, (self.values[base], shape, strides, 0)
-            )
+            self.values[node] = self._laid_out_as(node.meta["val"], self.values[base])
         chain = [node]
         while chain[-1] not in self.values and chain[-1] in self.partitioner.views:
             chain += tensor_inputs(chain[-1])
@@ -219,6 +218,34 @@ class _Assembler:
             sympy_of(view.storage_offset()) == 0 == sympy_of(base.meta["val"].storage_offset())
         )
         return base if is_known and starts_alike and view.dtype == base.meta["val"].dtype else None
+
+    def _run_outlined(self, node: fx.Node) -> None:
+        call, emit = node.meta[CALL], self.graph.call_function
+        program = self.bodies.outlined(call.body)
+        length = [] if call.length is None else [self._size(sympy_of(call.length))]
+
+        def flat(source: fx.Node) -> Any:
+            value, tensor = self._value(source), source.meta["val"]
+            if tensor.dim() <= 1:
+                return value
+            if source in self.laid_out:
+                return emit(reinterpreted, (value, tuple(length), (1,), 0))
+            return emit(torch.flatten, (emit(torch.permute, (value, memory_order(tensor))),))
+
+        results = emit(operator.call, (program, [*length, *fx.node.map_arg(node.args, flat)]))
+        self.launches += program.launches
+        for item in node.users:
+            value, tensor = emit(operator.getitem, (results, item.args[1])), item.meta["val"]
+            if tensor.dim() > 1:
+                value = self._laid_out_as(tensor, value)
+            self.values[item] = value
+            self.laid_out.add(item)
+
+    def _laid_out_as(self, model: torch.Tensor, base: fx.Node) -> fx.Node:
+        shape, strides = (
+            tuple(self._size(sympy_of(n)) for n in ns) for ns in (model.shape, model.stride())
+        )
+        return self.graph.call_function(reinterpreted, (base, shape, strides, 0))
 
     def _run_region(self, region: Region) -> None:
         compiled = self.regions.compile(region)

@@ -130,6 +130,8 @@ binary(aten.clamp_min)(Term.maximum)
 binary(aten.clamp_max)(Term.minimum)
 ternary(aten.addcmul)(lambda x, a, b, value=1: x + _scaled(a, value) * b)
 ternary(aten.addcdiv)(lambda x, a, b, value=1: x + _scaled(a, value) / b)
+ternary("prims::fma")(lambda a, b, c: a.math("fma", b, c) if a.is_float else a * b + c)
+unary(aten.frac)(lambda x: x - x.math("trunc"))
 
 
 @RULES.of(aten.lerp)
