@@ -8,12 +8,20 @@ import torch
 from torch import fx
 
 from mlirfuse.frontend.importer.rules.table import rule_for
-from mlirfuse.frontend.partition.support import is_number
+from mlirfuse.frontend.partition.support import is_number, is_update
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 
-# In the `meta` of an expanded node: whether its last argument is a float that differs by tensor.
+# In the `meta` of work on one tensor: whether its last argument is a float that varies.
 LISTED = "listed"
+# Fewer updates than this compile quickly on their own, and may share a launch.
+FEWEST_UPDATES = 16
+_UNTAGGED_POINTWISE = {
+    aten._to_copy.default,
+    aten.copy.default,
+    aten.full_like.default,
+    prims.convert_element_type.default,
+}
 _RENAMED = {"maximum": "clamp_min", "minimum": "clamp_max", "norm": "linalg_vector_norm"}
 # Those with a number for an operand. Otherwise the overload is `Tensor`, or else `default`.
 _WITH_NUMBER = {
@@ -34,13 +42,43 @@ _SPECIAL = {
 
 def expanded(graph: fx.Graph) -> fx.Graph | None:
     """A rewritten copy, if there is anything to expand. Nothing is traced, so it is cheap."""
-    if not any(map(_operator_for_each, graph.nodes)):
+    is_loop = _is_loop_of_updates(graph)
+    if not is_loop and not any(map(_operator_for_each, graph.nodes)):
         return None
     graph = copy.deepcopy(graph)
     for node in list(graph.nodes):
         if target := _operator_for_each(node):
             _expand(node, target)
+        elif is_loop and is_pointwise(node) and not any(map(is_number, node.all_input_nodes)):
+            node.meta[LISTED] = False
+    for clone in graph.find_nodes(op="call_function", target=aten.clone.default):
+        _list_clone(clone)
     return graph
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    tags = getattr(node.target, "tags", ())
+    return torch.Tag.pointwise in tags or node.target in _UNTAGGED_POINTWISE
+
+
+def _is_loop_of_updates(graph: fx.Graph) -> bool:
+    """As an optimizer's step is without `foreach`, which is the default on the CPU."""
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    return sum(map(is_update, calls)) >= FEWEST_UPDATES and all(
+        is_update(node) or is_pointwise(node) for node in calls
+    )
+
+
+def _list_clone(clone: fx.Node) -> None:
+    """An optimizer starts its state with a clone of each gradient, in a loop."""
+    alias = source = clone.args[0]
+    if alias.target is aten.alias.default and len(alias.users) == 1:
+        source = alias.args[0]
+    if any(LISTED in node.meta for node in (source, *source.users, *clone.users)):
+        clone.meta[LISTED] = False
+        if source is not alias:
+            clone.update_arg(0, source)
+            clone.graph.erase_node(alias)
 
 
 def _operator_for_each(node: fx.Node) -> Any:

@@ -24,7 +24,7 @@ from mlirfuse.frontend.partition.support import (
     objection,
 )
 from mlirfuse.frontend.rewrites.aliases import aliases_of, is_view
-from mlirfuse.frontend.rewrites.foreach import LISTED, expanded
+from mlirfuse.frontend.rewrites.foreach import LISTED, expanded, is_pointwise
 from mlirfuse.torch_private import (
     FakeTensorMode,
     LocalSource,
@@ -33,20 +33,12 @@ from mlirfuse.torch_private import (
     is_non_overlapping_and_dense_or_false,
 )
 
-aten, prims = torch.ops.aten, torch.ops.prims
-
 # In the `meta` of a call of `outlined`: its `Call`.
 CALL = "call"
 # So many results with no dimensions share a launch.
 SCALARS_PER_CALL = 16
 # The length that a body is fused for. Its plans follow the run-time length.
 LENGTH_HINT = 1 << 20
-_UNTAGGED_POINTWISE = {
-    aten._to_copy.default,
-    aten.copy.default,
-    aten.full_like.default,
-    prims.convert_element_type.default,
-}
 
 
 def outlined(*operands: Any) -> Any:
@@ -122,10 +114,7 @@ class _Outliner:
             if is_update(node):
                 if not self.writes_inputs or node.users or node.args[1] not in self.members:
                     return
-            elif not (
-                torch.Tag.pointwise in getattr(node.target, "tags", ())
-                or node.target in _UNTAGGED_POINTWISE
-            ):
+            elif not is_pointwise(node):
                 return
         if objection(node):
             return

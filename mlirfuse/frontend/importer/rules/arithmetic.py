@@ -9,7 +9,7 @@ import torch
 
 from mlirfuse.frontend.importer.rules.base import Rules, Site, aten, prims
 from mlirfuse.frontend.importer.rules.promotion import Numbers, operand_pair, pointwise, promoted
-from mlirfuse.frontend.importer.terms import Operand, Term
+from mlirfuse.frontend.importer.terms import Term
 
 RULES = Rules()
 unary = functools.partial(pointwise, RULES)
@@ -18,10 +18,6 @@ ternary = functools.partial(pointwise, RULES, operands=3)
 
 # Whole exponents up to this are multiplied out.
 LARGEST_UNROLLED_POWER = 3
-
-
-def _scaled(value: Term, factor: Operand) -> Term:
-    return value if not isinstance(factor, Term) and factor == 1 else value * factor
 
 
 def _sum(site: Site, a: Any, b: Any, alpha: Any = 1, *, sign: int, swapped: bool = False) -> Term:
@@ -128,10 +124,26 @@ def clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
 
 binary(aten.clamp_min)(Term.maximum)
 binary(aten.clamp_max)(Term.minimum)
-ternary(aten.addcmul)(lambda x, a, b, value=1: x + _scaled(a, value) * b)
-ternary(aten.addcdiv)(lambda x, a, b, value=1: x + _scaled(a, value) / b)
 ternary("prims::fma")(lambda a, b, c: a.math("fma", b, c) if a.is_float else a * b + c)
 unary(aten.frac)(lambda x: x - x.math("trunc"))
+
+
+def _add_scaled(site: Site, *operands: Term, value: Any = 1, divides: bool) -> Term:
+    """The CPU scales the first factor, and a GPU the product or the quotient."""
+    pairs = zip(operands, site.fake_arguments, strict=False)
+    x, a, b = (promoted(site, operand, fake, site.dtype) for operand, fake in pairs)
+    is_one = isinstance(value, (int, float)) and value == 1
+    factor = promoted(site, value, value, site.dtype, Numbers.KEPT)
+    if not x.is_float:
+        return x + a * factor * b
+    if site.on_cpu or is_one:
+        a = a if is_one else a * factor
+        return x + a / b if divides else a.math("fma", b, x)
+    return (a / b if divides else a * b).math("fma", factor, x)
+
+
+RULES.of(aten.addcmul)(functools.partial(_add_scaled, divides=False))
+RULES.of(aten.addcdiv)(functools.partial(_add_scaled, divides=True))
 
 
 @RULES.of(aten.lerp)
