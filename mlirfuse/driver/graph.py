@@ -39,7 +39,13 @@ from mlirfuse.frontend.partition.support import (
 from mlirfuse.frontend.rewrites.aliases import may_leave_graph, view_updated_inputs
 from mlirfuse.frontend.rewrites.divisors import keep_divisors_wide
 from mlirfuse.frontend.rewrites.in_place import with_updates_in_place
-from mlirfuse.frontend.rewrites.lists import CALL, mark_writes, memory_order, outlined, with_lists_outlined
+from mlirfuse.frontend.rewrites.lists import (
+    CALL,
+    mark_writes,
+    memory_order,
+    outlined,
+    with_lists_outlined,
+)
 from mlirfuse.frontend.rewrites.repeats import drop_small_repeats
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.views.graph import read_graph

@@ -30,16 +30,25 @@ def check_updates(fn, make, device="cpu", **options):
 
 
 def every_overload(xs, ys, scale):
-    floats = [0.3141, -1.7, 2.0, 0.9]  # no quotient is a tie, which a half type may round either way
+    floats = [
+        0.3141,
+        -1.7,
+        2.0,
+        0.9,
+    ]  # no quotient is a tie, which a half type may round either way
     for name in ("add", "sub", "mul", "div", "maximum", "minimum", "clamp_min", "clamp_max"):
         operator = getattr(torch, f"_foreach_{name}")
         xs = operator(operator(operator(xs, 0.7), floats), ys)
         yield xs
     yield torch._foreach_add(torch._foreach_sub(xs, ys, alpha=0.5), scale, alpha=2)
     yield torch._foreach_div(torch._foreach_mul(xs, scale), scale + 1)
-    yield torch._foreach_addcmul(torch._foreach_addcmul(xs, ys, ys, 2), xs, ys, [1.0, 2.0, 4.0, 8.0])
+    yield torch._foreach_addcmul(
+        torch._foreach_addcmul(xs, ys, ys, 2), xs, ys, [1.0, 2.0, 4.0, 8.0]
+    )
     yield torch._foreach_addcdiv(torch._foreach_addcdiv(xs, xs, ys, 2), xs, ys, floats)
-    yield torch._foreach_lerp(torch._foreach_lerp(torch._foreach_lerp(xs, ys, 0.3), ys, floats), xs, ys)
+    yield torch._foreach_lerp(
+        torch._foreach_lerp(torch._foreach_lerp(xs, ys, 0.3), ys, floats), xs, ys
+    )
     yield torch._foreach_frac(torch._foreach_neg(torch._foreach_pow(xs, 2)))
 
 
@@ -55,19 +64,28 @@ def test_reductions_and_powers(device):
         sizes = torch._foreach_add(torch._foreach_abs(xs), 1)
         powers = torch._foreach_pow(sizes, torch._foreach_pow(0.5, sizes))
         norms = torch._foreach_norm(xs, 1, dtype=torch.float64)
-        return torch._foreach_div(xs, torch.ops.aten._foreach_max(xs)), norms, torch._foreach_norm(powers)
+        return (
+            torch._foreach_div(xs, torch.ops.aten._foreach_max(xs)),
+            norms,
+            torch._foreach_norm(powers),
+        )
 
     check(fn, tensors(), device=device)
 
 
 def test_integers_promote():
     xs = [numbers(*shape).int() for shape in SHAPES]
-    fn = lambda xs: (torch._foreach_div(xs, 2), torch._foreach_mul(xs, [1, 2.5, 3, 0.5]))
+
+    def fn(xs):
+        return (torch._foreach_div(xs, 2), torch._foreach_mul(xs, [1, 2.5, 3, 0.5]))
+
     check_exactly(fn, xs, device="cpu")
 
 
 def test_gradients():
-    fn = lambda a, b: torch.cat([t.flatten() for t in torch._foreach_mul([a, b], [a.sin(), b])])
+    def fn(a, b):
+        return torch.cat([t.flatten() for t in torch._foreach_mul([a, b], [a.sin(), b])])
+
     check_backward(fn, normal(3, 4), normal(5))
 
 
@@ -79,7 +97,9 @@ def test_fma_rounds_once():
 
 @pytest.mark.parametrize("device", [name for name in DEVICES if name != "emulator"])
 def test_scaled_products_and_quotients_round_as_eager_does(device):
-    fn = lambda x, a, b: [op(x, a, b, value=v) for op in (torch.addcmul, torch.addcdiv) for v in (1, 0.3)]
+    def fn(x, a, b):
+        return [op(x, a, b, value=v) for op in (torch.addcmul, torch.addcdiv) for v in (1, 0.3)]
+
     check_exactly(fn, *(normal(64, seed=seed) for seed in range(3)), device=device)
 
 
@@ -129,7 +149,9 @@ def test_numbers_that_differ_by_tensor_share_the_kernel(dynamic):
         torch._foreach_mul_(xs, [0.1, 0.2, 0.3, 0.4])
         torch._foreach_copy_(ys, xs)
 
-    make = lambda: (tensors(), tensors(dtype=torch.bfloat16))
+    def make():
+        return tensors(), tensors(dtype=torch.bfloat16)
+
     assert kernel_count(check_updates(fn, make, dynamic=dynamic)) == 1
 
 

@@ -293,7 +293,9 @@ def _flat_body(
             extent = sizes.create_symintnode(symbol, hint=LENGTH_HINT)
         placeholder(extent)
     values |= {node: placeholder(flat(node)) for node in inputs}
-    floats = iter([placeholder(sizes.create_unbacked_symfloat()) for n in nodes if n.meta.get(LISTED)])
+    floats = iter(
+        [placeholder(sizes.create_unbacked_symfloat()) for n in nodes if n.meta.get(LISTED)]
+    )
     for node in nodes:
         values[node] = graph.call_function(node.target, *_flat_arguments(node, values, floats))
         values[node].meta = node.meta | {"val": flat(node)}

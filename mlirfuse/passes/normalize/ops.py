@@ -5,13 +5,16 @@ from collections.abc import Iterable, Sequence
 
 from torch_mlir import ir
 
+# The `linalg` module has this too, but takes long to import.
+from torch_mlir._mlir_libs._mlirDialectsLinalg import get_indexing_maps
+
 from mlirfuse.dtypes import is_narrow_float
 from mlirfuse.errors import LocatedError
 from mlirfuse.ir.affine import read_map
-from mlirfuse.ir.builders.tensors import Shape
-from mlirfuse.ir.builders.values import INTEGER_PREDICATES
+from mlirfuse.ir.builders.tensors import Shape, Tensor
+from mlirfuse.ir.builders.values import INTEGER_PREDICATES, constant
 from mlirfuse.ir.views.bodies import element_type, read_number
-from mlirfuse.ir.views.nodes import Index, Node, Scalar
+from mlirfuse.ir.views.nodes import Constant, Index, Node, Scalar
 from mlirfuse.passes.normalize.equalities import Equalities
 from mlirfuse.passes.normalize.points import Points, Source, Uniform
 from mlirfuse.passes.normalize.reductions import Loop, Reduction
@@ -121,7 +124,7 @@ class OpRewriter:
     ) -> tuple[list[Expr], list[Expr], list[Expr], list[int]]:
         """A slice's offsets, sizes and strides, and the dimensions that `small` has not dropped."""
         offsets, sizes, strides = (
-            self._mixed(op, op.attributes[f"static_{name}"], getattr(op, name))
+            self._mixed(op, op.attributes[f"static_{name}"], _segment(op, name))
             for name in ("offsets", "sizes", "strides")
         )
         kept: list[int] = []
@@ -166,7 +169,7 @@ class OpRewriter:
     def _tensor_pad(self, op: ir.OpView) -> None:
         source = self.tensors[op.operands[0]]
         low, high = (
-            self._mixed(op, op.attributes[f"static_{n}"], getattr(op, n)) for n in ("low", "high")
+            self._mixed(op, op.attributes[f"static_{n}"], _segment(op, n)) for n in ("low", "high")
         )
         shape = [total(parts) for parts in zip(low, source.shape, high, strict=True)]
         here = indices_of(shape)
@@ -189,6 +192,26 @@ class OpRewriter:
             placed = self._placed(source, place, extents, range(len(shape)), value)
             value, place[along] = placed, place[along] - source.shape[along]
         self._define(op.result, shape, value)
+
+    # The importer's own ops, around torch-mlir's. Elsewhere, a `linalg.reduce` is a generic by now.
+
+    def _keep(self, op: ir.OpView) -> None:
+        sources = [self.tensors[operand] for operand in op.operands]
+        operands = [self.points.tensor(s.shape, self.points.whole(s)).raw for s in sources]
+        copy = op.operation.clone()
+        for position, operand in enumerate(operands):
+            copy.operands[position] = operand
+        stated = "shape" in op.attributes
+        shape = tuple(read_map(op.attributes["shape"])) if stated else sources[-1].shape
+        for old, new in zip(op.results, copy.results, strict=True):
+            self.tensors[old] = Tensor(new, shape, element_type(new))
+        for inner in copy.regions[0].blocks[0] if len(copy.regions) else ():
+            for position, operand in enumerate(inner.operands):
+                if isinstance(number := self.scalars.values.get(operand), Constant):
+                    with ir.InsertionPoint(inner):  # a combiner's constant, which had moved out
+                        inner.operands[position] = constant(number.value, number.dtype).raw
+
+    _fuse_view = _fuse_index = _fuse_random = _fuse_scan = _linalg_reduce = _keep
 
     # Structured ops.
 
@@ -216,7 +239,9 @@ class OpRewriter:
         self._structured(op, [identity] * len(op.operands))
 
     def _linalg_generic(self, op: ir.OpView) -> None:
-        self._structured(op, list(op.attributes["indexing_maps"]))
+        self._structured(op, list(get_indexing_maps(op.operation)))
+
+    _linalg_fill = _linalg_transpose = _linalg_dot = _linalg_generic
 
     def _structured(self, op: ir.OpView, maps: list[ir.AffineMapAttr]) -> None:
         operands = [self.tensors.get(o) or Uniform((), self.scalars.values[o]) for o in op.operands]
@@ -268,6 +293,14 @@ class OpRewriter:
                         extents.setdefault(index.position, extent), extent, op.location
                     )
         return tuple(extents[loop] for loop in range(len(extents)))
+
+
+def _segment(op: ir.OpView, name: str) -> list[ir.Value]:
+    """The operands of this name. They are the last groups of a slice or a pad."""
+    names = ("low", "high") if name in ("low", "high") else ("offsets", "sizes", "strides")
+    counts, group = list(op.attributes["operandSegmentSizes"]), names.index(name) - len(names)
+    start = sum(counts[:group])
+    return list(op.operands)[start : start + counts[group]]
 
 
 def _groups(op: ir.OpView) -> list[list[int]]:
