@@ -7,6 +7,7 @@ from operators.exactly import check_exactly, normal
 from peaks import measurable, peak_bytes
 from torch._inductor import inductor_prims
 
+aten = torch.ops.aten
 SHAPES = [(4, 6), (24,), (2, 3, 2, 2), (5, 7)]
 
 
@@ -65,7 +66,7 @@ def test_reductions_and_powers(device):
         powers = torch._foreach_pow(sizes, torch._foreach_pow(0.5, sizes))
         norms = torch._foreach_norm(xs, 1, dtype=torch.float64)
         return (
-            torch._foreach_div(xs, torch.ops.aten._foreach_max(xs)),
+            torch._foreach_div(xs, aten._foreach_max(xs)),
             norms,
             torch._foreach_norm(powers),
         )
@@ -98,7 +99,7 @@ def test_fma_rounds_once():
 @pytest.mark.parametrize("device", [name for name in DEVICES if name != "emulator"])
 def test_scaled_products_and_quotients_round_as_eager_does(device):
     def fn(x, a, b):
-        return [op(x, a, b, value=v) for op in (torch.addcmul, torch.addcdiv) for v in (1, 0.3)]
+        return [op(x, a, b, value=v) for op in (aten.addcmul, aten.addcdiv) for v in (1, 0.3)]
 
     check_exactly(fn, *(normal(64, seed=seed) for seed in range(3)), device=device)
 
@@ -171,7 +172,7 @@ def read_before(xs, ys):
 def read_by_another(xs, ys):
     doubled = torch._foreach_mul(xs, 2)
     torch._foreach_add_(xs, 1)
-    return doubled, torch.ops.aten._foreach_max(xs)
+    return doubled, aten._foreach_max(xs)
 
 
 def read_through_a_view(xs, ys):
@@ -182,7 +183,7 @@ def read_through_a_view(xs, ys):
 
 def updated_after_a_reduction(xs, ys):
     torch._foreach_add_(xs, ys)
-    torch._foreach_div_(ys, torch.ops.aten._foreach_max(xs))
+    torch._foreach_div_(ys, aten._foreach_max(xs))
 
 
 @pytest.mark.parametrize(

@@ -196,8 +196,9 @@ def test_every_rule_has_a_reason():
     ]
     operators = [case[0] for case in cases]
     shown = [EXCEPTIONS.get(op) or EXCEPTIONS[op.overloadpacket] for op in operators]
-    # A name is that of an operator of our own, which torch-mlir cannot know.
-    assert [op for op, rule in EXCEPTIONS.items() if rule not in shown] == ["mlirfuse::uniform"]
+    # A name is that of an operator of our own or of Inductor's, which torch-mlir cannot know.
+    unshown = [op for op, rule in EXCEPTIONS.items() if rule not in shown]
+    assert unshown == ["prims::fma", "mlirfuse::uniform"]
 
 
 @each(DIFFERS)

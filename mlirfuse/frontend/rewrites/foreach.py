@@ -31,6 +31,7 @@ _WITH_NUMBER = {
     "pow": aten.pow.Tensor_Scalar,
 }
 _SPECIAL = {
+    "_foreach_frac.default": aten.sub.Tensor,  # of the whole part
     "_foreach_pow.List": aten.pow.Tensor_Tensor,
     "_foreach_pow.ScalarAndTensor": aten.pow.Scalar,
     # These read a tensor's values on the host, or are no work for one kernel.
@@ -109,9 +110,13 @@ def _expand(node: fx.Node, target: Any) -> None:
             keywords["dtype"] = arguments.pop()
         elif target.overloadpacket in (aten.addcmul, aten.addcdiv) and len(arguments) > 3:
             keywords["value"] = arguments.pop()
+        meta = node.meta | {"val": item.meta["val"], LISTED: varies}
         with node.graph.inserting_before(node):
+            if node.target is aten._foreach_frac.default:
+                arguments.append(node.graph.call_function(aten.trunc.default, tuple(arguments)))
+                arguments[-1].meta = dict(meta)
             each = node.graph.call_function(target, tuple(arguments), keywords)
-        each.meta = node.meta | {"val": item.meta["val"], LISTED: varies}
+        each.meta = meta
         item.replace_all_uses_with(each)
         node.graph.erase_node(item)
     node.graph.erase_node(node)

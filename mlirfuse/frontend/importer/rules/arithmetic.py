@@ -80,7 +80,6 @@ def clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
 
 
 ternary("prims::fma")(lambda a, b, c: a.math("fma", b, c) if a.is_float else a * b + c)
-unary(aten.frac)(lambda x: x - x.math("trunc"))
 
 
 def _add_scaled(site: Site, *operands: Term, value: Any = 1, divides: bool) -> Term:
