@@ -7,6 +7,8 @@ from operators.exactly import check_exactly, normal
 from peaks import measurable, peak_bytes
 from torch._inductor import inductor_prims
 
+from mlirfuse.frontend.rewrites.lists import SCALARS_PER_CALL
+
 aten = torch.ops.aten
 SHAPES = [(4, 6), (24,), (2, 3, 2, 2), (5, 7)]
 
@@ -154,6 +156,13 @@ def test_numbers_that_differ_by_tensor_share_the_kernel(dynamic):
         return tensors(), tensors(dtype=torch.bfloat16)
 
     assert kernel_count(check_updates(fn, make, dynamic=dynamic)) == 1
+
+
+def test_counters_share_a_launch():
+    def make():
+        return ([normal(seed=seed) for seed in range(2 * SCALARS_PER_CALL)],)
+
+    assert kernel_count(check_updates(lambda xs: torch._foreach_add_(xs, 1), make)) == 1
 
 
 def swapped(xs, ys):

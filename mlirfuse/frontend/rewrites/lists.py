@@ -35,6 +35,8 @@ from mlirfuse.torch_private import (
 
 # In the `meta` of a call of `outlined`: its `Call`.
 CALL = "call"
+# In the `meta` of a body's module, which must not be outlined again.
+_BODY = "body"
 # So many results with no dimensions share a launch.
 SCALARS_PER_CALL = 16
 # The length that a body is fused for. Its plans follow the run-time length.
@@ -57,7 +59,7 @@ class Call:
 
 def with_lists_outlined(module: fx.GraphModule, *, writes_inputs: bool) -> fx.GraphModule:
     """A rewritten copy. `writes_inputs` says that each call checks their strides and overlap."""
-    if (graph := expanded(module.graph)) is None:
+    if _BODY in module.meta or (graph := expanded(module.graph)) is None:
         return module
     tail = list(itertools.dropwhile(lambda n: not mutates(n) and n.op != "output", graph.nodes))
     # Work is moved down to the tail, so nothing may be written before that.
@@ -300,4 +302,6 @@ def _flat_body(
         values[node] = graph.call_function(node.target, *_flat_arguments(node, values, floats))
         values[node].meta = node.meta | {"val": flat(node)}
     graph.output(tuple(values[node] for node in results))
-    return fx.GraphModule({}, graph)
+    body = fx.GraphModule({}, graph)
+    body.meta[_BODY] = True
+    return body
