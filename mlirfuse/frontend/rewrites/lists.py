@@ -114,7 +114,7 @@ class _Outliner:
             if self.members.keys().isdisjoint(sources) or any(map(is_number, sources)):
                 return
             if is_update(node):
-                if not self.writes_inputs or node.users or node.args[1] not in self.members:
+                if not self.writes_inputs or node.args[1] not in self.members:
                     return
             elif not is_pointwise(node):
                 return
@@ -188,6 +188,8 @@ class _Outliner:
                     del self.members[update]
                     group.remove(update)
                     group += [value] * (value in self.scalars and value not in self.stored)
+                else:
+                    update.replace_all_uses_with(target)  # the graph may return it
             read_later |= read
         return groups
 
