@@ -98,6 +98,6 @@ def test_an_average_pool_that_tiles_the_image_fuses(device, layout):
     check_backward(lambda x: F.avg_pool2d(x.tanh(), (2, 3)), image, device=device, kernels=2)
 
 
-def test_overlapping_windows_stay_with_aten():
+def test_large_overlapping_windows_stay_with_aten():
     pools = {"aten.avg_pool2d.default", "aten.avg_pool2d_backward.default"}
-    check_backward(lambda x: F.avg_pool2d(x * x, 3, 2), numbers(2, 4, 9, 9), left_to_aten=pools)
+    check_backward(lambda x: F.avg_pool2d(x * x, 6, 2), numbers(2, 4, 9, 9), left_to_aten=pools)

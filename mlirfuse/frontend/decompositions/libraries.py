@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from mlirfuse.frontend.decompositions.depthwise import depthwise, depthwise_backward
 from mlirfuse.torch_private import suggest_memory_format
 
 aten = torch.ops.aten
@@ -91,10 +92,17 @@ def _on_cuda(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     return decomposed
 
 
+def _either(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[..., Any]:
+    def decomposed(*arguments: Any) -> Any:
+        return second(*arguments) if (result := first(*arguments)) is NotImplemented else result
+
+    return decomposed
+
+
 def library_decompositions() -> dict[Any, Callable[..., Any]]:
     return {
-        aten.convolution.default: _on_cuda(_convolution),
-        aten.convolution_backward.default: _on_cuda(_convolution_backward),
+        aten.convolution.default: _either(depthwise, _on_cuda(_convolution)),
+        aten.convolution_backward.default: _either(depthwise_backward, _on_cuda(_convolution_backward)),
         aten.mm.default: _on_cuda(aligned_matmul),
         aten.addmm.default: _on_cuda(_aligned_addmm),
     }

@@ -1,10 +1,12 @@
 """Interpolation as gathers, from the very pixels that eager's kernels read.
 
 Those kernels round a position each in its own way, and some ignore a scale that leaves a size as
-it is. Their gradients are not always their transposes, so the gradients stay with ATen.
+it is. Their gradients are not always their transposes, so those are gathers only
+where they are: for linear blends, and for nearest pixels at whole scales.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 import torch
 
 from mlirfuse.frontend.decompositions.early import keep_whole, replace_early
+from mlirfuse.frontend.decompositions.windows import FLOATS, MOST_TAPS, along, fills_vectors, has_channels_last, in_passes, total, takes, tile_sums, weighted_runs
 from mlirfuse.frontend.importer.terms import computation_type
 from mlirfuse.torch_private import (
     guard_or_false,
@@ -23,7 +26,8 @@ from mlirfuse.torch_private import (
 
 aten = torch.ops.aten
 
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# Beyond this extent or this whole scale, a position in f32 may be off by a pixel.
+_LONGEST, _LARGEST_SCALE = 1 << 21, 8
 # The gradients that are channels-last if their operand is. The others are always contiguous.
 _KEEP_THEIR_FORMAT = ("nearest2d", "nearest_exact2d", "bilinear2d", "trilinear3d")
 
@@ -68,7 +72,7 @@ def _cpu_kernels_agree(x: torch.Tensor, axis: _Axis, exact: bool) -> bool:
 
 
 def _nearest(kernel: str, x: torch.Tensor, size: Sequence[Any], *scales: float | None) -> Any:
-    if x.dtype not in (*_FLOATS, torch.uint8):
+    if x.dtype not in (*FLOATS, torch.uint8):
         return NotImplemented
     axes, exact = _axes(x, size, scales), "exact" in kernel
     if not x.is_cuda and not all(_cpu_kernels_agree(x, axis, exact) for axis in axes):
@@ -89,30 +93,41 @@ def _is_copied(x: torch.Tensor, axes: Sequence[_Axis]) -> bool:
     return x.is_cuda and all(axis.is_unchanged() for axis in axes)
 
 
+def _sources(axis: _Axis, new: torch.Tensor, align_corners: bool) -> torch.Tensor:
+    """Where in the input the new pixels lie."""
+    if align_corners:
+        return new * ((axis.size - 1) / torch.sym_max(axis.new_size - 1, 1))
+    # By one fused multiply-add, as in eager.
+    return torch.add(torch.full_like(new, -0.5), new + 0.5, alpha=axis.step)
+
+
+def _blended(axis: _Axis, sources: torch.Tensor) -> list[list[torch.Tensor]]:
+    """The pixels on either side of each position, with their weights."""
+    before = axis.pixels(sources := sources.clamp(min=0))
+    share = (sources - before).clamp(0, 1)
+    return [[before, 1 - share], [(before + 1).clamp(max=axis.size - 1), share]]
+
+
 def _neighbours(x: torch.Tensor, axis: _Axis, align_corners: bool) -> list[list[torch.Tensor]]:
-    """The pixels on either side of each new one, with their weights."""
     dtype = computation_type(x.dtype)
     if not x.is_cuda and axis.is_unchanged():
         same = axis.positions(x, torch.int64)
         return [[same, torch.full_like(same, weight, dtype=dtype)] for weight in (1, 0)]
-    if align_corners:
-        step = (axis.size - 1) / torch.sym_max(axis.new_size - 1, 1)
-        positions = axis.positions(x, dtype) * step
-    else:  # by one fused multiply-add, as in eager
-        middles = axis.positions(x, dtype) + 0.5
-        positions = torch.add(torch.full_like(middles, -0.5), middles, alpha=axis.step).clamp(min=0)
-    before = axis.pixels(positions)
-    share = (positions - before).clamp(0, 1)
-    return [[before, 1 - share], [(before + 1).clamp(max=axis.size - 1), share]]
+    return _blended(axis, _sources(axis, axis.positions(x, dtype), align_corners))
 
 
 def _linear(x: torch.Tensor, size: Sequence[Any], align_corners: bool, *scales: Any) -> Any:
     """A weighted sum, where `a + (b - a) * w` would turn an infinity into NaN."""
-    if x.dtype not in _FLOATS:
+    if x.dtype not in FLOATS:
         return NotImplemented
     if _is_copied(x, axes := _axes(x, size, scales)):
         return x.clone(memory_format=suggest_memory_format(x))
     neighbours = [_neighbours(x, axis, align_corners) for axis in axes]
+    if not x.is_cuda and not fills_vectors(x):  # only the first pass reads element by element
+        result = x.to(computation_type(x.dtype))
+        for dim in range(-1, -len(axes) - 1, -1):
+            result = total(result.index_select(dim, i) * along(w, dim) for i, w in neighbours[dim])
+        return result.to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
 
     def blend(*indices: torch.Tensor) -> Any:
         if (number := len(indices)) == len(axes):
@@ -127,7 +142,7 @@ def _linear(x: torch.Tensor, size: Sequence[Any], align_corners: bool, *scales: 
 
 
 def _cubic(x: torch.Tensor, size: Any, align_corners: bool, *scales: Any) -> Any:
-    if x.dtype not in _FLOATS:
+    if x.dtype not in FLOATS:
         return NotImplemented
     if _is_copied(x, _axes(x, size, scales)):
         return x.clone(memory_format=suggest_memory_format(x))
@@ -171,6 +186,80 @@ def _left_to_aten(kernel: str, x: torch.Tensor, _: Any, shape: Any, *settings: A
     return _kernel_operator()(x, kernel, shape, align, [s or 0.0 for s in scales])
 
 
+def _nearest_backward(gradient: torch.Tensor, axes: Sequence[_Axis]) -> Any:
+    def whole_scale(axis: _Axis) -> int:
+        scales = (k for k in range(1, _LARGEST_SCALE + 1) if axis.scale in (None, k))
+        return next((k for k in scales if statically_known_true(axis.new_size == k * axis.size)), 0)
+
+    if not all(scales := [whole_scale(axis) for axis in axes]):
+        return None
+    return tile_sums(gradient, scales)
+
+
+def _readers(axis: _Axis, align_corners: bool) -> int:
+    """The most new pixels that blend one old pixel, or 0 if they are many or not known."""
+    new, old = axis.new_size - align_corners, axis.size - align_corners
+    if axis.scale and not align_corners:
+        scale = int(axis.scale) if axis.scale % 1 == 0 else axis.scale
+        if not statically_known_true(new <= old * scale):
+            return 0
+        new, old = scale, 1
+    for count in range(1, MOST_TAPS + 1):
+        is_exact = math.log2(count) % 1 == 0 and statically_known_true(2 * new == count * old)
+        if (is_exact and not align_corners) or statically_known_true(2 * new < count * old):
+            return count
+    return 0
+
+
+def _unblended(gradient: torch.Tensor, dim: int, axis: _Axis, align_corners: bool) -> Any:
+    def sources(new: torch.Tensor) -> torch.Tensor:
+        return _sources(axis, new.to(gradient.dtype), align_corners)
+
+    def weigh(run: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        (before, first), (after, second) = _blended(axis, sources(run))
+        weights = first.where(before == old, 0) + second.where(after == old, 0)
+        return (before == old) | (after == old), weights
+
+    # The first reader lies at or past the pixel before. Eager's own rounding corrects the guess.
+    old = torch.arange(axis.size, device=gradient.device)
+    if align_corners:
+        guess = (old - 1) * ((axis.new_size - 1) / (axis.size - 1))
+    else:
+        guess = (old - 0.5) * (1 / axis.step) - 0.5
+    start = (guess.long() - 1).clamp(min=0)
+    start = start + sum(sources(start + n) < old - 1 for n in range(3))
+    return weighted_runs(gradient, dim, start, _readers(axis, align_corners), weigh)
+
+
+def _linear_backward(gradient: torch.Tensor, axes: Sequence[_Axis], align_corners: bool) -> Any:
+    """One dimension at a time. The innermost cannot load vectors, so it comes when least is left."""
+    readers = [0 if axis.is_unchanged() else _readers(axis, align_corners) for axis in axes]
+    # A CPU scatters faster where the image shrank, or where a few channels lie innermost.
+    is_slow = max(readers) <= 2 or has_channels_last(gradient) != fills_vectors(gradient)
+    if not all(readers) or (is_slow and not gradient.is_cuda):
+        return None
+    return in_passes(
+        gradient,
+        range(-len(axes), 0),
+        lambda image, dim, own: _unblended(image, dim, axes[own], align_corners),
+    )
+
+
+def _backward(kernel: str, gradient: torch.Tensor, size: Any, shape: Any, *settings: Any) -> Any:
+    family, result = "nearest" if "nearest" in kernel else "linear", None
+    is_long = any(statically_known_true(n > _LONGEST) for n in (*size, *shape[2:]))
+    if family in kernel and takes(family, gradient, len(size)) and not is_long:
+        scales = [*settings[family == "linear" :], *[None] * len(size)]
+        axes = [_Axis(*axis) for axis in zip(shape[2:], size, scales, strict=False)]
+        if family == "linear":
+            result = _linear_backward(gradient, axes, settings[0])
+        else:
+            result = _nearest_backward(gradient, axes)
+    if result is None:
+        return _left_to_aten(kernel, gradient, size, shape, *settings)
+    return result.to(gradient.dtype).contiguous(memory_format=_format(gradient, kernel))
+
+
 def _with_explicit_size(operator: Any, x: torch.Tensor, size: Any, *settings: Any) -> Any:
     """What eager does with the overload that takes either a size or scales."""
     *align_corners, scales = settings
@@ -196,5 +285,5 @@ def upsampling_decompositions() -> dict[Any, Callable[..., Any]]:
         replace_early(packet.vec, functools.partial(_with_explicit_size, packet.default))
         keep_whole(packet.default)
         table[packet.default] = forward
-        table[getattr(aten, backward).default] = functools.partial(_left_to_aten, backward)
+        table[getattr(aten, backward).default] = functools.partial(_backward, backward)
     return table

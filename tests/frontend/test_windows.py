@@ -1,0 +1,171 @@
+"""Pools, small depthwise convolutions and the gradients of interpolation, as gathers."""
+
+import functools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICES, Compiled, check_backward, numbers, on, strides_that_matter, with_gradients
+from operators.exactly import check_exactly
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+from mlirfuse.frontend.decompositions import decompositions, pooling
+
+REAL_DEVICES = [device for device in DEVICES if device != "emulator"]
+SCATTER = {"aten.max_pool2d_with_indices_backward.default", "aten.new_empty_strided.default"}
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def geometry(choose, rank):
+    size = [choose.randint(1, 5 if rank < 3 else 3) for _ in range(rank)]
+    stride = choose.choice([size, [choose.randint(1, 4) for _ in size]])
+    return size, stride, [choose.randint(0, k // 2) for k in size]
+
+
+def average_pool(choose, x, rank):
+    settings = *geometry(choose, rank), choose.random() < 0.5, choose.random() < 0.5
+    divisor = [choose.choice([None, None, -3])] * (rank > 1)
+    return lambda x: getattr(F, f"avg_pool{rank}d")(x, *settings, *divisor)
+
+
+def adaptive_pool(choose, x, rank):
+    size = [choose.randint(2, 12) for _ in range(rank)]
+    return lambda x: getattr(F, f"adaptive_avg_pool{rank}d")(x, size)
+
+
+def max_pool(choose, x, rank):
+    settings = *geometry(choose, rank), 1, choose.random() < 0.5
+    x[x == 4], x[x < 0] = torch.nan, -torch.inf
+    return lambda x: getattr(F, f"max_pool{rank}d_with_indices")(x, *settings)
+
+
+def linear(choose, x, rank):
+    mode, align = ["linear", "bilinear", "trilinear"][rank - 1], choose.random() < 0.5
+    scales = tuple(choose.choice([2, 3, 0.5, choose.randint(30, 400) / 100]) for _ in range(rank))
+    size = [int(n * scale) for n, scale in zip(x.shape[2:], scales, strict=True)]
+    given = choose.choice([(size, None), (None, scales)])
+    return lambda x: F.interpolate(x, *given, mode, align)
+
+
+def nearest(choose, x, rank):
+    scales = tuple(choose.randint(1, 8 if rank < 3 else 3) for _ in range(rank))
+    mode = choose.choice(["nearest", "nearest-exact"])
+    return lambda x: F.interpolate(x, scale_factor=scales, mode=mode)
+
+
+def results_and_gradient(fn, x):
+    result, *indices = tree_leaves(fn(x))
+    seed = torch.empty_like(result).copy_(torch.arange(result.numel()).view(result.shape) % 7 - 3)
+    return result, *indices, *torch.autograd.grad(result, x, seed)
+
+
+@pytest.mark.parametrize("device", REAL_DEVICES)
+@pytest.mark.parametrize("family", [average_pool, adaptive_pool, max_pool, linear, nearest])
+def test_random_geometries_agree_with_eager(family, device, monkeypatch, count=12):
+    monkeypatch.setattr(pooling, "_gathers_quickly", lambda *_: True)
+    choose, gathered = random.Random(family.__name__), 0
+    for _ in range(count):
+        rank = choose.choice([1, 2, 2, 3])
+        x = numbers(2, choose.choice([1, 3, 16]), *(choose.randint(5, 12) for _ in range(rank)))
+        x = on(device, channels_last(x) if choose.random() < 0.5 else x)
+        fn = family(choose, x, rank)
+        both = functools.partial(results_and_gradient, fn)
+        graph = make_fx(both, decompositions(eager_random=True))(x.requires_grad_())
+        gathered += "backward" not in graph.code
+        for got, eager in zip(graph(x), both(x), strict=True):
+            torch.testing.assert_close(got, eager, equal_nan=True)
+            assert strides_that_matter(got) == strides_that_matter(eager)
+    assert gathered >= count // 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+        lambda x: F.max_pool2d(x.relu(), 3, 2, 1),
+        lambda x: F.adaptive_avg_pool2d(x.contiguous(), (4, 5)),
+        lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+    ],
+    ids=["average", "max", "adaptive", "bilinear"],
+)
+def test_nothing_is_left_to_aten(fn, device):
+    check_backward(fn, channels_last(numbers(2, 16, 6, 7)), device=device)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.max_pool2d(F.avg_pool2d(x, 2, 1), 2, ceil_mode=True),
+        lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+    ],
+    ids=["pools", "bilinear"],
+)
+def test_changing_sizes_share_their_graphs(fn):
+    compiled = Compiled(fn, dynamic=True)
+    for height, width in ((6, 9), (7, 12), (11, 8)):
+        check_backward(fn, channels_last(numbers(2, 16, height, width)), compiled=compiled)
+    assert len(compiled.graphs) == 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_ties_nan_and_windows_of_minus_infinity_have_eagers_indices(device):
+    x = numbers(1, 2, 7, 9)
+    x[x == 4], x[x < 2] = torch.nan, -torch.inf
+    check_exactly(lambda x: F.max_pool2d_with_indices(x, 3, 2, 1), x.half(), device=device)
+
+
+def test_a_max_pool_saves_a_byte_for_each_window():
+    saved, compiled = [], Compiled(lambda x: F.max_pool2d(x, 2))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        result, _ = with_gradients(compiled)(channels_last(numbers(2, 16, 6, 8)))
+    assert sum(t.nbytes for t in saved) == result.numel()
+    assert not compiled.fallbacks
+
+
+def test_a_cpu_scatters_the_gradient_of_strided_rows():
+    check_backward(lambda x: F.max_pool2d(x, 2), numbers(2, 3, 6, 8), left_to_aten=SCATTER)
+
+
+def test_an_infinite_gradient_reaches_only_the_pixels_that_were_blended():
+    def fn(x):
+        return F.interpolate(x, scale_factor=1.5, mode="linear")
+
+    x, seed = numbers(1, 2, 10).requires_grad_(), numbers(1, 2, 15)
+    seed[..., 6] = torch.inf
+    compiled = Compiled(fn)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x), x, seed) for f in (compiled, fn)))
+    assert not compiled.fallbacks
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_causal_convolution_fuses(device):
+    def fn(x, w, b):
+        return F.conv1d(F.pad(x, (3, 0)), w, b, groups=len(w)).relu()
+
+    check_backward(fn, numbers(2, 3, 21), numbers(3, 1, 4), numbers(3), device=device)
+
+
+def test_a_depthwise_convolution_with_more_padding_than_it_needs():
+    def fn(x, w):
+        return F.conv2d(x, w, padding=(3, 1), groups=4)
+
+    x, w = numbers(2, 4, 5, 7).bfloat16(), numbers(4, 1, 2, 3).bfloat16()
+    check_backward(fn, x, w)
+
+
+def test_a_depthwise_convolution_at_changing_lengths():
+    layer = torch.nn.Conv1d(4, 4, 3, padding=2, groups=4)
+    compiled = Compiled(layer, dynamic=True)
+    for length in (9, 40):
+        x = numbers(2, 4, length).requires_grad_()
+        leaves = [x, *layer.parameters()]
+        got, eager = (torch.autograd.grad(f(x).square().sum(), leaves) for f in (compiled, layer))
+        torch.testing.assert_close(got, eager)
+    assert len(compiled.graphs) == 2
+    assert not compiled.fallbacks
