@@ -127,9 +127,9 @@ def test_a_retained_graph_keeps_what_it_saved():
     assert compiled.kernels
 
 
-def test_a_max_pool_saves_only_narrow_indices():
+def test_atens_max_pool_saves_only_narrow_indices():
     def fn(x):
-        return F.max_pool2d(x * 2, 3, 2, 1)
+        return F.max_pool2d(x * 2, 3, 2, 1, dilation=2)
 
     saved, compiled = [], measurable(fn)
     x = numbers(2, 4, 20, 20).contiguous(memory_format=torch.channels_last)

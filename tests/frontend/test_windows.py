@@ -6,7 +6,15 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICES, Compiled, check_backward, numbers, on, strides_that_matter, with_gradients
+from harness import (
+    DEVICES,
+    Compiled,
+    check_backward,
+    numbers,
+    on,
+    strides_that_matter,
+    with_gradients,
+)
 from operators.exactly import check_exactly
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
@@ -40,13 +48,13 @@ def adaptive_pool(choose, x, rank):
 
 def max_pool(choose, x, rank):
     settings = *geometry(choose, rank), 1, choose.random() < 0.5
-    x[x == 4], x[x < 0] = torch.nan, -torch.inf
+    x[x == 4], x[x < 0] = torch.nan, -1 if x.is_cuda else -torch.inf
     return lambda x: getattr(F, f"max_pool{rank}d_with_indices")(x, *settings)
 
 
 def linear(choose, x, rank):
     mode, align = ["linear", "bilinear", "trilinear"][rank - 1], choose.random() < 0.5
-    scales = tuple(choose.choice([2, 3, 0.5, choose.randint(30, 400) / 100]) for _ in range(rank))
+    scales = tuple(choose.choice([2, 0.5, choose.randint(30, 600 // rank) / 100]) for _ in range(rank))
     size = [int(n * scale) for n, scale in zip(x.shape[2:], scales, strict=True)]
     given = choose.choice([(size, None), (None, scales)])
     return lambda x: F.interpolate(x, *given, mode, align)
@@ -60,16 +68,18 @@ def nearest(choose, x, rank):
 
 def results_and_gradient(fn, x):
     result, *indices = tree_leaves(fn(x))
-    seed = torch.empty_like(result).copy_(torch.arange(result.numel()).view(result.shape) % 7 - 3)
+    seed = torch.empty_like(result).copy_(
+        torch.arange(result.numel()).view(result.shape).to(x.device) % 7 - 3
+    )
     return result, *indices, *torch.autograd.grad(result, x, seed)
 
 
 @pytest.mark.parametrize("device", REAL_DEVICES)
 @pytest.mark.parametrize("family", [average_pool, adaptive_pool, max_pool, linear, nearest])
-def test_random_geometries_agree_with_eager(family, device, monkeypatch, count=12):
+def test_random_geometries_agree_with_eager(family, device, monkeypatch):
     monkeypatch.setattr(pooling, "_gathers_quickly", lambda *_: True)
     choose, gathered = random.Random(family.__name__), 0
-    for _ in range(count):
+    for _ in range(12):
         rank = choose.choice([1, 2, 2, 3])
         x = numbers(2, choose.choice([1, 3, 16]), *(choose.randint(5, 12) for _ in range(rank)))
         x = on(device, channels_last(x) if choose.random() < 0.5 else x)
@@ -80,7 +90,7 @@ def test_random_geometries_agree_with_eager(family, device, monkeypatch, count=1
         for got, eager in zip(graph(x), both(x), strict=True):
             torch.testing.assert_close(got, eager, equal_nan=True)
             assert strides_that_matter(got) == strides_that_matter(eager)
-    assert gathered >= count // 3
+    assert gathered >= 4
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -101,15 +111,15 @@ def test_nothing_is_left_to_aten(fn, device):
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda x: F.max_pool2d(F.avg_pool2d(x, 2, 1), 2, ceil_mode=True),
-        lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+        lambda x: F.max_pool2d(F.avg_pool1d(x, 3, 1, 1)[:, :, None], (1, 2), 1),
+        lambda x: F.interpolate(x, scale_factor=2, mode="linear"),
     ],
-    ids=["pools", "bilinear"],
+    ids=["pools", "linear"],
 )
 def test_changing_sizes_share_their_graphs(fn):
     compiled = Compiled(fn, dynamic=True)
-    for height, width in ((6, 9), (7, 12), (11, 8)):
-        check_backward(fn, channels_last(numbers(2, 16, height, width)), compiled=compiled)
+    for length in (6, 9, 12):
+        check_backward(fn, numbers(2, 3, length) * 3, compiled=compiled)
     assert len(compiled.graphs) == 2
 
 

@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 
-from mlirfuse.frontend.decompositions.windows import Window, along, has_channels_last, takes, taps, total
+from mlirfuse.frontend.decompositions.windows import (
+    Window,
+    along,
+    has_dense_rows,
+    takes,
+    taps,
+    total,
+)
 from mlirfuse.frontend.importer.terms import computation_type
 from mlirfuse.torch_private import statically_known_true, suggest_memory_format
 
@@ -34,16 +41,15 @@ def _windows(
     if math.prod(sizes) > _MOST_WEIGHTS or not takes("depthwise", x, rank):
         return []
     # With channels innermost, the weights of a vector's lanes lie apart.
-    if has_channels_last(x) or not x.shape[1] == weight.shape[0] == groups > 1:
+    is_dense = has_dense_rows(x) and suggest_memory_format(weight) == torch.contiguous_format
+    if not is_dense or not x.shape[1] == weight.shape[0] == groups > 1:
         return []
     geometry = zip(range(-rank, 0), sizes, padding, strict=True)
     return [Window(dim, size, 1, pad, pad) for dim, size, pad in geometry]
 
 
-def _like(x: torch.Tensor, weight: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    is_last = torch.channels_last in map(suggest_memory_format, (x, weight))
-    layout = torch.channels_last if is_last else torch.contiguous_format
-    return result.to(x.dtype).contiguous(memory_format=layout)
+def _like(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    return result.to(x.dtype).contiguous()
 
 
 def _correlated(x: torch.Tensor, weight: torch.Tensor, windows: Sequence[Window]) -> Any:
@@ -60,24 +66,24 @@ def depthwise(x: torch.Tensor, weight: torch.Tensor, bias: Any, *geometry: Any) 
     if bias is not None and bias.dtype != x.dtype:
         return NotImplemented
     result = _correlated(x, weight, windows)
-    return _like(x, weight, result if bias is None else result + along(bias, 1 - x.dim()))
+    return _like(x, result if bias is None else result + along(bias, 1 - x.dim()))
 
 
 def depthwise_backward(
     gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, _: Any, *arguments: Any
 ) -> Any:
     *geometry, wanted = arguments
-    if not (windows := _windows(x, weight, *geometry)):
+    if not (windows := _windows(x, weight, *geometry)) or not has_dense_rows(gradient):
         return NotImplemented
     wide, pixels = gradient.to(computation_type(x.dtype)), [w.dim for w in windows]
     full = [
         dataclasses.replace(w, before=w.size - 1 - w.before, after=w.size - 1 - w.after)
         for w in windows
     ]
-    of_input = _like(x, weight, _correlated(gradient, weight.flip(pixels), full))
+    of_input = _like(x, _correlated(gradient, weight.flip(pixels), full))
     sums = [(wide * tap).sum([0, *pixels]) for _, tap in taps(x, windows)]
     row = windows[-1].size  # a long concatenation would not fuse
     rows = [torch.stack(sums[n : n + row], 1) for n in range(0, len(sums), row)]
-    of_weight = _like(x, weight, torch.stack(rows, 1).view(weight.shape))
+    of_weight = _like(x, torch.stack(rows, 1).view(weight.shape))
     results = of_input, of_weight, wide.sum([0, *pixels]).to(x.dtype)
     return tuple(result if wants else None for result, wants in zip(results, wanted, strict=True))

@@ -102,7 +102,9 @@ def _either(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[.
 def library_decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         aten.convolution.default: _either(depthwise, _on_cuda(_convolution)),
-        aten.convolution_backward.default: _either(depthwise_backward, _on_cuda(_convolution_backward)),
+        aten.convolution_backward.default: _either(
+            depthwise_backward, _on_cuda(_convolution_backward)
+        ),
         aten.mm.default: _on_cuda(aligned_matmul),
         aten.addmm.default: _on_cuda(_aligned_addmm),
     }

@@ -13,17 +13,23 @@ from mlirfuse.frontend.decompositions.windows import (
     Window,
     fills_vectors,
     has_channels_last,
-    in_passes,
-    tile_sums,
+    has_dense_rows,
     holders,
+    in_passes,
     takes,
     taps,
+    tile_sums,
     tiles,
     total,
     weighted_runs,
 )
 from mlirfuse.frontend.importer.terms import computation_type
-from mlirfuse.torch_private import get_proxy_mode, statically_known_true, suggest_memory_format
+from mlirfuse.torch_private import (
+    get_proxy_mode,
+    statically_known_true,
+    suggest_memory_format,
+    sym_eq,
+)
 
 aten = torch.ops.aten
 
@@ -60,10 +66,10 @@ def _do_tile(x: torch.Tensor, windows: Sequence[Window]) -> bool:
     )
 
 
-def _gathers_quickly(x: torch.Tensor, windows: Sequence[Window]) -> bool:
+def _gathers_quickly(gradient: torch.Tensor, x: torch.Tensor, windows: Sequence[Window]) -> bool:
     """A CPU that fills its vectors element by element takes longer than eager's scatter."""
-    is_dense = windows[-1].stride == 1 and not has_channels_last(x)
-    return x.is_cuda or is_dense or fills_vectors(x)
+    along_rows = windows[-1].stride == 1 and has_dense_rows(x) and has_dense_rows(gradient)
+    return x.is_cuda or along_rows or (fills_vectors(x) and fills_vectors(gradient))
 
 
 def _averages(family: str, x: torch.Tensor, rank: int) -> bool:
@@ -116,7 +122,7 @@ def _average(
     if gradient is None:
         sums = total(tap.to(wide) for _, tap in taps(x, windows))
         return _like(x, sums / (divisor_override or _divisor(x, sums, windows, count_include_pad)))
-    if not _gathers_quickly(x, windows):
+    if not _gathers_quickly(gradient, x, windows):
         return NotImplemented
     divisor = divisor_override or _divisor(x, gradient, windows, count_include_pad)
     terms = []
@@ -177,6 +183,11 @@ def _pitch(window: Window, windows: Sequence[Window]) -> int:
     return math.prod(w.size for w in windows if w.dim > window.dim)
 
 
+def _sizes(x: torch.Tensor, indices: torch.Tensor) -> list[Any]:
+    """What tells a pool's indices from another view of their storage."""
+    return [*x.shape, *indices.shape, *indices.stride()]
+
+
 def _max_pool(
     rank: int,
     x: torch.Tensor,
@@ -189,6 +200,8 @@ def _max_pool(
     """The first of equal maxima wins, and the last NaN."""
     windows = _windows(rank, size, stride, padding, ceil_mode)
     if not _are_small(windows) or not takes("max_pool", x, rank) or set(dilation) != {1}:
+        return NotImplemented
+    if rank == 3 and has_channels_last(x):  # eager's index of a window of -inf lies outside it
         return NotImplemented
     (_, best), *others = taps(x, windows, -math.inf)
     starts = [w.starts(best) for w in windows]
@@ -203,7 +216,11 @@ def _max_pool(
         indices = indices * x.shape[w.dim] + start + offsets // _pitch(w, windows) % w.size
     best, indices = (t.clone(memory_format=layout) for t in (best, indices))
     if (trace := get_proxy_mode()) is not None:
-        _OFFSETS.setdefault(trace, {})[indices.untyped_storage()] = offsets, windows
+        _OFFSETS.setdefault(trace, {})[indices.untyped_storage()] = (
+            offsets,
+            windows,
+            _sizes(x, indices),
+        )
     return best, indices
 
 
@@ -211,16 +228,20 @@ def _max_pool_backward(gradient: torch.Tensor, x: torch.Tensor, *arguments: Any)
     """Reads a byte for each window. Indices from elsewhere may point anywhere, so ATen has them."""
     indices, trace = arguments[-1], get_proxy_mode()
     found = trace and _OFFSETS.get(trace, {}).get(indices.untyped_storage())
-    if not found or not _gathers_quickly(x, found[1]):
+    if not found:
         return NotImplemented
-    offsets, windows = found
-    if not x.is_cuda and math.prod(len(w.shifts) for w in windows) > _MOST_SEARCHED:
+    offsets, windows, sizes = found
+    is_same = statically_known_true(sym_eq(sizes, _sizes(x, indices)))
+    is_near = x.is_cuda or math.prod(len(w.shifts) for w in windows) <= _MOST_SEARCHED
+    if not (is_same and is_near and _gathers_quickly(gradient, x, windows)):
         return NotImplemented
     terms = []
     pairs = zip(holders(gradient, x, windows), holders(offsets, x, windows), strict=True)
     for (shifts, share), (_, offset) in pairs:
         places = (w.places(x, shift) for w, shift in zip(windows, shifts, strict=True))
-        own = _offset([n if inside is True else n.where(inside, MOST_TAPS) for n, inside in places], windows)
+        own = _offset(
+            [n if inside is True else n.where(inside, MOST_TAPS) for n, inside in places], windows
+        )
         own = own.int() if isinstance(own, torch.Tensor) else own
         terms.append(share.to(computation_type(x.dtype)).where(offset.int() == own, 0))
     return _like(x, total(terms))

@@ -14,7 +14,18 @@ from typing import Any
 import torch
 
 from mlirfuse.frontend.decompositions.early import keep_whole, replace_early
-from mlirfuse.frontend.decompositions.windows import FLOATS, MOST_TAPS, along, fills_vectors, has_channels_last, in_passes, total, takes, tile_sums, weighted_runs
+from mlirfuse.frontend.decompositions.windows import (
+    FLOATS,
+    MOST_TAPS,
+    along,
+    fills_vectors,
+    has_channels_last,
+    in_passes,
+    takes,
+    tile_sums,
+    total,
+    weighted_runs,
+)
 from mlirfuse.frontend.importer.terms import computation_type
 from mlirfuse.torch_private import (
     guard_or_false,
@@ -232,7 +243,7 @@ def _unblended(gradient: torch.Tensor, dim: int, axis: _Axis, align_corners: boo
 
 
 def _linear_backward(gradient: torch.Tensor, axes: Sequence[_Axis], align_corners: bool) -> Any:
-    """One dimension at a time. The innermost cannot load vectors, so it comes when least is left."""
+    """By dimensions. The innermost cannot load vectors, so it comes when least is left."""
     readers = [0 if axis.is_unchanged() else _readers(axis, align_corners) for axis in axes]
     # A CPU scatters faster where the image shrank, or where a few channels lie innermost.
     is_slow = max(readers) <= 2 or has_channels_last(gradient) != fills_vectors(gradient)

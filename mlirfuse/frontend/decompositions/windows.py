@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from mlirfuse.frontend.importer.terms import computation_type
+from mlirfuse.frontend.partition.support import is_statically_empty
 from mlirfuse.torch_private import free_unbacked_symbols, statically_known_true
 
 aten = torch.ops.aten
@@ -30,12 +31,16 @@ def takes(family: str, x: torch.Tensor, rank: int) -> bool:
     """Whether `x` is a batch of images with `rank` dimensions, for which we have this family."""
     if x.is_cuda and family in _LEFT_TO_ATEN_ON_CUDA:
         return False
-    is_batch = x.dim() == rank + 2 and not free_unbacked_symbols(x.shape)
-    return is_batch and x.dtype in FLOATS and bool(x.numel() > 0)
+    is_batch = x.dim() == rank + 2 and not free_unbacked_symbols(x.shape[1:])
+    return is_batch and x.dtype in FLOATS and not is_statically_empty(x)
 
 
 def has_channels_last(x: torch.Tensor) -> bool:
     return statically_known_true(x.stride(1) == 1) and not statically_known_true(x.shape[1] == 1)
+
+
+def has_dense_rows(x: torch.Tensor) -> bool:
+    return statically_known_true(x.stride(-1) == 1) and not has_channels_last(x)
 
 
 def fills_vectors(x: torch.Tensor) -> bool:
