@@ -54,7 +54,9 @@ def max_pool(choose, x, rank):
 
 def linear(choose, x, rank):
     mode, align = ["linear", "bilinear", "trilinear"][rank - 1], choose.random() < 0.5
-    scales = tuple(choose.choice([2, 0.5, choose.randint(30, 600 // rank) / 100]) for _ in range(rank))
+    scales = tuple(
+        choose.choice([2, 0.5, choose.randint(30, 600 // rank) / 100]) for _ in range(rank)
+    )
     size = [int(n * scale) for n, scale in zip(x.shape[2:], scales, strict=True)]
     given = choose.choice([(size, None), (None, scales)])
     return lambda x: F.interpolate(x, *given, mode, align)
@@ -140,6 +142,16 @@ def test_a_max_pool_saves_a_byte_for_each_window():
 
 def test_a_cpu_scatters_the_gradient_of_strided_rows():
     check_backward(lambda x: F.max_pool2d(x, 2), numbers(2, 3, 6, 8), left_to_aten=SCATTER)
+
+
+def test_a_max_pools_gradient_in_the_forward_graph():
+    def fn(x, w):
+        return torch.func.grad(lambda y: F.max_pool2d(y, 2).sum())(x * w) * w
+
+    compiled = Compiled(fn)
+    x, w = numbers(2, 3, 6, 8), numbers(8).requires_grad_()
+    torch.testing.assert_close(compiled(x, w), fn(x, w))
+    assert compiled.kernels
 
 
 def test_an_infinite_gradient_reaches_only_the_pixels_that_were_blended():

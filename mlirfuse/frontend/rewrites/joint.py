@@ -141,6 +141,8 @@ def _repeat_biases(graph: fx.Graph) -> None:
 def _save_less_for_max_pools(graph: fx.Graph) -> None:
     """Their backward pass reads only the input's layout, and indices that fit a narrower type."""
     for node in [node for node in graph.nodes if node.target in _MAX_POOLS]:
+        if node.meta.get("partitioner_tag") != "is_backward":
+            continue  # as under `torch.func.grad`, the forward graph needs it
         (gradient, image), indices = node.args[:2], node.args[-1]
         value, rank = image.meta["val"], _MAX_POOLS[node.target]
         is_static = all(type(number) is int for number in (*value.shape, *value.stride()))
