@@ -177,7 +177,7 @@ def test_a_depthwise_convolution_with_more_padding_than_it_needs():
     def fn(x, w):
         return F.conv2d(x, w, padding=(3, 1), groups=4)
 
-    x, w = numbers(2, 4, 5, 7).bfloat16(), numbers(4, 1, 2, 3).bfloat16()
+    x, w = numbers(2, 4, 5, 13).bfloat16(), numbers(4, 1, 2, 3).bfloat16()
     check_backward(fn, x, w)
 
 

@@ -19,6 +19,8 @@ from mlirfuse.frontend.importer.terms import computation_type
 from mlirfuse.torch_private import statically_known_true, suggest_memory_format
 
 _MOST_WEIGHTS = 9
+# Shorter rows leave most of a vector empty, and the library is faster.
+_SHORTEST_ROW = 12
 
 
 def _windows(
@@ -39,6 +41,8 @@ def _windows(
     if not is_plain or not statically_known_true(weight.shape[1] == 1) or rank > 2:
         return []
     if math.prod(sizes) > _MOST_WEIGHTS or not takes("depthwise", x, rank):
+        return []
+    if statically_known_true(x.shape[-1] < _SHORTEST_ROW):
         return []
     # With channels innermost, the weights of a vector's lanes lie apart.
     is_dense = has_dense_rows(x) and suggest_memory_format(weight) == torch.contiguous_format
