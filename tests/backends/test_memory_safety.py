@@ -92,7 +92,7 @@ def test_a_result_that_is_not_what_its_meta_function_promised(kind):
     other.register_fake(torch.empty_like)
     x, compiled = numbers(40, 64), Compiled(fn)
     assert torch.equal(compiled(x), fn(x))
-    assert len(compiled.kernels) == 2
+    assert len(compiled.kernels) == 1 + (kind == "strides")  # the others cannot be copied to fit
 
 
 def test_a_failed_call_leaves_the_input_that_it_would_have_updated():
