@@ -209,7 +209,7 @@ def _nearest_backward(gradient: torch.Tensor, axes: Sequence[_Axis]) -> Any:
 
 def _readers(axis: _Axis, align_corners: bool) -> int:
     """The most new pixels that blend one old pixel, or 0 if they are many or not known."""
-    new, old = axis.new_size - align_corners, axis.size - align_corners
+    new, old = axis.new_size - int(align_corners), axis.size - int(align_corners)
     if axis.scale and not align_corners:
         scale = int(axis.scale) if axis.scale % 1 == 0 else axis.scale
         if not statically_known_true(new <= old * scale):

@@ -15,8 +15,8 @@ from mlirfuse.runtime.replay.recording import Recording, Run
 
 log = logging.getLogger(__name__)
 
-# Another process on the device can make one call look slow, so a few are timed.
-MOST_TIMED_CALLS = 3
+# Other work on the device can make a call look slow, so it is timed again after so many calls.
+PAUSES = 0, 0, 4, 16, 64, 256
 # A replay takes the host this long, and so much more for each tensor that it copies.
 REPLAY_SECONDS, SECONDS_PER_COPY = 30e-6, 3e-6
 # Copies may take a tenth of the host's time at 1 TB/s.
@@ -79,7 +79,8 @@ class _AtSizes:
 
     def __init__(self, owner: Replayer, stream: int) -> None:
         self.owner, self.run, self.stream = owner, owner.run, stream
-        self.call: Run = self._first
+        self.call: Run = self._paused
+        self.pause = 1  # the first call compiles, so its time says nothing
         # A recording reads the `placed` tensors where they lie, and copies the others.
         self.count, self.copied, self.placed = 0, list[int](), list(owner.tensors)
         # By the addresses of the placed tensors. None if those have been met only once.
@@ -90,9 +91,10 @@ class _AtSizes:
         log.debug("calls at some sizes run without a CUDA graph: %s", reason)
         self.call, self.recordings, self.latest = self.run, {}, None
 
-    def _first(self, arguments: list[Any]) -> Sequence[Any]:
-        """It compiles, so its time says nothing."""
-        self.call = self._timed
+    def _paused(self, arguments: list[Any]) -> Sequence[Any]:
+        if self.pause <= 0:
+            return self._timed(arguments)
+        self.pause -= 1
         return self.run(arguments)
 
     def _timed(self, arguments: list[Any]) -> Sequence[Any]:
@@ -125,8 +127,8 @@ class _AtSizes:
         factor = DEVICE_OVER_HOST if self.copied_bytes <= SMALL_COPIES else WITH_LARGE_COPIES
         if start.elapsed_time(end) / 1e3 <= factor * self.seconds:
             self.call = self._replay
-        elif self.count < MOST_TIMED_CALLS:
-            self.call = self._timed
+        elif self.count <= len(PAUSES):
+            self.call, self.pause = self._paused, PAUSES[self.count - 1]
         else:
             self._give_up("the device is the limit")
         return self.call(arguments)
