@@ -9,7 +9,7 @@ from mlirfuse.options import Options
 @pytest.mark.parametrize(
     ("mode", "autotune", "cuda_graphs"),
     [
-        (None, False, False),
+        (None, False, None),
         ("reduce-overhead", False, True),
         ("max-autotune", True, True),
         ("max-autotune-no-cudagraphs", True, False),

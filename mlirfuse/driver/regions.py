@@ -30,7 +30,7 @@ from mlirfuse.frontend.partition.support import is_number, tensors_in
 from mlirfuse.host_program import Convention
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.fields import attributes_of
-from mlirfuse.ir.functions import functions_in
+from mlirfuse.ir.functions import TARGET, functions_in
 from mlirfuse.ir.target import target_of
 from mlirfuse.ir.views.host import CONVENTION, host_of, read_host
 from mlirfuse.ir.views.kernel_reader import kernels_in
@@ -204,6 +204,7 @@ class RegionCompiler:
         if record is not None and self.session.keeps_stages:
             observer = stage_observer(record.stages)
             observer("torch", module, time.perf_counter() - start)
+            self.module.operation.attributes[TARGET] = module.operation.attributes[TARGET]
             for function in functions_in(module):
                 function.op.clone(ir.InsertionPoint(self.module.body))
         start = time.perf_counter()
