@@ -4,9 +4,11 @@ INSTALLED := .venv/.installed
 
 .PHONY: test lint demo bench docs
 
+# The workers fill the cores, so a thread that spins only holds another up.
+test: export OMP_WAIT_POLICY := passive
 test: lint
 	$(BIN)/lit --succinct --verbose --workers 2 tests
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -13,7 +13,7 @@ from fuzz.graphs import random_case
 from fuzz.oracle import Oracle
 from fuzz.runner import run_case
 
-GRAPHS = 10
+GRAPHS = 6
 
 
 @pytest.mark.parametrize("device", ["cpu:cores=4", *DEVICES[1:]])

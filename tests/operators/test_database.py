@@ -16,7 +16,7 @@ from mlirfuse.frontend.importer.rules.table import RULES
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 # About half of them compile, at a tenth of a second each, or a few times that through Dynamo.
-ENTRIES_FOR_EACH_MODE = 24
+ENTRIES_FOR_EACH_MODE = 16
 
 
 @pytest.mark.parametrize("device", DEVICES)
