@@ -40,7 +40,7 @@ def _windows(
     is_plain = {*stride, *dilation} == {1} and len(padding) == rank and x.dtype == weight.dtype
     if not is_plain or not statically_known_true(weight.shape[1] == 1) or rank > 2:
         return []
-    if math.prod(sizes) > _MOST_WEIGHTS or not takes("depthwise", x, rank):
+    if math.prod(sizes) > _MOST_WEIGHTS or not takes(x, rank):
         return []
     if statically_known_true(x.shape[-1] < _SHORTEST_ROW):
         return []

@@ -72,9 +72,9 @@ def _gathers_quickly(gradient: torch.Tensor, x: torch.Tensor, windows: Sequence[
     return x.is_cuda or along_rows or (fills_vectors(x) and fills_vectors(gradient))
 
 
-def _averages(family: str, x: torch.Tensor, rank: int) -> bool:
+def _averages(x: torch.Tensor, rank: int) -> bool:
     """Eager transposes a channels-last volume, and has no half types for volumes on the CPU."""
-    if not takes(family, x, rank):
+    if not takes(x, rank):
         return False
     return rank == 2 or (not has_channels_last(x) and (x.is_cuda or x.dtype.itemsize > 2))
 
@@ -108,7 +108,7 @@ def _average(
 ) -> Any:
     """The pool, or given its result's gradient, that of `x`."""
     windows, wide = _windows(rank, size, stride, padding, ceil_mode), computation_type(x.dtype)
-    if not _averages("average_pool", x, rank) or divisor_override == 0:
+    if not _averages(x, rank) or divisor_override == 0:
         return NotImplemented
     if _do_tile(x, windows):
         view, _ = tiles(x, sizes := [w.size for w in windows])
@@ -155,7 +155,7 @@ def _longest_run(old: int, new: int) -> int:
 def _adaptive(rank: int, gradient: torch.Tensor | None, x: torch.Tensor, size: Any = ()) -> Any:
     size = size if gradient is None else gradient.shape[2:]
     is_static = all(type(n) is int and n > 0 for n in (*x.shape[2:], *size))
-    if not _averages("adaptive_pool", x, rank) or not is_static or len(size) != rank:
+    if not _averages(x, rank) or not is_static or len(size) != rank:
         return NotImplemented
     pairs = list(zip(x.shape[2:], size, strict=True))
     if all(old % new == 0 for old, new in pairs):
@@ -199,7 +199,7 @@ def _max_pool(
 ) -> Any:
     """The first of equal maxima wins, and the last NaN."""
     windows = _windows(rank, size, stride, padding, ceil_mode)
-    if not _are_small(windows) or not takes("max_pool", x, rank) or set(dilation) != {1}:
+    if not _are_small(windows) or not takes(x, rank) or set(dilation) != {1}:
         return NotImplemented
     if rank == 3 and has_channels_last(x):  # eager's index of a window of -inf lies outside it
         return NotImplemented

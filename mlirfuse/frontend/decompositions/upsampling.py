@@ -259,7 +259,7 @@ def _linear_backward(gradient: torch.Tensor, axes: Sequence[_Axis], align_corner
 def _backward(kernel: str, gradient: torch.Tensor, size: Any, shape: Any, *settings: Any) -> Any:
     family, result = "nearest" if "nearest" in kernel else "linear", None
     is_long = any(statically_known_true(n > _LONGEST) for n in (*size, *shape[2:]))
-    if family in kernel and takes(family, gradient, len(size)) and not is_long:
+    if family in kernel and takes(gradient, len(size)) and not is_long:
         scales = [*settings[family == "linear" :], *[None] * len(size)]
         axes = [_Axis(*axis) for axis in zip(shape[2:], size, scales, strict=False)]
         if family == "linear":

@@ -23,14 +23,10 @@ FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # Each tap is a load in the kernel's text.
 MOST_TAPS = 27
 _LANES = 16
-# Any of "average_pool", "adaptive_pool", "max_pool", "depthwise", "nearest" and "linear".
-_LEFT_TO_ATEN_ON_CUDA: tuple[str, ...] = ()
 
 
-def takes(family: str, x: torch.Tensor, rank: int) -> bool:
-    """Whether `x` is a batch of images with `rank` dimensions, for which we have this family."""
-    if x.is_cuda and family in _LEFT_TO_ATEN_ON_CUDA:
-        return False
+def takes(x: torch.Tensor, rank: int) -> bool:
+    """Whether `x` is a batch of float images with `rank` dimensions."""
     is_batch = x.dim() == rank + 2 and not free_unbacked_symbols(x.shape[1:])
     return is_batch and x.dtype in FLOATS and not is_statically_empty(x)
 
