@@ -6,6 +6,7 @@ from random import Random
 import pytest
 import torch
 from harness import DEVICES, Compiled, numbers, on
+from torch._functorch import config as functorch_config
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -41,6 +42,7 @@ def assert_same_effect(compiled, fn, make_arguments, device="cpu"):
 
 @pytest.mark.filterwarnings("ignore:aliasing_test")
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@functorch_config.patch(error_on_custom_op_aliasing=False)  # torch's default follows $CI
 def test_an_input_is_read_through_a_view_with_no_rule(view):
     def fn(x):
         before = view(x) + 1
