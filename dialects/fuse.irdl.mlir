@@ -70,6 +70,23 @@ irdl.dialect @fuse {
     irdl.regions(combiner: %combiner)
   }
 
+  // A reduction by index: gives `destination`, with each values[i] folded into its element
+  // map(i, indices[i]), unless a result of `guards` is negative. A combiner that yields its second
+  // argument overwrites. Where the values meet in one element, a CPU takes them in their order.
+  irdl.operation @scatter {
+    %values = irdl.base "!builtin.tensor"
+    %indices = irdl.base "!builtin.tensor"
+    %destination = irdl.base "!builtin.tensor"
+    %map = irdl.base "#builtin.affine_map"
+    %guards = irdl.base "#builtin.affine_map"
+    %identity = irdl.base "#builtin.array"
+    %combiner = irdl.region
+    irdl.operands(values: %values, indices: variadic %indices, destination: %destination)
+    irdl.results(result: %destination)
+    irdl.attributes {"map" = %map, "guards" = %guards, "identity" = %identity}
+    irdl.regions(combiner: %combiner)
+  }
+
   // Ends a combiner with its new state.
   irdl.operation @yield {
     %values = irdl.any
@@ -126,6 +143,21 @@ irdl.dialect @fuse {
     %guards = irdl.base "#builtin.affine_map"
     irdl.operands(value: %value, buffer: %buffer)
     irdl.attributes {"map" = %map, "guards" = %guards}
+  }
+
+  // In a kernel: a fuse.scatter into what the buffer holds. Two points can only meet in an element
+  // if they agree along each axis that `map` has a stride for.
+  irdl.operation @update {
+    %value = irdl.base "!builtin.tensor"
+    %indices = irdl.base "!builtin.tensor"
+    %buffer = irdl.base "!builtin.memref"
+    %map = irdl.base "#builtin.affine_map"
+    %guards = irdl.base "#builtin.affine_map"
+    %identity = irdl.base "#builtin.array"
+    %combiner = irdl.region
+    irdl.operands(value: %value, indices: variadic %indices, buffer: %buffer)
+    irdl.attributes {"map" = %map, "guards" = %guards, "identity" = %identity}
+    irdl.regions(combiner: %combiner)
   }
 
   // In a kernel: the first level of a reduction across the kernel's rows. The plan divides the rows

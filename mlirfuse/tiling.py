@@ -64,6 +64,7 @@ class Loop:
     threads: int = 1  # of a GPU block
     cluster: bool = False  # the splits are the blocks of a cluster
     pooled: bool = False  # a CPU's threads share the tiles
+    routed: bool = False  # each goes to the thread that owns what it scatters to
     # fuse-vectorize
     vector: int = 1
     edges: Edges = Edges.WHOLE

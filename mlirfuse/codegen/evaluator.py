@@ -30,6 +30,7 @@ from mlirfuse.ir.views.nodes import (
     Result,
     Scalar,
     Store,
+    Update,
     in_order,
 )
 from mlirfuse.sizes import Atom, Expr, Kind
@@ -61,6 +62,10 @@ class Evaluator(ABC):
         self, point: Point, node: Store, offset: Value, value: Value, guard: Value | None
     ) -> None:
         """The counterpart of `load_vector`."""
+
+    @abstractmethod
+    def accumulate(self, node: Update, offset: Value, value: Value, mask: Value | None) -> None:
+        """Fold into neighbouring elements."""
 
     @abstractmethod
     def report_bad_index(self) -> None: ...
@@ -293,20 +298,41 @@ class Evaluator(ABC):
     def store(
         self, point: Point, node: Store, value: Value, indirect: Sequence[Value] = ()
     ) -> None:
-        value = to_stored(value)
+        if isinstance(node, Update):
+            indirect = [self.value(point, index) for index in node.indices]
         condition, guard = self._guards(point, node, indirect)
         with when(both(condition, point.active)):
-            if point.axis is None or point.lanes == 1:
-                store(value, self.address_at(node, point, indirect))
-            elif self.runs_along(node, point.axis):
-                offset = self.position(node.offset, point, indirect)
-                self.store_vector(point, node, offset, value.splat(point.lanes), guard)
-            elif self.runs_along(node, point.axis, -1):
-                mirror, lowest, guard = self._mirrored(point, node, indirect, guard)
-                self.store_vector(mirror, node, lowest, flipped(value.splat(point.lanes)), guard)
+            if isinstance(node, Update) and not node.combiner.overwrites:
+                self._accumulate(point, node, value, indirect, both(guard, point.mask))
             else:
-                offsets = self.position(node.offset, point, indirect, lanes=True)
-                self.store_lanes(point, node, offsets, value, guard)
+                self._write(point, node, to_stored(value), indirect, guard)
+
+    def _write(
+        self, point: Point, node: Store, value: Value, indices: Sequence[Value], guard: Value | None
+    ) -> None:
+        if point.axis is None or point.lanes == 1:
+            store(value, self.address_at(node, point, indices))
+        elif self.runs_along(node, point.axis):
+            offset = self.position(node.offset, point, indices)
+            self.store_vector(point, node, offset, value.splat(point.lanes), guard)
+        elif self.runs_along(node, point.axis, -1):
+            mirror, lowest, guard = self._mirrored(point, node, indices, guard)
+            self.store_vector(mirror, node, lowest, flipped(value.splat(point.lanes)), guard)
+        else:
+            offsets = self.position(node.offset, point, indices, lanes=True)
+            self.store_lanes(point, node, offsets, value, guard)
+
+    def _accumulate(
+        self, point: Point, node: Update, value: Value, indices: Sequence[Value], mask: Value | None
+    ) -> None:
+        if point.axis is None or point.lanes == 1 or self.runs_along(node, point.axis):
+            offset = self.position(node.offset, point, indices)
+            self.accumulate(node, offset, value.splat(point.lanes), mask)
+            return
+        offsets = self.position(node.offset, point, indices, lanes=True)
+        for lane in range(point.lanes):
+            with when(None if mask is None else mask[lane]):
+                self.accumulate(node, offsets[lane], value[lane], None)
 
     def read_back(self, point: Point, node: Store, indirect: Sequence[Value]) -> Value:
         """What `store` left there, one element at a time."""

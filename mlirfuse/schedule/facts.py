@@ -63,6 +63,8 @@ class KernelFacts:
     costly_repeats: int = 0  # values that a later sweep would compute a second time
     ops: int = 0
     widest: int = 4  # the bytes of the widest value that is computed for each element
+    colliding: tuple[int, ...] = ()  # the axes along which a scatter's points may meet
+    accumulates: bool = False  # a scatter combines with what is there
     product: ProductFacts | None = None
     why_no_product: str = ""
 

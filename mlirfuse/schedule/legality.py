@@ -65,6 +65,10 @@ def _on_cpu(plan: Plan, sizes: Sizes) -> Iterator[str]:
         yield "the tile's accumulators would overflow the stack"
     if plan.split and sizes.facts.partials:
         yield "rows that are also reduced across cannot be split"
+    if colliding := list(sizes.facts.colliding):
+        is_in_order = [axis for axis in plan.outer + plan.inner if axis in colliding] == colliding
+        if not is_in_order or plan.split or plan.across or plan.apart:
+            yield "a scatter takes its values in order: along whole rows, one after the other"
     if plan.split and sizes.facts.nested_scans:
         yield "a scan of a scan cannot be split"
     if plan.promotion is Promotion.CACHE and (plan.split or plan.across):

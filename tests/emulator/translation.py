@@ -20,6 +20,7 @@ _ACCESS = re.compile(
     r"(?P<kind>load|store) (?:atomic |volatile )*(?:<(?P<lanes>\d+) x )?(?P<element>\w+).*?, "
     rf'{_POINTER}(?: syncscope\("\w+"\) \w+)?, align (?P<alignment>\d+)'
 )
+_ATOMIC = re.compile(rf"= (?:atomicrmw \w+|cmpxchg) {_POINTER}, .*align (?P<alignment>\d+)")
 _GPU_CALL = re.compile(
     r"(?:(?P<result>%\w+) = )?call [^@\"]*"
     r'(?:@llvm\.nvvm\.(?P<intrinsic>[\w.]+)|@(?P<library>__assertfail)|"(?P<assembly>[\w.]+).*")'
@@ -68,6 +69,11 @@ class Translation:
             return self._replace_call(call)
         if re.match(r"(%\w+ = load|store) ", line):
             self._check_access(line)
+        if atomic := _ATOMIC.search(line):
+            size = atomic["alignment"]
+            self._call(
+                fibres.check_global_write, self._integer(f"ptr {atomic['pointer']}"), size, size
+            )
         return self._lines.append(re.sub(r' syncscope\("\w+"\)', "", line))
 
     def _with_own_shared_memory(self, line):

@@ -15,7 +15,17 @@ from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import address_of, advance, load, masked_load, masked_store, store
 from mlirfuse.ir.builders.values import Value, build, constant, number_attribute, select
 from mlirfuse.ir.tiles.kernel import TiledKernel
-from mlirfuse.ir.views.nodes import Constant, Index, Load, Node, Parameter, Scalar, Store, in_order
+from mlirfuse.ir.views.nodes import (
+    Constant,
+    Index,
+    Load,
+    Node,
+    Parameter,
+    Scalar,
+    Store,
+    Update,
+    in_order,
+)
 from mlirfuse.sizes import Expr, indirect
 from mlirfuse.targets import CpuTarget
 from mlirfuse.units import CACHE_LINE
@@ -125,6 +135,18 @@ class CpuEvaluator(Evaluator):
                 store(value, address, 0, "volatile_")
         else:
             store(value, address)
+
+    def accumulate(self, node: Update, offset: Value, value: Value, mask: Value | None) -> None:
+        """No other thread touches these elements."""
+        address, dtype = self.address(node, offset), node.dtype
+        old = (
+            load(address, dtype, value.lanes) if mask is None else masked_load(address, dtype, mask)
+        )
+        (new,) = self.ops.combine(node.combiner, [old], [value])
+        if mask is None:
+            store(new, address)
+        else:
+            self.store_masked(new, address, mask)
 
     def store_masked(self, value: Value, address: Value, mask: Value) -> None:
         """With AVX-512, LLVM 22.1 folds a truncation into the store. If it then sees that a single

@@ -8,6 +8,7 @@ from mlirfuse.backends.cpu.across import AcrossRows
 from mlirfuse.backends.cpu.along import AlongRows
 from mlirfuse.backends.cpu.evaluator import CpuEvaluator
 from mlirfuse.backends.cpu.products.lowering import lower_product
+from mlirfuse.backends.cpu.routing import routed_rows
 from mlirfuse.backends.cpu.rows import RowStates, RowTiles, Work
 from mlirfuse.backends.cpu.threads import parallel_function, share
 from mlirfuse.codegen.accumulators import Accumulators, State, put
@@ -49,7 +50,11 @@ def _whole_rows(tiles: RowTiles) -> None:
             tiles.finish(Work(tile, group, states))
 
     if kernel.rows.groups == 0:
-        with worker.share_of(tiles.count) as tile:
+        with (
+            routed_rows(evaluator, tiles.count)
+            if kernel.rows.routed
+            else worker.share_of(tiles.count)
+        ) as tile:
             run(tile, tile)
         return
     with worker.share_of(groups := evaluator.size(kernel.rows.groups)) as group:

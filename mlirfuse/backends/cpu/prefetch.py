@@ -28,8 +28,9 @@ def _streams(evaluator: CpuEvaluator) -> list[Access]:
     """The accesses that bring in new memory at every point, in the order of its addresses."""
     kernel, axis = evaluator.kernel, evaluator.kernel.fastest.vector_axis
     accesses = [n for n in kernel.accesses if isinstance(n, Access) and n in kernel.streams]
+    accesses = [node for node in accesses if not node.indices]
     runs = [node for node in accesses if axis is not None and evaluator.runs_along(node, axis)]
-    return [n for n in runs if not (evaluator.streams(n) if isinstance(n, Store) else n.operands)]
+    return [n for n in runs if not (isinstance(n, Store) and evaluator.streams(n))]
 
 
 class RowPrefetcher:

@@ -1,6 +1,6 @@
 """Vector accesses on the GPU: as wide as their alignment allows, up to 16 bytes."""
 
-from mlirfuse.backends.nvidia import hardware
+from mlirfuse.backends.nvidia import atomics, hardware
 from mlirfuse.codegen.evaluator import Evaluator
 from mlirfuse.codegen.points import Point
 from mlirfuse.codegen.scalars import stored_type
@@ -9,7 +9,7 @@ from mlirfuse.dtypes import size_of
 from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import advance, load, store
 from mlirfuse.ir.builders.values import Value
-from mlirfuse.ir.views.nodes import Load, Store
+from mlirfuse.ir.views.nodes import Load, Store, Update
 from mlirfuse.units import WIDEST_ACCESS, WORD
 
 
@@ -78,6 +78,15 @@ class GpuEvaluator(Evaluator):
         if point.whole is not None:
             with when(~point.whole):
                 by_lane()
+
+    def accumulate(self, node: Update, offset: Value, value: Value, mask: Value | None) -> None:
+        def combined(old: Value, new: Value) -> Value:
+            return self.ops.combine(node.combiner, [old], [new])[0]
+
+        for lane in range(value.lanes):
+            with when(None if mask is None else mask[lane]):
+                address = self.address(node, offset + lane)
+                atomics.fold(address, value[lane], node.combiner.single_op, combined)
 
     def report_bad_index(self) -> None:
         hardware.assertion_failed("index out of bounds")

@@ -150,14 +150,15 @@ def atomic_add(pointer: Value, value: Operand) -> Value:
 
 def load_relaxed(pointer: Value, dtype: str) -> Value:
     """A scalar that another block may be writing. It is never torn, and orders nothing else."""
-    return build("llvm.load", dtype, 1, [pointer], **_relaxed(dtype))
+    return build("llvm.load", dtype, 1, [pointer], **relaxed(dtype))
 
 
 def store_relaxed(value: Value, pointer: Value) -> None:
-    ir.Operation.create("llvm.store", [], [value.raw, pointer.raw], _relaxed(value.dtype))
+    ir.Operation.create("llvm.store", [], [value.raw, pointer.raw], relaxed(value.dtype))
 
 
-def _relaxed(dtype: str) -> dict[str, ir.Attribute]:
+def relaxed(dtype: str) -> dict[str, ir.Attribute]:
+    """The attributes of such an access."""
     return {
         "ordering": number_attribute(_MONOTONIC, "i64"),
         "syncscope": ir.StringAttr.get("device"),

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from mlirfuse.frontend.importer.rules.scatters import is_one_scatter
 from mlirfuse.frontend.importer.rules.table import PRODUCTS
 from mlirfuse.frontend.partition.support import (
     OVERWRITES,
@@ -269,6 +270,10 @@ class _Rewriter:
                 )
                 view.meta["val"] = _destination(leaf)
                 write = self._write(view, leaf.args[1], aliases, leaf)
+            elif _scatters_in_place(leaf, aliases):
+                value = self._call(leaf, leaf.target, *leaf.args, **leaf.kwargs)
+                view = self._call(leaf.args[0], aten.alias.default, leaf.args[0])
+                write = self._write(view, value, aliases, leaf)
             else:
                 operands = fx.node.map_arg(
                     (leaf.args[1:], leaf.kwargs), lambda n: self._apart(n, aliases)
@@ -391,6 +396,22 @@ def _readers(aliases: Iterable[fx.Node]) -> set[fx.Node]:
     return {user for user in users if not is_view(user) and not is_size_query(user)}
 
 
+def _scatters_in_place(node: fx.Node, aliases: set[fx.Node]) -> bool:
+    """Whether our kernel would touch only what it writes, and read none of the destination."""
+    if objection(node) is not None or not is_one_scatter(node):
+        return False
+    operands: list[fx.Node] = []
+    fx.node.map_arg((node.args[1:], node.kwargs), operands.append)
+    tainted, stack = set(aliases), list(aliases)
+    while stack:
+        fused = [
+            u for u in stack.pop().users if u < node and u not in tainted and not _is_stored(u)
+        ]
+        tainted.update(fused)
+        stack += fused
+    return tainted.isdisjoint(filter(lambda operand: not is_number(operand), operands))
+
+
 def _is_same_view(node: fx.Node, view: fx.Node) -> bool:
     is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
     return is_tensor and viewed(node) is viewed(view) and _same_layout(fake(node), fake(view))
@@ -416,6 +437,8 @@ def _pays(update: _Update) -> bool:
         between = between.prev
     if not _is_stored(between):
         return False
+    if update.nodes[-1].target in _IN_PLACE:  # a scatter stores its destination in any case
+        return between is viewed(node.args[0]) or is_one_scatter(update.nodes[-1])
     while True:
         readers = _readers(aliases_of([node]))
         if any(map(_is_stored, readers)):

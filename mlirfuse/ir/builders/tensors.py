@@ -221,6 +221,31 @@ class TensorBuilder:
         attributes = _addressing(value.shape, [offset], guards, ())
         return ir.Operation.create("fuse.store", [], [value.raw, buffer], attributes)
 
+    def scatter(
+        self,
+        operands: Sequence[Tensor],
+        destination: Tensor,
+        indices: Sequence[Expr],
+        guards: Sequence[Expr],
+        combiner: Combiner,
+    ) -> Tensor:
+        """`operands` are the values, and then the data of `indices`."""
+        place = _addressing(operands[0].shape, indices, guards, operands[1:])
+        inputs = [*operands, destination]
+        op = self.combining("fuse.scatter", inputs, combiner, place, [destination])
+        return replace(destination, raw=op.result)
+
+    def update(
+        self,
+        operands: Sequence[Tensor],
+        buffer: ir.Value,
+        indices: Sequence[Expr],
+        guards: Sequence[Expr],
+        combiner: Combiner,
+    ) -> ir.Operation:
+        place = _addressing(operands[0].shape, indices, guards, operands[1:])
+        return self.combining("fuse.update", operands, combiner, place, (), buffer)
+
     def index(self, shape: Shape, value: Expr) -> Tensor:
         return _made("fuse.index", shape, "i64", [], _positions(shape, value))
 

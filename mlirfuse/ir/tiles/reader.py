@@ -120,7 +120,7 @@ class _TileReader(KernelReader):
         if name == "fuse.scan":
             self.scan_starts[self.values[op.results[0]].operands[0]] = _fields(ScanStart, op)
             return
-        if name in ("fuse.store", "fuse.partial"):
+        if name in ("fuse.store", "fuse.partial", "fuse.update"):
             node, neighbours = self.stores[-1], [op.operands[0].owner]
         elif name in ("fuse.load", "fuse.random"):
             node, neighbours = self.values[op.result], [use.owner for use in op.result.uses]

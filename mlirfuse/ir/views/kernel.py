@@ -20,6 +20,7 @@ from mlirfuse.ir.views.nodes import (
     ReductionKind,
     Scalar,
     Store,
+    Update,
     in_order,
 )
 from mlirfuse.sizes import Atom, Expr, Kind
@@ -130,9 +131,19 @@ class Kernel:
         return [store for store in self.stores if isinstance(store, Partial)]
 
     @cached_property
+    def updates(self) -> list[Update]:
+        return [store for store in self.stores if isinstance(store, Update)]
+
+    @cached_property
+    def colliding_axes(self) -> frozenset[int]:
+        """Those along which two points may update one element."""
+        return frozenset(a.number for a in self.axes for u in self.updates if u.collides_along(a))
+
+    @cached_property
     def overwritten(self) -> frozenset[Buffer]:
         """The buffers that the kernel both reads and writes."""
         read = {node.buffer for node in self.nodes if isinstance(node, Load)}
+        read.update(update.buffer for update in self.updates)
         return frozenset(store.buffer for store in self.stores if store.buffer in read)
 
     @cached_property
@@ -171,7 +182,7 @@ class Kernel:
 
     def gathered_axes(self, access: Access | Random) -> frozenset[Atom]:
         """The axes along which an index from memory, or a seed, changes."""
-        indices = () if isinstance(access, Store) else access.operands
+        indices = access.indices if isinstance(access, Access) else access.operands
         return frozenset().union(*(self.axes_of[index] for index in indices))
 
     @cached_property

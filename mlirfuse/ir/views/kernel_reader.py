@@ -19,6 +19,7 @@ from mlirfuse.ir.views.nodes import (
     Random,
     ReductionKind,
     Store,
+    Update,
 )
 from mlirfuse.sizes import Expr, axes_of, indirect
 
@@ -105,6 +106,9 @@ class KernelReader:
             case "fuse.store" | "fuse.partial":
                 self.stores.append(self._store(op))
                 return
+            case "fuse.update":
+                self.stores.append(self._update(op))
+                return
             case _:
                 raise LocatedError(f"'{name}' is not supported in a kernel", op.location)
         self.values.update(zip(op.results, results, strict=True))
@@ -151,6 +155,14 @@ class KernelReader:
         buffer, data = self.buffers[op.operands[0]], tuple(self._operands(op, 1))
         (offset,), guards = (self._exprs(op, name, op.result) for name in ("map", "guards"))
         return self.table.add(Load(buffer.dtype, data, offset, tuple(guards), buffer))
+
+    def _update(self, op: ir.OpView) -> Update:
+        if self.parallel_rank < len(self.axes):
+            raise LocatedError("a kernel that scatters cannot have reduced axes", op.location)
+        buffer, operands = self.buffers[op.operands[-1]], tuple(self._operands(op, 0, -1))
+        (offset,), guards = (self._exprs(op, name, op.operands[0]) for name in ("map", "guards"))
+        combiner = self.bodies.read_combiner(op)
+        return Update(buffer.dtype, operands, offset, tuple(guards), buffer, combiner)
 
     def _store(self, op: ir.OpView) -> Store:
         tensor, buffer = op.operands[0], self.buffers[op.operands[1]]

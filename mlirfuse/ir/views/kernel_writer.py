@@ -28,6 +28,7 @@ from mlirfuse.ir.views.nodes import (
     Result,
     Scalar,
     Store,
+    Update,
     in_order,
 )
 
@@ -172,6 +173,11 @@ class NodeWriter:
             case Reduction():
                 self.reduced[node] = self._reduction(node, operands)
                 self.ops[node] = self.reduced[node][0].raw.owner
+                return
+            case Update():
+                place = [node.offset], node.guards
+                buffer = self.buffers[node.buffer]
+                self.ops[node] = builder.update(operands, buffer, *place, node.combiner)
                 return
             case Store():
                 self.ops[node] = self._store(node, operands[0])

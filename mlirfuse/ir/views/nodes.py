@@ -116,15 +116,35 @@ class Random(Addressed):
 class Access(Addressed):
     buffer: Buffer
 
+    @property
+    def indices(self) -> tuple[Node, ...]:
+        """The values of the offset's data atoms."""
+        return self.operands
+
 
 @dataclass(frozen=True, eq=False)
 class Load(Access):
-    """The operands are the values of the offset's data atoms."""
+    """Reads an element."""
 
 
 @dataclass(frozen=True, eq=False)
 class Store(Access):
-    """Writes its one operand."""
+    """Writes its first operand."""
+
+    @property
+    def indices(self) -> tuple[Node, ...]:
+        return self.operands[1:]
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Store):
+    """Folds its first operand into the buffer."""
+
+    combiner: Combiner
+
+    def collides_along(self, axis: Atom) -> bool:
+        """Whether two points that differ along the axis may meet in one element."""
+        return self.offset.stride(axis) in (None, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,6 +210,14 @@ class Combiner:
             case (Scalar(name=name, operands=(Argument(), Argument())),):
                 return name
         return None
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether it keeps its second argument, which only a scatter's may."""
+        match self.results:
+            case (Argument(position=1),):
+                return True
+        return False
 
 
 def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:

@@ -56,7 +56,7 @@ class Positions(Definition):
 
 @dataclass(frozen=True, eq=False)
 class TensorReduction(Definition):
-    """A reduction or a scan. Its tensors are taken with `FoldResult`."""
+    """A reduction or a scan. Its tensors are taken with `ReductionResult`."""
 
     kind: ReductionKind
     dimensions: tuple[int, ...]
@@ -66,6 +66,22 @@ class TensorReduction(Definition):
 @dataclass(frozen=True, eq=False)
 class ReductionResult(Definition):
     position: int
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Definition):
+    """The last operand, with the first folded into it at `indices`.
+
+    Those between give the values of the data atoms. Expressions are over the first one's axes.
+    """
+
+    indices: Shape
+    guards: Shape
+    combiner: Combiner
+
+    @property
+    def destination(self) -> Definition:
+        return self.operands[-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -253,6 +269,15 @@ class Program:
         indices, guards = (tuple(read_map(op.attributes[n], place)) for n in ("map", "guards"))
         dtype = operands[0].dtype
         self.tensors[op.result] = View(shape, dtype, operands, op.location, indices, guards)
+
+    def _read_fuse_scatter(self, op: ir.OpView) -> None:
+        values, *data, destination = operands = tuple(map(self._tensor, op.operands))
+        place = indices_of(values.shape) + [indirect(i).expr for i in range(len(data))]
+        indices, guards = (tuple(read_map(op.attributes[n], place)) for n in ("map", "guards"))
+        combiner = self._bodies.read_combiner(op)
+        self.tensors[op.result] = Scatter(
+            destination.shape, destination.dtype, operands, op.location, indices, guards, combiner
+        )
 
     def _read_linalg_transpose(self, op: ir.OpView) -> None:
         source, order = self._tensor(op.operands[0]), list(op.attributes["permutation"])

@@ -24,7 +24,12 @@ from mlirfuse.passes.fusion.host import write_host
 from mlirfuse.passes.fusion.merging import CPU_LIMITS, GPU_LIMITS, Limits
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.passes.fusion.outlining import forwarded, outline
-from mlirfuse.passes.fusion.reuse import choose_reuses, sources_of_checks, with_reuses
+from mlirfuse.passes.fusion.reuse import (
+    choose_reuses,
+    sources_of_checks,
+    with_reuses,
+    with_scatters_in_place,
+)
 from mlirfuse.passes.fusion.tracing import Tracer
 from mlirfuse.passes.manager.base import Pass
 from mlirfuse.passes.normalize.normalize import normalize_foreign
@@ -75,7 +80,7 @@ class _Fusion:
             final = forwarded(nest, self.inputs, needed)
             if final.stores:
                 live[nest] = final
-                needed |= {load.buffer for load in final.loads}
+                needed.update(final.reads)
         pairs = zip(self.program.arguments, self.function.arguments, strict=True)
         donated = (
             a for a, (_, attributes) in pairs if isinstance(a, Input) and DONATED in attributes
@@ -84,12 +89,12 @@ class _Fusion:
         nests = list(reversed(live.values()))
         spared = sources_of_checks(nests) if self.limits.survives_errors else set()
         reuses = choose_reuses(nests, (b for b in buffers if b not in spared), self.inputs)
+        reuses = with_scatters_in_place(nests, reuses)
         names, calls = {}, []
         for nest, final in reversed(live.items()):
-            outlined, names[nest] = (
-                outline(with_reuses(final, reuses), self.grouping.symbols),
-                self._name(nest),
-            )
+            if not (placed := with_reuses(final, reuses)).stores:
+                continue
+            outlined, names[nest] = outline(placed, self.grouping.symbols), self._name(nest)
             attributes = {
                 OPS: strings_attribute(operators_at(nest.locations)),
                 SAVED_BYTES: number_attribute(self._saved_bytes(nest, final), "i64"),

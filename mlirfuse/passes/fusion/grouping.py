@@ -116,15 +116,15 @@ class Grouping:
     def _replace(self, old: list[Nest], new: Nest) -> None:
         for nest in old:
             del self._nests[nest]
-            for load in nest.loads:
-                self._readers[load.buffer].pop(nest, None)
+            for buffer in nest.reads:
+                self._readers[buffer].pop(nest, None)
         self._nests[new] = None
         self._writer.update((store.buffer, new) for store in new.stores)
-        for load in new.loads:
-            self._readers[load.buffer][new] = None
+        for buffer in new.reads:
+            self._readers[buffer][new] = None
 
     def _predecessors(self, nest: Nest) -> list[Nest]:
-        found = [self._writer[x.buffer] for x in nest.loads if x.buffer not in self.inputs]
+        found = [self._writer[buffer] for buffer in nest.reads if buffer not in self.inputs]
         for store in nest.stores:
             if store.buffer in self.inputs:
                 found += self._readers[store.buffer]
@@ -162,7 +162,7 @@ class Grouping:
     def _share_launches(self) -> None:
         """Merge small nests that share no data, for the launch that it saves."""
         latest: dict[object, Nest] = {}
-        for nest in list(self._nests):
+        for nest in [nest for nest in self._nests if nest.scatter is None]:
             reduced = tuple(atom.bound for atom in nest.axes if atom in nest.reduced)
             if nest.points > SMALL_NEST and self._last_levels.isdisjoint(reduced):
                 continue
@@ -194,15 +194,15 @@ def _reach(nests: list[Nest]) -> dict[Nest, int]:
     reach = {}
     for nest in reversed(nests):
         reach[nest] = max((of_buffer[store.buffer] for store in nest.stores), default=0)
-        for load in nest.loads:
-            of_buffer[load.buffer] = max(of_buffer[load.buffer], reach[nest], nest.points)
+        for buffer in nest.reads:
+            of_buffer[buffer] = max(of_buffer[buffer], reach[nest], nest.points)
     return reach
 
 
 def _rows_first(nests: list[Nest]) -> Iterator[Nest]:
     """Reductions that could run across another's rows wait until that other has had its turn."""
     writer = {store.buffer: nest for nest in nests for store in nest.stores}
-    before = {nest: [writer[x.buffer] for x in nest.loads if x.buffer in writer] for nest in nests}
+    before = {nest: [writer[buffer] for buffer in nest.reads if buffer in writer] for nest in nests}
 
     def waits(nest: Nest) -> bool:
         return bool(nest.reduced) and (not nest.parallel or nest.fastest_axis not in nest.reduced)

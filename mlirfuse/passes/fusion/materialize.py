@@ -14,6 +14,7 @@ from mlirfuse.ir.views.program import (
     Input,
     Program,
     ReductionResult,
+    Scatter,
     TensorReduction,
     View,
 )
@@ -63,7 +64,8 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
             readers[operand] += max(1, readers[tensor]) if free else 1
             if free:
                 viewed[operand] += max(isinstance(tensor, View), viewed[tensor])
-            if elements[operand] < elements[tensor] or (free and tensor in broadcast):
+            grows = elements[operand] < elements[tensor] and not isinstance(tensor, Scatter)
+            if grows or (free and tensor in broadcast):
                 spread = max(elements[tensor], broadcast.get(tensor, 0))
                 broadcast[operand] = max(spread, broadcast.get(operand, 0))
         if isinstance(tensor, View) and len(tensor.operands) > 1:
@@ -114,7 +116,7 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
         elif isinstance(tensor, ReductionResult) and tensor.operands[0] in stored:
             is_stored = True
         else:
-            is_stored = isinstance(tensor, Input) or must_store(tensor, cone)
+            is_stored = isinstance(tensor, (Input, Scatter)) or must_store(tensor, cone)
         if is_stored:
             stored.add(tensor)
         if tensor in stored:

@@ -65,6 +65,8 @@ def merge(first: Nest, second: Nest, inputs: set[Buffer], limits: Limits) -> Nes
     def rank(nest: Nest) -> tuple[int, bool]:
         return nest.points, bool(nest.reduced)
 
+    if first.scatter or second.scatter:
+        raise Refusal("any thread of a scatter may write any element")
     host, guest = _aligned(*((first, second) if rank(first) >= rank(second) else (second, first)))
     covers_all = set(guest.axes) == set(host.axes)
     per_row = bool(host.reduced) and not guest.reduced and set(guest.axes) == set(host.parallel)

@@ -22,6 +22,7 @@ from mlirfuse.ir.views.nodes import (
     ReductionKind,
     Scalar,
     Store,
+    Update,
     in_order,
 )
 from mlirfuse.sizes import ZERO, Atom, Expr, Kind, axis
@@ -48,7 +49,7 @@ class Workspace:
     def traffic(self, access: Access) -> int:
         """The hinted number of bytes."""
         touched = self.count(access.offset.of_kind(Kind.AXIS))
-        if access.offset.of_kind(Kind.INDIRECT) and isinstance(access, Load):
+        if access.offset.of_kind(Kind.INDIRECT) and isinstance(access, (Load, Update)):
             touched = access.buffer.size.evaluate(self.hints)
         return touched * size_of(access.dtype)
 
@@ -70,13 +71,18 @@ class Workspace:
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """A load of a buffer that another nest writes stands for that nest's value."""
+    """A load of a buffer that another nest writes stands for that nest's value.
+
+    So each buffer has one writer. A scatter's is new too, and `starts_as` names the buffer that
+    holds its first contents. The two become one once the nests have their order.
+    """
 
     space: Workspace
     axes: tuple[Atom, ...]
     reduced: frozenset[Atom]
     stores: tuple[Store, ...]
     locations: tuple[ir.Location, ...]
+    starts_as: Buffer | None = None
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -85,6 +91,16 @@ class Nest:
     @cached_property
     def loads(self) -> list[Load]:
         return [node for node in self.nodes if isinstance(node, Load)]
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        first = [] if self.starts_as is None else [self.starts_as]
+        return list(dict.fromkeys([*first, *(load.buffer for load in self.loads)]))
+
+    @property
+    def scatter(self) -> Update | None:
+        """Its only store, if that is one."""
+        return next((store for store in self.stores if isinstance(store, Update)), None)
 
     @cached_property
     def accesses(self) -> dict[Buffer, list[Access]]:
@@ -115,7 +131,7 @@ class Nest:
 
     @cached_property
     def fastest_axis(self) -> Atom | None:
-        ordered = self.space.by_stride(self.axes, (*self.stores, *self.loads))
+        ordered = self._outermost_first()
         return ordered[-1] if ordered else None
 
     def substituted(self, values: Mapping[Atom, Expr]) -> Nest:
@@ -153,10 +169,22 @@ class Nest:
                     return self.substituted({atom: high.expr * inner + low.expr}).refined()
         return self
 
+    def _outermost_first(self) -> list[Atom]:
+        """A scatter follows its destination, and values that may collide keep their order."""
+        if (update := self.scatter) is None:
+            return self.space.by_stride(self.axes, (*self.stores, *self.loads))
+
+        def stride(atom: Atom) -> int:
+            return (update.offset.stride(atom) or ZERO).evaluate(self.space.hints)
+
+        indexed = max(map(stride, update.offset.of_kind(Kind.INDIRECT)), default=0)
+        return sorted(
+            self.axes, key=lambda a: -(indexed if update.collides_along(a) else stride(a))
+        )
+
     def coalesced(self) -> Nest:
         """Order the axes by stride, kept before reduced, and merge those that are contiguous."""
-        ordered = self.space.by_stride(self.axes, (*self.stores, *self.loads))
-        ordered.sort(key=lambda atom: atom in self.reduced)
+        ordered = sorted(self._outermost_first(), key=lambda atom: atom in self.reduced)
         nest, exprs = replace(self, axes=tuple(ordered)), self._exprs()
         for outer, inner in itertools.pairwise(ordered):
             if (outer in self.reduced) != (inner in self.reduced):

@@ -1,10 +1,10 @@
-"""Lets a kernel write a result over an input that nobody needs afterwards."""
+"""Lets a kernel write a result over a buffer that nobody needs afterwards."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from mlirfuse.ir.views.nodes import Access, Buffer, Load, Node, Partial, Store, in_order
+from mlirfuse.ir.views.nodes import Access, Buffer, Load, Node, Partial, Store, Update, in_order
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.sizes import Kind
 
@@ -14,7 +14,7 @@ def choose_reuses(
 ) -> dict[Buffer, Buffer]:
     """The donated buffer that can hold each new one. `nests` are final, and in their order."""
     writers = Counter(store.buffer for nest in nests for store in nest.stores)
-    last_reader = {load.buffer: nest for nest in nests for load in nest.loads}
+    last_reader = {buffer: nest for nest in nests for buffer in nest.reads}
     reuses: dict[Buffer, Buffer] = {}
     for old in donated:
         nest = last_reader.get(old)
@@ -27,19 +27,35 @@ def choose_reuses(
     return reuses
 
 
+def with_scatters_in_place(
+    nests: Sequence[Nest], reuses: Mapping[Buffer, Buffer]
+) -> dict[Buffer, Buffer]:
+    """`reuses`, and one buffer for each chain of scatters and their first contents."""
+    homes = dict(reuses)
+    scatters = [(nest.starts_as, nest.stores[0].buffer) for nest in nests if nest.starts_as]
+    for before, after in scatters:
+        if before in homes:
+            homes[after] = homes[before]
+    for before, after in reversed(scatters):  # the last one may be a result
+        homes.setdefault(before, homes.get(after, after))
+    return homes
+
+
 def sources_of_checks(nests: Sequence[Nest]) -> set[Buffer]:
     """What indices and divisors are computed from. After a bad one, eager reads it again."""
     found: set[Buffer] = set()
     for nest in reversed(nests):
         roots = [*nest.checks, *(store for store in nest.stores if store.buffer in found)]
         found.update(node.buffer for node in in_order(roots) if isinstance(node, Load))
+        if nest.starts_as is not None and nest.stores[0].buffer in found:
+            found.add(nest.starts_as)
     return found
 
 
 def _replaces_each_element(nest: Nest, store: Store, old: Buffer) -> bool:
     """Whether each point writes just the element of `old` that it alone has read."""
     alike = (store.buffer.dtype, store.buffer.size) == (old.dtype, old.size)
-    if not alike or isinstance(store, Partial):
+    if not alike or isinstance(store, (Partial, Update)):
         return False
     in_step = all(a.offset == store.offset and not a.guards for a in (store, *nest.accesses[old]))
     return in_step and set(store.offset.of_kind(Kind.AXIS)) == set(nest.axes)
@@ -54,4 +70,10 @@ def with_reuses(nest: Nest, reuses: Mapping[Buffer, Buffer]) -> Nest:
     if reuses.keys().isdisjoint(nest.accesses):
         return nest
     stores = nest.space.table.rebuild_stores(nest.stores, moved)
-    return replace(nest, stores=stores)
+    return replace(nest, stores=tuple(store for store in stores if not _copies_to_itself(store)))
+
+
+def _copies_to_itself(store: Store) -> bool:
+    value = store.operands[0]
+    is_copy = type(store) is Store and isinstance(value, Load) and value.buffer is store.buffer
+    return is_copy and value.exprs == store.exprs

@@ -5,7 +5,8 @@ place where a buffer gets its layout.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from torch_mlir import ir
@@ -21,6 +22,7 @@ from mlirfuse.ir.views.nodes import (
     ReductionKind,
     Scalar,
     Store,
+    Update,
     has_matmul,
     in_order,
 )
@@ -32,6 +34,7 @@ from mlirfuse.ir.views.program import (
     Positions,
     Program,
     ReductionResult,
+    Scatter,
     TensorReduction,
     View,
 )
@@ -107,8 +110,16 @@ class Tracer:
                 copies.append((output.value, layout))
         tensors = definitions_in_order(program)
         stored = choose_stored(program, tensors, limits)
+        uses = Counter(operand for tensor in tensors for operand in tensor.operands)
+        uses.update(output.value for output in program.outputs)
+        updated: dict[Definition, Definition] = {
+            o.destination: o.value for o in program.outputs if o.destination is not None
+        }
         for tensor in tensors:
-            if isinstance(tensor, TensorReduction) and tensor in stored:
+            if isinstance(tensor, Scatter):
+                if updated.get(tensor.destination) is not tensor or uses[tensor] > 1:
+                    self._scatter_to_copy(tensor, is_last_use=uses[tensor.destination] == 1)
+            elif isinstance(tensor, TensorReduction) and tensor in stored:
                 results = [
                     t for t in tensors if isinstance(t, ReductionResult) and tensor in t.operands
                 ]
@@ -116,22 +127,66 @@ class Tracer:
             elif tensor in stored and tensor not in self.homes:
                 self.nests.append(self._trace_map(tensor, self._wanted.get(tensor)))
         self.nests += [self._trace_map(tensor, layout) for tensor, layout in copies]
-        for output in program.outputs:
-            if output.destination is not None:
-                self._update(output.value, self.homes[output.destination])
+        for destination, value in updated.items():
+            if isinstance(value, Scatter) and value not in self.homes:
+                self._scatter_in_place(value, updated.keys(), limits)
+            else:
+                self._update(value, self.homes[destination])
 
     def _update(self, value: Definition, destination: Layout) -> None:
         # The new value comes from a buffer that no update overwrites, so updates can't wait for
         # each other. That buffer disappears wherever the copy can fuse.
         if isinstance(value, Input):
             home = self.homes[value]
-            snapshot = Layout.of(value.dtype, value.shape, dense_strides(value.shape))
-            self.nests.append(self._trace_map(value, snapshot))
-            self.homes[value] = snapshot
+            self._snapshot(value)
             self.updates.append(self._trace_map(value, destination))
             self.homes[value] = home
         else:
             self.updates.append(self._trace_map(value, destination))
+
+    def _snapshot(self, tensor: Definition) -> None:
+        """From now on, read the tensor from a copy."""
+        layout = Layout.of(tensor.dtype, tensor.shape, dense_strides(tensor.shape))
+        self.nests.append(self._trace_map(tensor, layout))
+        self.homes[tensor] = layout
+
+    def _scatter_to_copy(self, scatter: Scatter, *, is_last_use: bool) -> None:
+        """A destination that is stored, and that nothing else reads, needs no copy."""
+        old, shape = scatter.destination, scatter.shape
+        before = self.homes.get(old) if is_last_use and not isinstance(old, Input) else None
+        strides = before.strides if before else dense_strides(shape)
+        after = self._wanted.get(scatter) or Layout.of(scatter.dtype, shape, strides)
+        if before is None or before.strides != after.strides:
+            before, place = Layout.of(scatter.dtype, shape, after.strides), self._start(old)
+            copy = self._store_to(before, place, self._value(old, place, ()))
+            self.nests.append(self._nest(place, [], [copy]))
+        self.nests.append(replace(self._trace_scatter(scatter, after), starts_as=before.buffer))
+        self.homes[scatter] = after
+
+    def _scatter_in_place(
+        self, scatter: Scatter, updated: Iterable[Definition], limits: Limits
+    ) -> None:
+        """An operand is stored first if it reads what is overwritten, or may raise."""
+        homes, changing = dict(self.homes), {self.homes[tensor].buffer for tensor in updated}
+        for operand in scatter.operands[:-1]:
+            nodes = in_order([self._value(operand, self._start(operand), ())])
+            may_raise = any(isinstance(n, Scalar) and n.name == CHECKED_INDEX for n in nodes)
+            is_changed = any(isinstance(n, Load) and n.buffer in changing for n in nodes)
+            if is_changed or (may_raise and limits.survives_errors):
+                self._snapshot(_before_broadcast(operand))
+        self.updates.append(self._trace_scatter(scatter, homes[scatter.destination]))
+        self.homes = homes
+
+    def _trace_scatter(self, scatter: Scatter, layout: Layout) -> Nest:
+        values, *indices, _ = scatter.operands
+        place, table = self._start(values), self.space.table
+        self._locations = {scatter: scatter.location}
+        here = dict(zip(axes_of(values.shape), place, strict=True))
+        offset = offset_of([index.substitute(here) for index in scatter.indices], layout.strides)
+        guards = tuple(guard.substitute(here) for guard in scatter.guards)
+        operands = tuple(self._value(tensor, place, ()) for tensor in (values, *indices))
+        update = Update(scatter.dtype, operands, offset, guards, layout.buffer, scatter.combiner)
+        return self._nest(place, [], [table.add(update)])
 
     def _start(self, tensor: Definition) -> Shape:
         self._values, self._locations = {}, {tensor: tensor.location}
@@ -177,8 +232,11 @@ class Tracer:
                 tensor.dtype, tensor.shape, dense_strides(tensor.shape, units + order)
             )
         self.homes.setdefault(tensor, layout)
+        return self._store_to(layout, place, value)
+
+    def _store_to(self, layout: Layout, place: Shape, value: Node) -> Store:
         offset = offset_of(place, layout.strides)
-        return self.space.table.add(Store(tensor.dtype, (value,), offset, (), layout.buffer))
+        return self.space.table.add(Store(value.dtype, (value,), offset, (), layout.buffer))
 
     def _nest(self, place: Shape, reduced: list[Atom], stores: list[Store]) -> Nest:
         # The first ones name the kernel, and a view says little.
@@ -309,6 +367,14 @@ class Tracer:
         inside = table.compare("ge", self._index(room), table.constant(0, "i64"))
         value = self._guarded(source, inner, guards, [room])
         return table.op("arith.select", inside, value, table.add(tensor.identity))
+
+
+def _before_broadcast(tensor: Definition) -> Definition:
+    while isinstance(tensor, View) and len(tensor.operands) == 1:
+        if product(tensor.shape).divided_exactly(product(tensor.operands[0].shape)) is None:
+            break
+        (tensor,) = tensor.operands
+    return tensor
 
 
 def _axes(place: Sequence[Expr]) -> list[Atom]:

@@ -87,6 +87,8 @@ def facts_of(kernel: Kernel) -> KernelFacts:
         costly_repeats=len(kernel.costly_repeats),
         ops=sum(isinstance(node, (Scalar, Index)) for node in elements),
         widest=8 if wide else 4,
+        colliding=tuple(sorted(kernel.colliding_axes)),
+        accumulates=any(not update.combiner.overwrites for update in kernel.updates),
         product=product,
         why_no_product=why_no_product,
     )

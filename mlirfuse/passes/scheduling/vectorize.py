@@ -45,7 +45,7 @@ def _vectorize(nest: LoopNest, variant: Variant, *, on_gpu: bool) -> None:
         )
         if not on_gpu and not rows.fastest and shape.vector > 1:
             loop.combine_first(Scope.LANES)
-    for op in nest.ops("fuse.load", "fuse.store", "fuse.partial", "fuse.random"):
+    for op in nest.ops("fuse.load", "fuse.store", "fuse.update", "fuse.partial", "fuse.random"):
         number = read_fields(AccessForm, op.attributes, op.location).access
         streaming = variant.plan.streaming and op.name == "fuse.store"
         if number >= 0:

@@ -36,6 +36,8 @@ SMALLEST_STREAMED_RESULT = 8 << 20
 def choose(sizes: Sizes, target: CpuTarget) -> Choice:
     facts = sizes.facts
     vector = target.vector_bytes // facts.widest
+    if facts.colliding:
+        return _scatter(sizes, vector)
     if not sizes.reduced:
         choice = _pointwise(sizes, vector)
     elif sizes.rows_are_contiguous and not _has_short_rows(sizes, vector):
@@ -71,7 +73,8 @@ def _should_stream(plan: Plan, sizes: Sizes, target: CpuTarget) -> bool:
 
 def _may_split(sizes: Sizes) -> bool:
     facts = sizes.facts
-    return not (facts.partials or facts.nested_scans or (facts.scans and facts.reductions))
+    has_order = facts.colliding or facts.nested_scans or (facts.scans and facts.reductions)
+    return not (facts.partials or has_order)
 
 
 def general_plan(sizes: Sizes, target: CpuTarget) -> Plan:
@@ -134,6 +137,20 @@ def _pointwise(sizes: Sizes, vector: int) -> Choice:
     vector, unroll = _tile(sizes, vector)
     plan = Plan(axes[:-1], axes[-1:], vector=vector, unroll=min(2, unroll))
     return Choice(plan, "pointwise along rows")
+
+
+def _scatter(sizes: Sizes, register: int) -> Choice:
+    """Each element of the destination has one thread, which takes its values in their order."""
+    axes, colliding = sizes.parallel, sizes.facts.colliding
+    gathered = frozenset().union(*(w.facts.gathered for w in sizes.patterns if w.facts.writes))
+    if axes[-1] not in gathered.union(colliding):
+        vector, unroll = _tile(sizes, min(register, power_of_two_above(sizes.extents[-1])))
+        plan = Plan(axes[:-1], axes[-1:], vector=vector, unroll=min(2, unroll))
+        return Choice(plan, "a scatter of rows, each by the thread that owns its destination")
+    rows = tuple(axis for axis in axes[:-1] if axis < colliding[0])
+    vector = min(register, power_of_two_above(sizes.extents[-1]))
+    plan = Plan(rows, axes[len(rows) :], vector=vector)
+    return Choice(plan, "a scatter of elements, with one thread for those that may collide")
 
 
 def _rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:

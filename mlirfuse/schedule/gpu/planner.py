@@ -25,6 +25,7 @@ from mlirfuse.units import LINE, SECTOR, WARP, ceil_div, power_of_two_above, pow
 
 # With more elements to a thread, a pointwise kernel only loses occupancy.
 POINTWISE_ELEMENTS = 16
+ATOMICS_IN_FLIGHT = 4  # of a thread
 # A block that looks back holds its tile until all earlier ones have loaded theirs. To cover that
 # wait, a multiprocessor needs twice the usual bytes in flight.
 LOOK_BACK_UNROLL = 2
@@ -40,7 +41,9 @@ def choices(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
 
 
 def _preferred(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
-    if not sizes.reduced:
+    if sizes.facts.accumulates:
+        yield _atomics(sizes, target)
+    elif not sizes.reduced:
         if sizes.crossing_axis is not None:
             yield from transposes.pointwise(sizes, sizes.crossing_axis)
         yield _pointwise(sizes, target)
@@ -76,6 +79,13 @@ def _pointwise(sizes: Sizes, target: GpuTarget) -> Choice:
     most = POINTWISE_ELEMENTS // max(2, plan.vector)
     unroll = min(streaming_unroll(plan, sizes), power_of_two_below(waves), most)
     return Choice(replace(plan, unroll=unroll), "pointwise: one tile to a block")
+
+
+def _atomics(sizes: Sizes, target: GpuTarget) -> Choice:
+    """An atomic takes one element, so a warp's are only neighbours if there are no vectors."""
+    plan = _pointwise(sizes, target).plan
+    unroll = min(plan.unroll * plan.vector, ATOMICS_IN_FLIGHT)
+    return Choice(replace(plan, vector=1, unroll=unroll), "a scatter by atomics")
 
 
 def _scan(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:

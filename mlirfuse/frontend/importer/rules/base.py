@@ -46,6 +46,10 @@ class Site:
     def size(self, size: Size) -> Expr:
         return self.symbols.size(size)
 
+    def expected(self, size: Expr) -> int:
+        """At the hints."""
+        return size.evaluate([symbol.expected for symbol in self.symbols.symbols()])
+
     def term(self, operand: Any, dtype: torch.dtype) -> Term:
         """A tensor or a number, converted to `dtype`."""
         if isinstance(operand, (int, float)):

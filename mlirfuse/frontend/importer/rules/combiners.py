@@ -1,4 +1,4 @@
-"""The combiners of reductions and scans. Each is associative and commutative."""
+"""The combiners of reductions, scans and scatters."""
 
 import math
 
@@ -26,6 +26,12 @@ def plain(kind: str, dtype: torch.dtype) -> Combiner:
             _lowest(dtype, reverse=kind == "min"),
         )
     return NodeTable().combiner_of(f"arith.{name}", identity, ELEMENT_TYPES[dtype])
+
+
+def overwriting(dtype: torch.dtype) -> Combiner:
+    """Of a scatter in which the last value stays."""
+    table, element = NodeTable(), ELEMENT_TYPES[dtype]
+    return Combiner((table.constant(0, element),), (table.argument(1, element),))
 
 
 def with_index(kind: str, dtype: torch.dtype, *, first_wins: bool) -> Combiner:

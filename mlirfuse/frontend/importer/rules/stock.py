@@ -20,8 +20,6 @@ from mlirfuse.frontend.importer.rules.promotion import (
 from mlirfuse.frontend.importer.terms import Term, common_shape, overload
 
 RULES = Rules()
-# Comparing with each of 64 boundaries took a third of the time of ATen's binary search.
-MOST_BOUNDARIES = 64
 
 # Each is the overload on tensors. It serves those on numbers too, which become tensors.
 _POINTWISE = """
@@ -136,13 +134,7 @@ def _dot(site: Site, a: Term, b: Term) -> Term:
     return Term.call(site.builder, "matmul", (), a.dtype, a, b)
 
 
-def _many_boundaries(_: Any, boundaries: torch.Tensor, **__: Any) -> str | None:
-    count = boundaries.numel()
-    few = isinstance(count, int) and count <= MOST_BOUNDARIES
-    return None if few else f"it may have more than {MOST_BOUNDARIES} boundaries"
-
-
-@RULES.of(aten.bucketize.Tensor, objection=_many_boundaries, reduces=True, is_foreign=True)
+@RULES.of(aten.bucketize.Tensor, reduces=True, is_foreign=True)
 def _bucketize(site: Site, x: Term, boundaries: Term, **settings: Any) -> Term:
     dtype = common_dtype(*site.fake_arguments)
     operands = site.computing(x, dtype), site.computing(boundaries, dtype)

@@ -11,16 +11,17 @@ from mlirfuse.frontend.importer.rules import (
     gathers,
     products,
     reductions,
+    scatters,
+    searches,
     stock,
     views,
 )
 from mlirfuse.frontend.importer.rules.base import Rule
 from mlirfuse.torch_private import OpOverload
 
+_OURS = arithmetic, creation, division, functions, gathers, reductions, scatters, searches, views
 EXCEPTIONS: dict[Any, Rule] = {
-    operator: rule
-    for module in (arithmetic, creation, division, functions, gathers, reductions, views)
-    for operator, rule in module.RULES.table.items()
+    operator: rule for module in _OURS for operator, rule in module.RULES.table.items()
 }
 
 
