@@ -227,6 +227,9 @@ class Evaluator(ABC):
     def address_at(self, node: Access, point: Point, indirect: Sequence[Value] = ()) -> Value:
         return self.address(node, self.position(node.offset, point, indirect))
 
+    def offset_at(self, node: Access, point: Point) -> Value:
+        return self.position(node.offset, point, [self.value(point, n) for n in node.indices])
+
     def load_flags(self, node: Load) -> tuple[str, ...]:
         return () if node.buffer in self.kernel.overwritten else ("invariant",)
 

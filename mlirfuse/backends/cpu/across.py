@@ -1,11 +1,12 @@
 """The loop nest whose vectors lie across rows. It streams memory into a tile of accumulators."""
 
+import itertools
 from collections.abc import Callable
 
 from torch_mlir import ir
 
 from mlirfuse.backends.cpu.evaluator import CpuEvaluator
-from mlirfuse.backends.cpu.prefetch import prefetch_next_lines
+from mlirfuse.backends.cpu.prefetch import gathered_rows, prefetch_next_lines
 from mlirfuse.backends.cpu.rows import RowStates, RowTiles, Work
 from mlirfuse.backends.cpu.segments import Segments
 from mlirfuse.backends.cpu.sweeps import CpuSweep, RowTile
@@ -13,8 +14,8 @@ from mlirfuse.backends.cpu.threads import share
 from mlirfuse.codegen.accumulators import Accumulators, get, put
 from mlirfuse.codegen.points import Point
 from mlirfuse.ir.builders.control import loop, when
-from mlirfuse.ir.builders.memory import advance, stack_array
-from mlirfuse.ir.builders.values import Value, smaller
+from mlirfuse.ir.builders.memory import advance, prefetch, stack_array
+from mlirfuse.ir.builders.values import Value, select, smaller
 from mlirfuse.ir.tiles.kernel import Sweep
 from mlirfuse.ir.views.nodes import Node
 from mlirfuse.tiling import BLOCKS_PER_LEVEL
@@ -50,6 +51,18 @@ class AcrossRows(RowTiles):
             with when(rest < stop):
                 body(self.evaluator.vector_at(scope, axis, rest, stop), rest - start)
 
+    def _line_after(self, work: Work, line: Point, distance: int) -> Point:
+        """So many lines on. Past the end of the last axis, that is in the next tile of rows."""
+        axis = self.kernel.inner.axes[-1]
+        extent, position = (
+            self.evaluator.size(self.kernel.extents[axis]),
+            line.indices[axis] + distance,
+        )
+        is_past = position >= extent
+        tile = smaller(work.tile + is_past.to("i64"), self.count - 1)
+        position = smaller(select(is_past, position - extent, position), extent - 1)
+        return Point(line.indices | self.tiles.locate(tile)[0] | {axis: position})
+
     def sweep(self, work: Work, sweep: Sweep, out: RowStates) -> None:
         indices, _, start, stop = self.tiles.locate(work.tile)
         scope, evaluator, lanes = Point(indices), self.evaluator, self.lanes
@@ -76,11 +89,28 @@ class AcrossRows(RowTiles):
         ]
         segments = Segments(evaluator, sweep.loop.axes, BLOCKS_PER_LEVEL * depth)
 
+        gathers = [node for node in gathered_rows(evaluator) if node in sweep.nodes]
+
+        def indices_of(line: Point) -> dict[Node, Value]:
+            """They are checked once, and not for each vector of the line."""
+            return {n: evaluator.value(line, n) for node in gathers for n in node.indices}
+
         def lines(outer: Point, first: Value, count: int, states: RowStates) -> None:
+            own_lines = [outer.inside({axis: first + n}) for n in range(count)]
+            now = list(map(indices_of, own_lines))
+            later = [
+                indices_of(self._line_after(work, line, depth)) for line in own_lines if gathers
+            ]
+
             def run(rows: Point, row: Value) -> None:
                 for node, (array, dtype) in spilled.items():
                     rows.values[node] = get(advance(array, row, dtype), dtype, lanes)
                 tile = RowTile(rows, [rows.inside({axis: first + n}) for n in range(count)])
+                for point, known in zip(tile.points, now, strict=True):
+                    point.values.update(known)
+                for node, known in itertools.product(gathers, later):
+                    place = [known[index] for index in node.indices]
+                    prefetch(evaluator.address_at(node, tile.points[0], place), level=1)
                 prefetch_next_lines(evaluator, tile, sweep.nodes)
                 body.fetch(tile)
                 own, carried = body.compute(tile, [v for c in carries for v in c.read(row, lanes)])

@@ -1,7 +1,7 @@
 """The loop nest whose vectors lie along a row."""
 
 from mlirfuse.backends.cpu.evaluator import CpuEvaluator
-from mlirfuse.backends.cpu.prefetch import RowPrefetcher
+from mlirfuse.backends.cpu.prefetch import ROWS_AHEAD, RowPrefetcher, prefetch_row
 from mlirfuse.backends.cpu.rows import RowStates, RowTiles, Work
 from mlirfuse.backends.cpu.segments import Segments, unflattened
 from mlirfuse.backends.cpu.sweeps import CpuSweep, RowTile, add_to_partial
@@ -29,6 +29,8 @@ class AlongRows(RowTiles):
 
     def sweep(self, work: Work, sweep: Sweep, out: RowStates) -> None:
         row, body = self._row(work), CpuSweep(self.evaluator, sweep, work.group)
+        if sweep is self.kernel.body[0] and self.kernel.rows.axes and not self.kernel.rows.routed:
+            prefetch_row(self.evaluator, smaller(work.tile + ROWS_AHEAD, self.count - 1))
         self.evaluator.hoist(row, sweep.roots)
         loops, carries = _SweepLoops(body, row, work.tile), []
         for node, scan in body.scans.items():

@@ -1,5 +1,6 @@
 """Lowers a tiled kernel for the CPU: distributes its tiles of rows, or their splits, to threads."""
 
+import functools
 from collections.abc import Callable
 
 from torch_mlir import ir
@@ -50,11 +51,8 @@ def _whole_rows(tiles: RowTiles) -> None:
             tiles.finish(Work(tile, group, states))
 
     if kernel.rows.groups == 0:
-        with (
-            routed_rows(evaluator, tiles.count)
-            if kernel.rows.routed
-            else worker.share_of(tiles.count)
-        ) as tile:
+        mine = functools.partial(routed_rows, evaluator) if kernel.rows.routed else worker.share_of
+        with mine(tiles.count) as tile:
             run(tile, tile)
         return
     with worker.share_of(groups := evaluator.size(kernel.rows.groups)) as group:

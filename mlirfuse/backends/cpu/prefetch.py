@@ -6,13 +6,14 @@ A prefetch never faults, so nothing here tests a bound.
 from collections.abc import Container
 
 from mlirfuse.backends.cpu.evaluator import CpuEvaluator
-from mlirfuse.backends.cpu.segments import unflattened
+from mlirfuse.backends.cpu.segments import start_of_row, unflattened
 from mlirfuse.codegen.points import Point, Tile
 from mlirfuse.dtypes import size_of
+from mlirfuse.ir.builders.control import loop
 from mlirfuse.ir.builders.memory import advance, prefetch
-from mlirfuse.ir.builders.values import Value, select
+from mlirfuse.ir.builders.values import Value, select, smaller
 from mlirfuse.ir.tiles.kernel import Sweep
-from mlirfuse.ir.views.nodes import Access, Node, Store
+from mlirfuse.ir.views.nodes import Access, Load, Node, Result, Store, in_order
 from mlirfuse.sizes import product
 from mlirfuse.tiling import Spacing
 from mlirfuse.units import CACHE_LINE, ceil_div
@@ -21,6 +22,9 @@ from mlirfuse.units import CACHE_LINE, ceil_div
 BYTES_AHEAD = 2048
 # The row in hand and the next one take at most this share of the core's cache each.
 ROW_SHARE_OF_CACHE = 4
+# Nothing in the hardware foresees a row whose address comes from an index. Its first lines are
+# fetched this many rows early, and the hardware then follows on.
+ROWS_AHEAD, LINES_OF_ROW = 6, 8
 _PACE_BITS = 8  # of the fraction in a number of bytes for each element
 
 
@@ -33,18 +37,46 @@ def _streams(evaluator: CpuEvaluator) -> list[Access]:
     return [n for n in runs if not (isinstance(n, Store) and evaluator.streams(n))]
 
 
+def gathered_rows(evaluator: CpuEvaluator) -> list[Access]:
+    """The accesses that run along the vectors from an index in memory, which can be read early."""
+    kernel, axis = evaluator.kernel, evaluator.kernel.fastest.vector_axis
+
+    def is_known_early(node: Access) -> bool:
+        nodes = in_order(node.indices)
+        read = {n.buffer for n in nodes if isinstance(n, Load)}
+        waits = any(isinstance(n, Result) for n in nodes)
+        return bool(read) and not waits and kernel.overwritten.isdisjoint(read)
+
+    accesses = (node for node in kernel.accesses if isinstance(node, Access))
+    return [
+        n
+        for n in accesses
+        if axis is not None and evaluator.runs_along(n, axis) and is_known_early(n)
+    ]
+
+
+def prefetch_row(evaluator: CpuEvaluator, row: Value, *, skips_rows: bool = False) -> None:
+    """For vectors along a row. A thread that `skips_rows` has no streams for the hardware."""
+    kernel, point = evaluator.kernel, start_of_row(evaluator, row)
+    for node in [*gathered_rows(evaluator), *(_streams(evaluator) if skips_rows else ())]:
+        start = evaluator.address(node, evaluator.offset_at(node, point))
+        length = evaluator.size(kernel.extents[kernel.inner.axes[-1]]) * size_of(node.dtype)
+        with loop(0, smaller(length, LINES_OF_ROW * CACHE_LINE), CACHE_LINE) as byte:
+            prefetch(advance(start, byte, "i8"), level=1)
+
+
 class RowPrefetcher:
     """Each sweep of a short row fetches its share of the next row. Long rows just look ahead."""
 
     def __init__(self, evaluator: CpuEvaluator, sweep: Sweep, row: Value) -> None:
-        kernel, loop = evaluator.kernel, sweep.loop
+        kernel, shape = evaluator.kernel, sweep.loop
         self.evaluator, self.sweep, self.streams = evaluator, sweep, _streams(evaluator)
-        self.apart, self.sweeps = loop.spacing is Spacing.STREAMS, len(kernel.body)
-        self.distance = BYTES_AHEAD // (loop.unroll if self.apart else 1)
+        self.apart, self.sweeps = shape.spacing is Spacing.STREAMS, len(kernel.body)
+        self.distance = BYTES_AHEAD // (shape.unroll if self.apart else 1)
         self.by_rows = self.sweeps > 1 and bool(kernel.rows.axes) and kernel.rows.splits == 1
         if self.by_rows:
             self.next_row = unflattened(evaluator, row + 1, kernel.rows.axes)
-            length = evaluator.size(product(kernel.extents[axis] for axis in loop.axes))
+            length = evaluator.size(product(kernel.extents[axis] for axis in shape.axes))
             row_bytes = length * sum(size_of(node.dtype) for node in self.streams)
             self.is_short = row_bytes <= evaluator.target.cache // ROW_SHARE_OF_CACHE
 

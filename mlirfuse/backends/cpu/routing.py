@@ -8,15 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mlirfuse.backends.cpu.evaluator import CpuEvaluator
-from mlirfuse.backends.cpu.segments import unflattened
+from mlirfuse.backends.cpu.prefetch import ROWS_AHEAD, prefetch_row
+from mlirfuse.backends.cpu.segments import start_of_row
 from mlirfuse.codegen.accumulators import State
-from mlirfuse.codegen.points import Point
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.builders.control import carrying_loop, loop
-from mlirfuse.ir.builders.memory import advance, load, prefetch, stack_array, store
+from mlirfuse.ir.builders.memory import advance, load, stack_array, store
 from mlirfuse.ir.builders.values import Value, smaller
-from mlirfuse.ir.views.nodes import Access
-from mlirfuse.units import CACHE_LINE
 
 # A thread picks its rows from this many at a time, without a branch that it would mispredict.
 BATCH = 1024
@@ -24,8 +22,6 @@ BATCH = 1024
 # and keeps short rows from sharing many cache lines.
 STRETCH_BYTES = 512
 _GOLDEN_RATIO = 0x9E3779B1  # times 2**32, for Fibonacci hashing
-# Nothing in the hardware foresees an address that comes from an index.
-ROWS_AHEAD, LINES_AHEAD = 6, 8
 
 
 @contextmanager
@@ -43,34 +39,12 @@ def routed_rows(evaluator: CpuEvaluator, count: Value) -> Iterator[Value]:
         (found,) = carrying_loop(first, stop, 1, [evaluator.index(0)], pick)
         with loop(0, found) as number:
             later = smaller(number + ROWS_AHEAD, found - 1)
-            _prefetch_row(evaluator, load(advance(picked, later, "i64"), "i64"))
+            prefetch_row(evaluator, load(advance(picked, later, "i64"), "i64"), skips_rows=True)
             yield load(advance(picked, number, "i64"), "i64")
-
-
-def _start_of(evaluator: CpuEvaluator, row: Value) -> Point:
-    kernel = evaluator.kernel
-    first = dict.fromkeys(kernel.inner.axes, evaluator.index(0))
-    return Point(unflattened(evaluator, row, kernel.rows.axes) | first)
-
-
-def _offset(evaluator: CpuEvaluator, point: Point, node: Access) -> Value:
-    indices = [evaluator.value(point, index) for index in node.indices]
-    return evaluator.position(node.offset, point, indices)
 
 
 def _owner(evaluator: CpuEvaluator, row: Value) -> Value:
     (update,) = evaluator.kernel.updates
-    offset = _offset(evaluator, _start_of(evaluator, row), update)
+    offset = evaluator.offset_at(update, start_of_row(evaluator, row))
     stretch = offset >> (STRETCH_BYTES // size_of(update.dtype)).bit_length() - 1
     return (stretch * _GOLDEN_RATIO & 0xFFFFFFFF) * evaluator.worker.threads >> 32
-
-
-def _prefetch_row(evaluator: CpuEvaluator, row: Value) -> None:
-    kernel, point = evaluator.kernel, _start_of(evaluator, row)
-    axis = kernel.inner.axes[-1]
-    for node in kernel.accesses:
-        if isinstance(node, Access) and evaluator.runs_along(node, axis):
-            start = evaluator.address(node, _offset(evaluator, point, node))
-            length = evaluator.size(kernel.extents[axis]) * size_of(node.dtype)
-            with loop(0, smaller(length, LINES_AHEAD * CACHE_LINE), CACHE_LINE) as byte:
-                prefetch(advance(start, byte, "i8"), level=1)

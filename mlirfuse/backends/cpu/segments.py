@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mlirfuse.codegen.evaluator import Evaluator
+from mlirfuse.codegen.points import Point
 from mlirfuse.ir.builders.values import Value, larger, smaller
 from mlirfuse.sizes import ONE, product
 
@@ -13,6 +14,12 @@ def unflattened(evaluator: Evaluator, position: Value, axes: Sequence[int]) -> d
         extent = larger(evaluator.size(evaluator.kernel.axes[number].bound), 1)
         indices[number], position = position % extent, position // extent
     return indices | dict.fromkeys(axes[:1], position)
+
+
+def start_of_row(evaluator: Evaluator, row: Value) -> Point:
+    kernel = evaluator.kernel
+    first = dict.fromkeys(kernel.inner.axes, evaluator.index(0))
+    return Point(unflattened(evaluator, row, kernel.rows.axes) | first)
 
 
 class Segments:
