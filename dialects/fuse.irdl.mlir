@@ -70,6 +70,15 @@ irdl.dialect @fuse {
     irdl.regions(combiner: %combiner)
   }
 
+  // Puts floats, none of them NaN, in ascending order along `dimension`.
+  irdl.operation @sort {
+    %keys = irdl.base "!builtin.tensor"
+    %dimension = irdl.base "#builtin.integer"
+    irdl.operands(keys: %keys)
+    irdl.results(sorted: %keys)
+    irdl.attributes {"dimension" = %dimension}
+  }
+
   // A reduction by index: gives `destination`, with each values[i] folded into its element
   // map(i, indices[i]), unless a result of `guards` is negative. A combiner that yields its second
   // argument overwrites. Where the values meet in one element, a CPU takes them in their order.
@@ -233,7 +242,7 @@ irdl.dialect @fuse {
   }
 
   // Room in a `space`, which is "registers", "shared" or "cache", in which a value waits from one
-  // sweep to a later one.
+  // sweep to a later one. If it is `sorted`, the later ones find the row as fuse.sort leaves it.
   irdl.operation @alloc {
     %slot = irdl.parametric @fuse::@slot<>
     %space = irdl.base "#builtin.string"

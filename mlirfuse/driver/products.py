@@ -1,4 +1,4 @@
-"""Decides whether a matrix product gets a kernel of ours or stays a library call."""
+"""Decides whether an operator that could have one gets a kernel of ours or stays a library call."""
 
 import functools
 import logging
@@ -12,9 +12,10 @@ from mlirfuse.driver.cache.disk import DiskCache
 from mlirfuse.driver.regions import RegionCompiler
 from mlirfuse.driver.variants.binaries import describe
 from mlirfuse.driver.variants.trials import median_seconds
+from mlirfuse.frontend.importer.rules.table import PRODUCTS, positional_arguments, rule_for
 from mlirfuse.frontend.importer.symbols import SymbolTable
 from mlirfuse.frontend.partition.partitioner import Region, tensor_inputs
-from mlirfuse.frontend.partition.support import objection
+from mlirfuse.frontend.partition.support import fake, objection, tensors_in
 from mlirfuse.sizes import evaluated
 from mlirfuse.targets import CpuTarget
 from mlirfuse.torch_private import unset_fake_temporarily
@@ -27,7 +28,19 @@ _timings: dict[str, tuple[float, ...]] = {}
 
 
 def why_library(regions: RegionCompiler, node: fx.Node) -> str | None:
-    """None if the product, which has a rule, is to be ours."""
+    """None if the node, which has a rule, is to be ours."""
+    if node.target in PRODUCTS:
+        return _why_library_product(regions, node)
+    rule = rule_for(node.target)
+    if rule is None or rule.gpu_objection is None:
+        return None
+    device = regions.session.device_for(tensors_in(node.meta["val"])[0].device)
+    arguments, keywords = positional_arguments(node.target, fake(node.args), fake(node.kwargs))
+    is_cpu = isinstance(device.target, CpuTarget)
+    return None if is_cpu else rule.gpu_objection(*arguments, **keywords)
+
+
+def _why_library_product(regions: RegionCompiler, node: fx.Node) -> str | None:
     options = regions.session.options
     if not (options.autotune if options.gemm_template is None else options.gemm_template):
         return "a product is a library call, unless max-autotune or gemm_template asks otherwise"

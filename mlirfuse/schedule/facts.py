@@ -57,6 +57,7 @@ class KernelFacts:
     picks_indices: bool = False  # a reduction carries an index beside its value
     scans: int = 0
     nested_scans: bool = False  # one scan needs another's values
+    sorts: int = 0
     column_partials: int = 0  # reductions across rows with a result for each column
     partials: int = 0  # all reductions across rows
     costly_ops: int = 0  # such as exp: a long chain of dependent instructions

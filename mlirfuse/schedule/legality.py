@@ -65,6 +65,8 @@ def _on_cpu(plan: Plan, sizes: Sizes) -> Iterator[str]:
         yield "the tile's accumulators would overflow the stack"
     if plan.split and sizes.facts.partials:
         yield "rows that are also reduced across cannot be split"
+    if sizes.facts.sorts and (plan.split or plan.across or plan.promotion is Promotion.CACHE):
+        yield "a sort needs whole rows, with vectors along them, and the cache to itself"
     if colliding := list(sizes.facts.colliding):
         is_in_order = [axis for axis in plan.outer + plan.inner if axis in colliding] == colliding
         if not is_in_order or plan.split or plan.across or plan.apart:

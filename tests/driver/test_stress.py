@@ -217,5 +217,9 @@ def test_a_gpu_kernel_reads_a_cpu_scalar_before_its_update():
 
     with FakeTensorMode():
         graph = make_fx(fn)(torch.empty(4, device="cuda"), torch.empty(())).graph
-    regions = [step for step in Partitioner(graph).steps(Constraints()) if isinstance(step, Region)]
+    regions = [
+        step
+        for step in Partitioner(graph, lambda _: None).steps(Constraints())
+        if isinstance(step, Region)
+    ]
     assert [(r.device.type, len(r.updates)) for r in regions] == [("cuda", 0), ("cpu", 1)]

@@ -4,6 +4,7 @@ from mlirfuse.backends.cpu.evaluator import CpuEvaluator
 from mlirfuse.backends.cpu.prefetch import ROWS_AHEAD, RowPrefetcher, prefetch_row
 from mlirfuse.backends.cpu.rows import RowStates, RowTiles, Work
 from mlirfuse.backends.cpu.segments import Segments, unflattened
+from mlirfuse.backends.cpu.sorting import sort_row
 from mlirfuse.backends.cpu.sweeps import CpuSweep, RowTile, add_to_partial
 from mlirfuse.backends.cpu.threads import share
 from mlirfuse.codegen.accumulators import State
@@ -39,6 +40,10 @@ class AlongRows(RowTiles):
             carries += [value.splat(sweep.loop.vector) for value in start]
         first, stop = share(loops.segments.count, work.split, self.splits)
         state = loops.fold_segments(first, stop, max(2, sweep.loop.levels), carries)
+        for slot in sweep.puts:
+            if slot.memory.sorted:
+                extent = self.kernel.extents[sweep.loop.axes[0]]
+                sort_row(self.evaluator, body.slots[slot], slot.value.dtype, extent)
         state = body.accumulators.across_lanes(state[: loops.count])
         out.write(state[: len(out.arrays)])
         for partial, value in zip(sweep.overall_partials, state[len(out.arrays) :], strict=True):

@@ -34,7 +34,7 @@ class CpuSweep(SweepBody[RowTile]):
     def put(self, slot: Slot, tile: RowTile, number: int) -> None:
         point = tile.points[number]
         address = advance(self.slots[slot], tile.places[number], slot.value.dtype)
-        _write(self.evaluator, self.evaluator.value(point, slot.value), address, point)
+        _write(self.evaluator, self.evaluator.value(point, slot.source), address, point)
 
     def add_to_columns(self, partial: Partial, tile: RowTile, number: int, value: Value) -> None:
         add_to_partial(self.evaluator, partial, tile.points[number], value, self.group)

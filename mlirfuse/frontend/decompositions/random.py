@@ -14,10 +14,12 @@ import torch
 from mlirfuse.codegen.philox import FRACTION_BITS, KEY_STEPS, MULTIPLIERS, ROUNDS
 from mlirfuse.frontend.decompositions.layouts import memory_order, unpermuted
 from mlirfuse.frontend.importer.terms import at_least_f32
+from mlirfuse.torch_private import guard_or_false, statically_known_true
 
 aten = torch.ops.aten
 
 _WORD = 0xFFFFFFFF
+_NO_DISTRIBUTION = "probability tensor contains either `inf`, `nan` or element < 0, or only zeros"
 
 
 def uniform_through_aten(seed: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
@@ -113,10 +115,27 @@ def _rand_like(x: torch.Tensor, *, dtype: torch.dtype | None = None, **others: A
     return _as(_uniform_like(x), dtype or x.dtype).clone()
 
 
+def _multinomial(weights: torch.Tensor, count: int, *_: Any, generator: Any = None) -> Any:
+    """One sample is the winner of a race: each class arrives after an exponential time."""
+    is_plain = weights.dtype in _NARROW and weights.dim() in (1, 2) and _fuses(weights.device)
+    if not is_plain or generator is not None or not statically_known_true(count == 1):
+        return NotImplemented
+    if not guard_or_false(weights.numel() > 0):
+        return NotImplemented
+    weights = weights.float()
+    delay = -(-_uniform_like(weights).clamp(min=2.0 ** -(FRACTION_BITS + 1))).log1p()
+    speed = torch.where(weights > 0, weights / delay, -1)
+    is_bad = ~((weights >= 0) & (weights < math.inf))
+    best, winner = speed.masked_fill(is_bad, math.nan).max(-1, keepdim=True)
+    aten._assert_async.msg((best >= 0).all(), _NO_DISTRIBUTION)
+    return winner
+
+
 def random_decompositions() -> dict[Any, Callable[..., Any]]:
     _uniform_operator()
     return {
         aten.native_dropout.default: _dropout,
+        aten.multinomial.default: _multinomial,
         aten.rand.default: _rand,
         aten.rand_like.default: _rand_like,
     }

@@ -86,9 +86,7 @@ class Partitioner:
     A matrix product that has no reason `why_library` starts a region: its operands must be stored.
     """
 
-    def __init__(
-        self, graph: fx.Graph, why_library: Callable[[fx.Node], str | None] = lambda _: "a product"
-    ) -> None:
+    def __init__(self, graph: fx.Graph, why_library: Callable[[fx.Node], str | None]) -> None:
         self.nodes, self.why_library = list(graph.nodes), why_library
         self.position = {node: number for number, node in enumerate(self.nodes)}
         self.objections: dict[fx.Node, str] = {}
@@ -143,7 +141,7 @@ class Partitioner:
         """A region takes its inputs for separate, and could write one before it reads another."""
         if is_update(node) and node.args[0] in self.aliased:
             return "the input that it updates is also visible through the result of an ATen call"
-        return objection(node) or (self.why_library(node) if node.target in PRODUCTS else None)
+        return objection(node) or self.why_library(node)
 
     def _is_given(self, node: fx.Node) -> bool:
         """Whether the graph's arguments alone settle it."""

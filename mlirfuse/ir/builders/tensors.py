@@ -139,6 +139,10 @@ class TensorBuilder:
         attributes = {"dimension": number_attribute(dimension, "i64")}
         return _like(inputs, self.combining("fuse.scan", inputs, combiner, attributes, inputs))
 
+    def sort(self, keys: Tensor, dimension: int) -> Tensor:
+        attributes = {"dimension": number_attribute(dimension, "i64")}
+        return _made("fuse.sort", keys.shape, keys.dtype, [keys.raw], attributes)
+
     def merge(self, states: Sequence[Tensor], combiner: Combiner, parts: Shape) -> list[Tensor]:
         """`parts` is empty, or the number of pieces that are left for a reduction to combine."""
         results = [replace(state, shape=state.shape + parts) for state in states]

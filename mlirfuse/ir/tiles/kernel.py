@@ -61,6 +61,7 @@ class Memory:
     pitch: int = 0  # in shared memory: the bytes between lines, or between a slot's tiles
     packing: Packing = Packing.GATHER
     outgoing: bool = False  # the tile is on its way to a store
+    sorted: bool = False  # a slot's row is put in order once it is whole
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,15 @@ class AccessForm:
 
 @dataclass(frozen=True, eq=False)
 class Slot:
+    """Later sweeps get `value` from it."""
+
     value: Node
     memory: Memory
+
+    @property
+    def source(self) -> Node:
+        """What is put into it."""
+        return self.value.operands[0].operands[0] if self.memory.sorted else self.value
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +110,7 @@ class Sweep:
 
     @property
     def roots(self) -> list[Node]:
-        return [*(slot.value for slot in self.puts), *self.reductions, *self.stores]
+        return [*(slot.source for slot in self.puts), *self.reductions, *self.stores]
 
     @cached_property
     def _reached(self) -> list[Node]:

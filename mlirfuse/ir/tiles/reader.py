@@ -98,7 +98,8 @@ class _TileReader(KernelReader):
                 pass
             case "fuse.put":
                 value, slot = op.operands
-                self.slots[slot] = Slot(self.values[value], _fields(Memory, slot.owner))
+                node, memory = self.values[value], _fields(Memory, slot.owner)
+                self.slots[slot] = Slot(self.table.sort(node) if memory.sorted else node, memory)
                 self.open[-1].puts.append(self.slots[slot])
             case "fuse.get":
                 self.open[-1].gets.append(self.slots[op.operands[0]])

@@ -92,7 +92,7 @@ class _TileWriter:
     ) -> NodeWriter:
         kernel = self.kernel
         writer = NodeWriter(kernel, self.function, self.builder, self.shape, known)
-        tensors = writer.write(roots, [slot.value for slot in puts])
+        tensors = writer.write(roots, [slot.source for slot in puts])
         for slot, tensor in zip(puts, tensors, strict=True):
             _create("fuse.put", [], [tensor.raw, self.slots[slot]])
         for node, op in writer.ops.items():

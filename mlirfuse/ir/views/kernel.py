@@ -91,8 +91,7 @@ class Kernel:
             axes = frozenset(own).union(*(found[operand] for operand in node.operands))
             if isinstance(node, Reduction):
                 along = [self.axes[number] for number in node.nested_axes] or self.reduced
-                scans = node.kind is ReductionKind.SCAN
-                axes = axes.union(along) if scans else axes.difference(along)
+                axes = axes.union(along) if node.kind.keeps_axis else axes.difference(along)
             found[node] = axes
         return found
 
@@ -125,6 +124,10 @@ class Kernel:
     @cached_property
     def scans(self) -> list[Reduction]:
         return [n for n in self.nodes if isinstance(n, Reduction) and n.kind is ReductionKind.SCAN]
+
+    @cached_property
+    def sorts(self) -> list[Reduction]:
+        return [n for n in self.nodes if isinstance(n, Reduction) and n.kind is ReductionKind.SORT]
 
     @cached_property
     def partials(self) -> list[Partial]:

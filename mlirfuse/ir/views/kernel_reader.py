@@ -96,6 +96,8 @@ class KernelReader:
                 splits = read_map(op.attributes["parts"])[0] if "parts" in op.attributes else None
                 results = self.table.reduction(kind, combiner, operands, splits=splits)
                 self.partial.update(op.results if splits and name == "fuse.merge" else ())
+            case "fuse.sort":
+                results = [self.table.sort(*self._operands(op))]
             case "fuse.index" | "fuse.random":
                 node_type = Index if name == "fuse.index" else Random
                 offset = self._exprs(op, "map", op.result)[0]

@@ -193,6 +193,8 @@ class NodeWriter:
         if node.kind is ReductionKind.MERGE:
             merged = builder.merge(operands, node.combiner, splits)
             return builder.reduce(merged, [rank], node.combiner) if splits else merged
+        if node.kind is ReductionKind.SORT:
+            return [builder.sort(operands[0], rank)]
         scanned = builder.scan(operands, rank, node.combiner)
         if splits:
             scanned[0].raw.owner.attributes["parts"] = map_attribute(splits)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -171,6 +172,12 @@ class ReductionKind(enum.Enum):
     REDUCE = enum.auto()
     SCAN = enum.auto()
     MERGE = enum.auto()
+    SORT = enum.auto()
+
+    @property
+    def keeps_axis(self) -> bool:
+        """Whether it has a value for each element, whose order therefore matters."""
+        return self in (ReductionKind.SCAN, ReductionKind.SORT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,6 +281,13 @@ class NodeTable:
     ) -> list[Node]:
         reduction = self.add(Reduction("", tuple(operands), kind, combiner, **fields))
         return [self.add(Result(o.dtype, (reduction,), i)) for i, o in enumerate(operands)]
+
+    def ascending(self, dtype: str) -> Combiner:
+        """A sort's, which picks the key that comes first."""
+        return self.combiner_of("arith.minimumf", math.inf, dtype)
+
+    def sort(self, keys: Node) -> Node:
+        return self.reduction(ReductionKind.SORT, self.ascending(keys.dtype), [keys])[0]
 
     def rebuild(
         self,

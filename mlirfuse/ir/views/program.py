@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from mlirfuse.dtypes import is_float, is_narrow_float
 from mlirfuse.errors import LocatedError
 from mlirfuse.ir.affine import read_map
 from mlirfuse.ir.builders.tensors import Shape, chunked_shape
@@ -56,7 +57,7 @@ class Positions(Definition):
 
 @dataclass(frozen=True, eq=False)
 class TensorReduction(Definition):
-    """A reduction or a scan. Its tensors are taken with `ReductionResult`."""
+    """A reduction, a scan or a sort. Its tensors are taken with `ReductionResult`."""
 
     kind: ReductionKind
     dimensions: tuple[int, ...]
@@ -235,6 +236,13 @@ class Program:
         self._define_reduction(
             op, tensors, tensors[0].shape, ReductionKind.SCAN, dimensions, combiner
         )
+
+    def _read_fuse_sort(self, op: ir.OpView) -> None:
+        keys, dimensions = self._tensor(op.operands[0]), (op.attributes["dimension"].value,)
+        if not is_float(keys.dtype) or is_narrow_float(keys.dtype):
+            raise LocatedError("fuse.sort takes f32 or f64", op.location)
+        order = self.table.ascending(keys.dtype)
+        self._define_reduction(op, [keys], keys.shape, ReductionKind.SORT, dimensions, order)
 
     def _define_reduction(
         self,

@@ -161,7 +161,7 @@ def _crosses(host: Nest, guest: Nest, limits: Limits) -> bool:
     turns = (
         len(axes) == len(host.reduced) == len(host.reduced & {fastest, *axes}) == 1
         and space.count(host.reduced) <= limits.turned
-        and ReductionKind.SCAN not in host.reduction_kinds | guest.reduction_kinds
+        and not (host.is_ordered or guest.is_ordered)
         and not any(access.guards for access in crossing)
     )
     return bool(axes) and not turns
@@ -181,8 +181,8 @@ def _checked(nest: Nest, inputs: set[Buffer]) -> Nest:
             raise Refusal("a row's old value is still being read when its new one is written")
     if reason := why_too_large(nest):
         raise Refusal(reason)
-    if ReductionKind.SCAN in nest.reduction_kinds:
-        _check_scan(nest)
+    if nest.is_ordered:
+        _check_order(nest)
     return nest
 
 
@@ -204,13 +204,13 @@ def _races_with_row(nest: Nest, update: Store) -> bool:
     return False
 
 
-def _check_scan(nest: Nest) -> None:
+def _check_order(nest: Nest) -> None:
     if len(nest.reduced) != 1:
-        raise Refusal("a scan needs its axis in one piece")
+        raise Refusal("a scan or a sort needs its axis in one piece")
     if any(isinstance(store, Partial) for store in nest.stores):
-        raise Refusal("a scan cannot share a kernel with a reduction across rows")
+        raise Refusal("a scan or a sort cannot share a kernel with a reduction across rows")
     if (
-        ReductionKind.REDUCE in nest.reduction_kinds
+        nest.reduction_kinds == {ReductionKind.SCAN, ReductionKind.REDUCE}
         and nest.space.count(nest.reduced) > LONGEST_UNSPLIT_SCAN
     ):
         raise Refusal("a long scan is only split across the machine when it has a kernel to itself")

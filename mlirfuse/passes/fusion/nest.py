@@ -114,6 +114,11 @@ class Nest:
         return {node.kind for node in self.nodes if isinstance(node, Reduction)}
 
     @property
+    def is_ordered(self) -> bool:
+        """Whether it scans or sorts, and so needs its reduced axis in one piece."""
+        return any(kind.keeps_axis for kind in self.reduction_kinds)
+
+    @property
     def checks(self) -> list[Scalar]:
         return [n for n in self.nodes if isinstance(n, Scalar) and n.name == CHECKED_INDEX]
 
@@ -156,7 +161,7 @@ class Nest:
 
     def refined(self) -> Nest:
         """Split axes wherever that removes a division, as a reshape leaves them."""
-        fixed = self.reduced if ReductionKind.SCAN in self.reduction_kinds else frozenset()
+        fixed = self.reduced if self.is_ordered else frozenset()
         for quotient in sorted({q for e in self._exprs() for q in e.of_kind(Kind.QUOTIENT)}):
             for atom in quotient.dividend.of_kind(Kind.AXIS):
                 step = quotient.dividend.stride(atom)

@@ -211,7 +211,8 @@ class OpRewriter:
                     with ir.InsertionPoint(inner):  # a combiner's constant, which had moved out
                         inner.operands[position] = constant(number.value, number.dtype).raw
 
-    _fuse_view = _fuse_index = _fuse_random = _fuse_scan = _fuse_scatter = _linalg_reduce = _keep
+    _fuse_view = _fuse_index = _fuse_random = _fuse_scan = _keep
+    _fuse_sort = _fuse_scatter = _linalg_reduce = _keep
 
     # Structured ops.
 

@@ -39,7 +39,7 @@ def online_form(kernel: Kernel) -> Kernel | None:
     late = [n for n in kernel.nodes if isinstance(n, Result) and kernel.ready_after[n] > 1]
     plain = [node for node in late if node.reduction.kind is ReductionKind.REDUCE]
     sums = [node for node in plain if node.reduction.combiner.single_op == "arith.addf"]
-    if not sums or kernel.scans or kernel.piecewise:
+    if not sums or kernel.scans or kernel.sorts or kernel.piecewise:
         return None
     expander = Expander(kernel, table, sums[0].dtype)
     polynomials: dict[Node, Polynomial] = {}

@@ -43,6 +43,11 @@ def access_facts(
     )
 
 
+def _gathers_rows(kernel: Kernel, node: Access) -> bool:
+    others = set(kernel.axes) - kernel.gathered_axes(node)
+    return any(node.offset.stride(axis) == 1 for axis in others)
+
+
 def _product_facts(kernel: Kernel) -> tuple[ProductFacts | None, str]:
     try:
         found = contraction_of(kernel)
@@ -68,7 +73,12 @@ def facts_of(kernel: Kernel) -> KernelFacts:
     positions = [e for n in kernel.nodes if not isinstance(n, Partial) for e in n.exprs]
     elements = [node for node in kernel.nodes if not kernel.reduced or not kernel.is_per_row(node)]
     innermost = (n for n in elements if kernel.axes_of[n].issuperset(kernel.axes[-1:]))
-    wide = any(n.dtype == "f64" or (n.dtype == "i64" and isinstance(n, Load)) for n in innermost)
+    of_rows = (n for n in kernel.accesses if isinstance(n, Access) and _gathers_rows(kernel, n))
+    numbers = set(in_order(index for node in of_rows for index in node.indices))  # one for a row
+    wide = any(
+        n.dtype == "f64" or (n.dtype == "i64" and isinstance(n, Load) and n not in numbers)
+        for n in innermost
+    )
     return KernelFacts(
         axes=kernel.axes,
         parallel_rank=kernel.parallel_rank,
@@ -80,6 +90,7 @@ def facts_of(kernel: Kernel) -> KernelFacts:
         state_bytes=max(map(_state_bytes, groups)),
         picks_indices=any(isinstance(n, Index) for f in reductions for n in f.operands[1:]),
         scans=len(kernel.scans),
+        sorts=len(kernel.sorts),
         nested_scans=any(n in kernel.scans for s in kernel.scans for n in in_order(s.operands)),
         column_partials=sum(partial.keeps_columns for partial in kernel.partials),
         partials=len(kernel.partials),

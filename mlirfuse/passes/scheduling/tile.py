@@ -5,14 +5,18 @@ from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
+from mlirfuse.errors import LocatedError
 from mlirfuse.ir.functions import Function
 from mlirfuse.ir.target import target_of
 from mlirfuse.ir.tiles.kernel import (
     AccessForm,
     Audience,
     Combine,
+    Memory,
     ScanStart,
     Scope,
+    Slot,
+    Space,
     Sweep,
     TiledKernel,
 )
@@ -44,8 +48,9 @@ class Tile(Pass):
     Reductions that need no result of each other share a sweep, and each sweep computes afresh all
     that it reads. The partial level of a split reduction becomes a sweep that the splits share,
     and its combine a `fuse.combine`. A split scan first sweeps for the total of each split. A
-    matrix product gets tiles of rows, columns and depth. A kernel that was not split or made
-    online as its plan expects gets a plan that does without.
+    sort puts its row into a `sorted` slot, from which later sweeps get it. A matrix product
+    gets tiles of rows, columns and depth. A kernel that was not split or made online as its plan
+    expects gets a plan that does without.
     """
 
     name = "fuse-tile"
@@ -73,6 +78,8 @@ def _tiled_product(function: Function, kernel: Kernel, plan: ProductPlan) -> Til
 
 def _tiled(function: Function, kernel: Kernel, variant: Variant, target: Target) -> TiledKernel:
     plan, on_gpu = variant.plan, isinstance(target, GpuTarget)
+    if kernel.sorts and on_gpu:
+        raise LocatedError("only a CPU has a kernel for fuse.sort", function.op.location)
     reductions = [node for node in kernel.nodes if isinstance(node, Reduction)]
     splits = next((node.splits for node in reductions if node.splits is not None), None)
     lacks_split = (plan.split or plan.cluster > 1) and reductions and splits is None
@@ -128,12 +135,19 @@ def _sweeps(
         yield Sweep(loop, (total,), combines=(prefix,), carries=carries)
         carries += (len(carries),)
     known: frozenset[Node] = frozenset()
+    results = [node for node in kernel.nodes if isinstance(node, Result)]
+    ordered = [
+        Slot(r, Memory(Space.CACHE, sorted=True)) for r in results if r.reduction in kernel.sorts
+    ]
     for number, own in enumerate(kernel.sweeps):
-        scans = not set(kernel.scans).isdisjoint(in_order(own.roots, known))
+        needed = in_order(own.roots, known | {slot.value for slot in ordered})
+        scans = not set(kernel.scans).isdisjoint(needed)
         shape = replace(loop, backwards=alternates and number % 2 == 1 and not scans)
-        combined = combines if own.reductions else ()
-        yield Sweep(shape, own.reductions, own.stores, combined, known, carries=carries)
-        results = (node for node in kernel.nodes if isinstance(node, Result))
-        known |= {node for node in results if node.reduction in own.reductions}
+        reductions = tuple(node for node in own.reductions if node not in kernel.sorts)
+        puts = tuple(slot for slot in ordered if slot.value.operands[0] in own.reductions)
+        gets = tuple(slot for slot in ordered if any(slot.value in n.operands for n in needed))
+        combined = combines if reductions else ()
+        yield Sweep(shape, reductions, own.stores, combined, known, puts, gets, carries)
+        known |= {node for node in results if node.reduction in reductions}
     if not kernel.sweeps:
         yield Sweep(loop)

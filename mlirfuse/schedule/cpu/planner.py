@@ -38,6 +38,8 @@ def choose(sizes: Sizes, target: CpuTarget) -> Choice:
     vector = target.vector_bytes // facts.widest
     if facts.colliding:
         return _scatter(sizes, vector)
+    if facts.sorts:
+        return Choice(general_plan(sizes, target), "a thread sorts whole rows in its cache")
     if not sizes.reduced:
         choice = _pointwise(sizes, vector)
     elif sizes.rows_are_contiguous and not _has_short_rows(sizes, vector):
@@ -74,7 +76,7 @@ def _should_stream(plan: Plan, sizes: Sizes, target: CpuTarget) -> bool:
 def _may_split(sizes: Sizes) -> bool:
     facts = sizes.facts
     has_order = facts.colliding or facts.nested_scans or (facts.scans and facts.reductions)
-    return not (facts.partials or has_order)
+    return not (facts.partials or facts.sorts or has_order)
 
 
 def general_plan(sizes: Sizes, target: CpuTarget) -> Plan:

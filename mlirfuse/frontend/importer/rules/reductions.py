@@ -143,7 +143,7 @@ def _with_positions(site: Site, x: Term, axes: list[int]) -> list[Term]:
     return [x.widened(), site.index(position, x.shape).expand(x.shape)]
 
 
-def _extreme(kind: str, site: Site, x: Term, dim: Dims = None, *_: Any) -> list[Term]:
+def extreme(kind: str, site: Site, x: Term, dim: Dims = None, *_: Any) -> list[Term]:
     if not x.shape:
         return [x, site.index(ZERO)]
     terms = _with_positions(site, x, _axes(x, dim))
@@ -154,10 +154,10 @@ def _extreme(kind: str, site: Site, x: Term, dim: Dims = None, *_: Any) -> list[
     ]
 
 
-reduction(aten.max.dim)(functools.partial(_extreme, "max"))
-reduction(aten.min.dim)(functools.partial(_extreme, "min"))
-reduction(aten.argmax)(lambda *arguments: _extreme("max", *arguments)[1])
-reduction(aten.argmin)(lambda *arguments: _extreme("min", *arguments)[1])
+reduction(aten.max.dim)(functools.partial(extreme, "max"))
+reduction(aten.min.dim)(functools.partial(extreme, "min"))
+reduction(aten.argmax)(lambda *arguments: extreme("max", *arguments)[1])
+reduction(aten.argmin)(lambda *arguments: extreme("min", *arguments)[1])
 
 
 def _running(kind: str, site: Site, x: Term, dim: int, **_: Any) -> Term:

@@ -10,6 +10,7 @@ from mlirfuse.frontend.importer.rules import (
     functions,
     gathers,
     products,
+    ranks,
     reductions,
     scatters,
     searches,
@@ -19,7 +20,18 @@ from mlirfuse.frontend.importer.rules import (
 from mlirfuse.frontend.importer.rules.base import Rule
 from mlirfuse.torch_private import OpOverload
 
-_OURS = arithmetic, creation, division, functions, gathers, reductions, scatters, searches, views
+_OURS = (
+    arithmetic,
+    creation,
+    division,
+    functions,
+    gathers,
+    ranks,
+    reductions,
+    scatters,
+    searches,
+    views,
+)
 EXCEPTIONS: dict[Any, Rule] = {
     operator: rule for module in _OURS for operator, rule in module.RULES.table.items()
 }
