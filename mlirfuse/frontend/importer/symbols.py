@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 
-from mlirfuse.ir.affine import Symbol
+from mlirfuse.ir.affine import UNHINTED_SIZE, Symbol
 from mlirfuse.size_function import SizeFunction
 from mlirfuse.sizes import Expr, expr, product, symbol
 from mlirfuse.torch_private import Max, PythonPrinter
@@ -21,6 +21,12 @@ def sympy_of(size: Any) -> sympy.Expr:
         if isinstance(size, (torch.SymInt, torch.SymFloat, torch.SymBool))
         else sympy.sympify(size)
     )
+
+
+def traced_size(size: Size) -> int:
+    """A guess that steers a choice, and adds no guard."""
+    hint = size if isinstance(size, int) else size.node.hint
+    return UNHINTED_SIZE if hint is None else int(hint)
 
 
 def evaluator(values: Sequence[sympy.Expr], sizes: Sequence[sympy.Symbol]) -> SizeFunction:

@@ -5,6 +5,7 @@ or sooner if it can share a region with work that reads the same data.
 """
 
 import heapq
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import torch
 from torch import fx
 
 from mlirfuse.frontend.importer.rules.table import PRODUCTS, rule_for
-from mlirfuse.frontend.importer.symbols import sympy_of
+from mlirfuse.frontend.importer.symbols import sympy_of, traced_size
 from mlirfuse.frontend.partition.support import (
     OVERWRITES,
     is_number,
@@ -25,7 +26,6 @@ from mlirfuse.frontend.partition.support import (
     tensors_in,
 )
 from mlirfuse.frontend.rewrites.aliases import shares_memory
-from mlirfuse.ir.affine import UNHINTED_SIZE
 from mlirfuse.passes.fusion.materialize import RECOMPUTE_OPS, RECOMPUTE_TRAFFIC
 from mlirfuse.torch_private import free_symbols
 
@@ -65,11 +65,7 @@ def _device(node: fx.Node) -> torch.device:
 
 def elements(node: fx.Node) -> int:
     """At the sizes that were traced."""
-    tensor, count = tensors_in(node.meta["val"])[0], 1
-    for extent in tensor.shape:
-        hint = extent if isinstance(extent, int) else extent.node.hint
-        count *= UNHINTED_SIZE if hint is None else hint
-    return count
+    return math.prod(map(traced_size, tensors_in(node.meta["val"])[0].shape))
 
 
 def _bytes(node: fx.Node, at_most: int) -> int:

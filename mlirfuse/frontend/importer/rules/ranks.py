@@ -16,9 +16,9 @@ from mlirfuse.frontend.importer.rules import combiners
 from mlirfuse.frontend.importer.rules.base import Rules, Site, aten
 from mlirfuse.frontend.importer.rules.reductions import extreme
 from mlirfuse.frontend.importer.rules.views import reshaped
+from mlirfuse.frontend.importer.symbols import traced_size
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES, Term
 from mlirfuse.sizes import Expr, expr, indices_of, indirect
-from mlirfuse.torch_private import guard_or_false
 from mlirfuse.units import ceil_div, power_of_two_above
 
 RULES = Rules()
@@ -61,7 +61,16 @@ def _keys(x: Term, positions: Term, *, descending: bool) -> Term:
 
 
 def _positions(site: Site, x: Term) -> Term:
-    return site.index(indices_of(x.shape)[-1], x.shape).expand(x.shape)
+    positions = site.index(indices_of(x.shape)[-1], x.shape).expand(x.shape)
+    return (
+        positions if x.shape[-1].constant else positions.minimum(_last_position(site, x.shape[-1]))
+    )
+
+
+def _last_position(site: Site, length: Expr) -> Term:
+    """A row of dynamic length that outgrows a key is an error."""
+    last = site.index(length - 1)
+    return last if length.constant else last.checked(1 << _POSITION_BITS)
 
 
 def _position_in(keys: Term) -> Term:
@@ -103,13 +112,15 @@ def _first(site: Site, keys: Term, count: Expr) -> Term:
     result = _spread(found, shape)
     for number in range(1, count.constant or 0):
         found = _least((keys > _spread(found, keys.shape)).where(keys, _LAST_KEY))
-        result = _positions(site, result).eq(number).where(_spread(found, shape), result)
+        result = (
+            site.index(indices_of(shape)[-1], shape).eq(number).where(_spread(found, shape), result)
+        )
     return result
 
 
 def _is_swept(count: Any, length: Any) -> bool:
     is_few = isinstance(count, int) and count <= MOST_SWEEPS
-    return is_few and (count == 1 or guard_or_false(length <= LONGEST_SWEPT_ROW))
+    return is_few and (count == 1 or traced_size(length) <= LONGEST_SWEPT_ROW)
 
 
 def _candidates(site: Site, x: Term, count: Expr, *, descending: bool) -> Term:
@@ -139,7 +150,9 @@ def _candidates(site: Site, x: Term, count: Expr, *, descending: bool) -> Term:
     chosen = _first(site, _keys(best, _positions(site, best), descending=False), count)
     values, positions = members((*rows, count, expr(width)), _position_in(chosen))
     keys = _keys(values, positions, descending=descending)
-    return reshaped((positions < site.index(length)).where(keys, _LAST_KEY), (*rows, count * width))
+    return reshaped(
+        (positions <= _last_position(site, length)).where(keys, _LAST_KEY), (*rows, count * width)
+    )
 
 
 def _swapped(x: Term, dim: int) -> Term:
@@ -154,7 +167,7 @@ def _swapped(x: Term, dim: int) -> Term:
 def _objection(x: torch.Tensor, dim: int, longest: int) -> str | None:
     if not x.dim() or x.dtype.itemsize > 4 or (x.is_floating_point() and x.dtype.itemsize < 2):
         return "a key holds a number of 16 or 32 bits, or a byte, and its position in a row"
-    return None if guard_or_false(x.shape[dim] <= longest) else f"a row is longer than {longest}"
+    return None if traced_size(x.shape[dim]) <= longest else f"a row is longer than {longest}"
 
 
 def _only_on_cpu(*_: Any, **__: Any) -> str:
