@@ -1,5 +1,6 @@
 """The state of several reductions side by side, and how a tile, a vector or two states fold."""
 
+import functools
 from collections.abc import Sequence
 
 from mlirfuse.codegen.evaluator import Evaluator
@@ -102,7 +103,8 @@ class Accumulators:
                 own = alone.operands_at(point)
                 own = alone.across_lanes(own) if to_scalar else own
                 states.append(alone.only_if(point.active, own))
-            state += alone.tree(states)
+            is_chain = reduction.combiner.contracts  # each link is then one instruction
+            state += functools.reduce(alone.combine, states) if is_chain else alone.tree(states)
         return state
 
     def _of_piece(self, merge: Reduction, tile: Tile, to_scalar: bool) -> State:

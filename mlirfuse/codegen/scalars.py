@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from torch_mlir import ir
+
 from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.precision import is_representable
 from mlirfuse.dtypes import integer_like, is_narrow_float
@@ -76,6 +78,9 @@ class ScalarOps:
         if node.predicate is not None:
             predicate = number_attribute(node.predicate, "i64")
             return apply(name, *operands, dtype=dtype, predicate=predicate)
+        if node.contracts:  # a chain of products and sums becomes one of fused multiply-adds
+            flags = ir.Attribute.parse("#arith.fastmath<contract, reassoc>")
+            return apply(name, *operands, fastmath=flags)
         # A 32-bit index stays 32 bits wide through a combiner, although its node says i64.
         same_type = node.dtype == node.operands[0].dtype
         return apply(name, *operands, dtype=operands[0].dtype if same_type else dtype)

@@ -14,8 +14,11 @@ from mlirfuse.driver.variants.binaries import describe
 from mlirfuse.driver.variants.trials import median_seconds
 from mlirfuse.frontend.importer.rules.table import PRODUCTS, positional_arguments, rule_for
 from mlirfuse.frontend.importer.symbols import SymbolTable
+from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
 from mlirfuse.frontend.partition.partitioner import Region, tensor_inputs
-from mlirfuse.frontend.partition.support import fake, objection, tensors_in
+from mlirfuse.frontend.partition.support import THIN, fake, objection, tensors_in
+from mlirfuse.frontend.partition.thin import computed_operands, thin_objection
+from mlirfuse.ir.views.contraction import OPERAND_TYPES
 from mlirfuse.sizes import evaluated
 from mlirfuse.targets import CpuTarget
 from mlirfuse.torch_private import unset_fake_temporarily
@@ -42,11 +45,19 @@ def why_library(regions: RegionCompiler, node: fx.Node) -> str | None:
 
 def _why_library_product(regions: RegionCompiler, node: fx.Node) -> str | None:
     options = regions.session.options
-    if not (options.autotune if options.gemm_template is None else options.gemm_template):
-        return "a product is a library call, unless max-autotune or gemm_template asks otherwise"
     device = regions.session.device_for(node.meta["val"].device)
-    if not isinstance(device.target, CpuTarget):
-        return "on a GPU a product is a library call"
+    on_cpu = isinstance(device.target, CpuTarget)
+    if options.gemm_template is False:
+        return "gemm_template=False leaves every product to the library"
+    if not options.gemm_template:
+        if (reason := thin_objection(node, on_cpu=on_cpu)) is None:
+            node.meta[THIN] = computed_operands(node)
+        if reason is None or not options.autotune:
+            return reason
+    if not on_cpu:
+        return "on a GPU such a product is a library call"
+    if ELEMENT_TYPES[node.meta["val"].dtype] not in OPERAND_TYPES or node.meta["val"].dim() < 2:
+        return "the matmul template is for matrices of float32 or bfloat16"
     if options.gemm_template:
         return None
     symbols = SymbolTable(regions.shape_env, regions.session.user_hints)

@@ -11,6 +11,7 @@ from mlirfuse.schedule.gpu.grid import grid_of
 from mlirfuse.schedule.legality import objection
 from mlirfuse.schedule.plan import Choice, Plan
 from mlirfuse.schedule.products import cpu as products
+from mlirfuse.schedule.products import thin
 from mlirfuse.schedule.size_class import Variant, any_size, cpu_size_class, gpu_size_class
 from mlirfuse.schedule.transforms import format_plan
 from mlirfuse.targets import GpuTarget, Target
@@ -25,7 +26,7 @@ def choose_variant(sizes: Sizes, target: Target, pinned: Plan | None = None) -> 
     choices: Iterable[Choice]
     if isinstance(target, GpuTarget):
         choices = gpu.choices(sizes, target)
-    elif (product := sizes.facts.product) is not None and product.is_matmul:
+    elif (product := sizes.facts.product) is not None and product.is_matmul and not _is_thin(sizes):
         choices = [products.choose(product, target)]
     else:
         choices = [cpu.choose(sizes, target)]
@@ -33,6 +34,10 @@ def choose_variant(sizes: Sizes, target: Target, pinned: Plan | None = None) -> 
         if (reason := objection(choice.plan, sizes, target)) is None:
             return _variant(choice, sizes, target)
     return general_variant(sizes, target, f"the preferred plan is illegal: {reason}")
+
+
+def _is_thin(sizes: Sizes) -> bool:
+    return sizes.facts.is_thin and sizes.count(thin.row_axes(sizes)) <= thin.MOST_ROWS
 
 
 def general_variant(sizes: Sizes, target: Target, reason: str) -> Variant:

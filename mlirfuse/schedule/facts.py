@@ -66,6 +66,7 @@ class KernelFacts:
     widest: int = 4  # the bytes of the widest value that is computed for each element
     colliding: tuple[int, ...] = ()  # the axes along which a scatter's points may meet
     accumulates: bool = False  # a scatter combines with what is there
+    is_thin: bool = False  # a product that was imported to run as a plain reduction
     product: ProductFacts | None = None
     why_no_product: str = ""
 

@@ -1,5 +1,6 @@
 """Says why a plan cannot run a kernel at particular sizes."""
 
+import math
 from collections.abc import Iterator
 
 from mlirfuse.schedule.cpu import planner as cpu
@@ -8,6 +9,7 @@ from mlirfuse.schedule.gpu import grid as gpu_grid
 from mlirfuse.schedule.plan import Plan, Promotion
 from mlirfuse.schedule.products.cpu import unmet_demand
 from mlirfuse.schedule.size_class import anchor_of, gpu_size_class
+from mlirfuse.schedule.transforms import LARGEST_UNROLL
 from mlirfuse.targets import GpuTarget, Target
 from mlirfuse.units import WARP
 
@@ -65,6 +67,7 @@ def _on_cpu(plan: Plan, sizes: Sizes) -> Iterator[str]:
         yield "the tile's accumulators would overflow the stack"
     if plan.split and sizes.facts.partials:
         yield "rows that are also reduced across cannot be split"
+    yield from _of_jam(plan, sizes) if plan.jam else ()
     if sizes.facts.sorts and (plan.split or plan.across or plan.promotion is Promotion.CACHE):
         yield "a sort needs whole rows, with vectors along them, and the cache to itself"
     if colliding := list(sizes.facts.colliding):
@@ -75,6 +78,18 @@ def _on_cpu(plan: Plan, sizes: Sizes) -> Iterator[str]:
         yield "a scan of a scan cannot be split"
     if plan.promotion is Promotion.CACHE and (plan.split or plan.across):
         yield "only whole contiguous rows can be kept in cache"
+
+
+def _of_jam(plan: Plan, sizes: Sizes) -> Iterator[str]:
+    facts = sizes.facts
+    if len(plan.jam) != len(sizes.parallel):
+        yield f"jam needs a factor for each of the {len(sizes.parallel)} parallel axes"
+    elif plan.across and plan.jam[plan.outer[-1]] > 1:
+        yield "the axis of the vectors cannot be jammed"
+    if math.prod(plan.jam) > LARGEST_UNROLL:
+        yield f"jam cannot put more than {LARGEST_UNROLL} rows into one sweep"
+    if not facts.reductions or facts.sweeps > 1 or facts.scans or facts.partials:
+        yield "jam is for kernels that reduce in one sweep"
 
 
 def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
@@ -90,6 +105,8 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
         yield "a cluster is for reductions that are not split otherwise, and not for scans"
     if plan.promotion is Promotion.CACHE or plan.levels > 1 or plan.streaming or plan.apart:
         yield "compute_at(cache), levels, streaming stores and tiles that lie apart are for the CPU"
+    if plan.jam:
+        yield "jam is for the CPU"
     if plan.transposed and (sizes.reduced or sizes.extents[plan.inner[-1]] % plan.unroll):
         yield "a transposed tile is for pointwise kernels, and its depth must divide the swept axis"
     if plan.split and facts.scans and not in_registers:

@@ -52,6 +52,7 @@ class Plan:
     peeled: bool = False  # GPU: alignment peeling; each alignment has its own column partials
     levels: int = 1  # CPU: nested blocks of accumulators, which keep long sums accurate
     promotion: Promotion = Promotion.NOWHERE
+    jam: tuple[int, ...] = ()  # CPU: for each parallel axis, the rows that share a sweep
     product: ProductPlan | None = None
 
     @property

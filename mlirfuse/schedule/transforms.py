@@ -67,6 +67,12 @@ def split(plan: Plan, rows: int) -> Plan:
     return replace(plan, rows_per_tile=_number("a tile of rows", rows, LARGEST_TILE))
 
 
+def jam(plan: Plan, *factors: int) -> Plan:
+    """CPU: so many rows along each parallel axis share a sweep, and what they have in common."""
+    counts = (_number("a factor", factor, LARGEST_UNROLL, power_of_two=False) for factor in factors)
+    return replace(plan, jam=tuple(counts))
+
+
 def bind(plan: Plan, lanes: int = 1, cluster: int = 1, blocks: int = 1) -> Plan:
     """GPU threads per row (`lanes`), blocks per row (`cluster`) and `blocks` per SM."""
     lanes, cluster = _number("lanes", lanes, LARGEST_TILE), _number("cluster", cluster, 8)
@@ -101,7 +107,7 @@ def gemm(plan: Plan, tile: str, left: str, right: str) -> Plan:
     return Plan(product=ProductPlan(rows, vectors, lanes, Packing(left), Packing(right)))
 
 
-_ALL = reorder, merge, split, vectorize, unroll, bind, rfactor, compute_at, gemm
+_ALL = reorder, merge, split, jam, vectorize, unroll, bind, rfactor, compute_at, gemm
 TRANSFORMS: dict[str, Callable[..., Plan]] = {each.__name__: each for each in _ALL}
 _STEP = re.compile(r"\s*(\w+)\(([\w\s,=-]*)\)\s*", re.ASCII)
 
@@ -140,6 +146,7 @@ def format_plan(plan: Plan) -> str:
         step("reorder", *plan.outer, *plan.inner),
         f"merge(rows={len(plan.outer)})",
         step("split", rows=plan.rows_per_tile),
+        step("jam", *plan.jam),
         step("vectorize", loop, plan.vector, "streaming" * plan.streaming),
         step("unroll", plan.unroll, *layouts),
         step("bind", lanes=plan.threads_per_row, cluster=plan.cluster, blocks=plan.blocks),

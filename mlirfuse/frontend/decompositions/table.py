@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from mlirfuse.frontend.decompositions.activations import activation_decompositions
+from mlirfuse.frontend.decompositions.attention import attention_decompositions
 from mlirfuse.frontend.decompositions.conditions import where_it_holds
 from mlirfuse.frontend.decompositions.early import marker_entry
 from mlirfuse.frontend.decompositions.layouts import with_eager_layouts
@@ -118,4 +119,5 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
         aten.view_copy.default: _view_copy,
     }
     table |= upsampling_decompositions() | pooling_decompositions() | library_decompositions()
+    table |= attention_decompositions()
     return table if eager_random else table | random_decompositions()

@@ -15,7 +15,7 @@ from mlirfuse.frontend.importer.rules.table import positional_arguments, rule_fo
 from mlirfuse.frontend.importer.symbols import SymbolTable, sympy_of
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES, Term, TermBuilder
 from mlirfuse.frontend.partition.partitioner import Region
-from mlirfuse.frontend.partition.support import fake, is_number
+from mlirfuse.frontend.partition.support import THIN, fake, is_number
 from mlirfuse.ir.affine import SYMBOL, map_attribute
 from mlirfuse.ir.builders.tensors import Tensor, tensor_type
 from mlirfuse.ir.builders.values import mlir_type, number_attribute
@@ -183,7 +183,9 @@ class _Importer(GraphNodeImporter):
             given, lambda n: n.meta["val"] if is_number(n) else self.values[n]
         )
         result = node.meta["val"]
-        site = Site(self.builder, self.symbols, result, fake(given[0]), passed_by_value)
+        site = Site(
+            self.builder, self.symbols, result, fake(given[0]), passed_by_value, THIN in node.meta
+        )
         if rule.is_foreign:
             self.function.op.attributes[FOREIGN] = ir.UnitAttr.get()
         built = rule.build(site, *arguments, **keywords)

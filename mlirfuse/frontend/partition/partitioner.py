@@ -17,6 +17,7 @@ from mlirfuse.frontend.importer.rules.table import PRODUCTS, rule_for
 from mlirfuse.frontend.importer.symbols import sympy_of, traced_size
 from mlirfuse.frontend.partition.support import (
     OVERWRITES,
+    THIN,
     is_number,
     is_size_query,
     is_update,
@@ -79,7 +80,8 @@ def tensor_inputs(node: fx.Node) -> list[fx.Node]:
 class Partitioner:
     """`steps` gives what to run, in order. `objections` says why each ATen call is one.
 
-    A matrix product that has no reason `why_library` starts a region: its operands must be stored.
+    A matrix product that has no reason `why_library` starts a region: its operands must be stored,
+    but for the weights of a thin one.
     """
 
     def __init__(self, graph: fx.Graph, why_library: Callable[[fx.Node], str | None]) -> None:
@@ -147,7 +149,8 @@ class Partitioner:
 
     def _stays_inside(self, source: fx.Node, user: fx.Node) -> bool:
         if user in self.waits_for:
-            return _device(source) == _device(user) and user.target not in PRODUCTS
+            is_read = user.target not in PRODUCTS or source in user.meta.get(THIN, ())
+            return _device(source) == _device(user) and is_read
         return is_size_query(user)
 
     def base_of(self, node: fx.Node) -> fx.Node:

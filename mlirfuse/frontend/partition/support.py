@@ -26,6 +26,8 @@ NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 _RANGE_CHECKED = {"alpha", "fill_value", "max", "min", "s", "value"}
 # In the `meta` of a write that was made in place: the nodes whose value it destroys.
 OVERWRITES = "overwrites"
+# In the `meta` of a product with few rows: the operands that its kernel may compute as it reads.
+THIN = "thin"
 
 
 def pinned(tensor: torch.Tensor, *writes: torch.Tensor) -> torch.Tensor:

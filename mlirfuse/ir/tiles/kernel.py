@@ -176,6 +176,7 @@ class TiledKernel(Kernel):
     def streams(self) -> frozenset[Access]:
         """The loads and stores that change along every axis of both loops, and no other."""
         axes = {self.axes[number] for number in (*self.rows.axes, *self.inner.axes)}
+        axes = {axis for axis in axes if axis.bound != 1}
         accesses = (n for n in self.nodes if isinstance(n, Access) and not isinstance(n, Partial))
         return frozenset(node for node in accesses if self.axes_of[node] == axes)
 

@@ -78,7 +78,8 @@ class Argument(Node):
 class Scalar(Node):
     """An `arith` or `math` op. `approximate` is the `afn` fast-math flag.
 
-    `contracts` is the `contract` flag, which marks the multiplication of a matrix product.
+    `contracts` is the `contract` flag, which marks the multiplication of a matrix product. On its
+    addition too, it marks a thin one, with few rows, which is scheduled as any other reduction.
     """
 
     name: str
@@ -219,6 +220,10 @@ class Combiner:
         return None
 
     @property
+    def contracts(self) -> bool:
+        return has_matmul(self.results)
+
+    @property
     def overwrites(self) -> bool:
         """Whether it keeps its second argument, which only a scatter's may."""
         match self.results:
@@ -243,6 +248,10 @@ def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
 
 def has_matmul(nodes: Iterable[Node]) -> bool:
     return any(isinstance(node, Scalar) and node.contracts for node in nodes)
+
+
+def has_thin_product(nodes: Iterable[Node]) -> bool:
+    return any(isinstance(node, Reduction) and node.combiner.contracts for node in nodes)
 
 
 N = TypeVar("N", bound=Node)

@@ -17,7 +17,7 @@ from mlirfuse.ir.target import target_of
 from mlirfuse.ir.views.host import HOST, SAVED_BYTES
 from mlirfuse.ir.views.kernel import AXES, OPS
 from mlirfuse.ir.views.kernel_writer import write_kernel
-from mlirfuse.ir.views.nodes import has_matmul
+from mlirfuse.ir.views.nodes import has_matmul, has_thin_product
 from mlirfuse.ir.views.program import Input, Program
 from mlirfuse.passes.fusion.grouping import Grouping
 from mlirfuse.passes.fusion.host import write_host
@@ -115,7 +115,7 @@ class _Fusion:
         words = [re.sub(r"\W|^_+|native_", "", word, flags=re.ASCII) for word in operators]
         stem = "_".join(
             [
-                "gemm" if has_matmul(nest.nodes) else "fused",
+                "gemm" if has_matmul(nest.nodes) and not has_thin_product(nest.nodes) else "fused",
                 *list(dict.fromkeys(words))[:_OPERATORS_IN_NAME],
             ]
         )

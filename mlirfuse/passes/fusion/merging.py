@@ -13,6 +13,7 @@ from mlirfuse.ir.views.nodes import (
     Scalar,
     Store,
     has_matmul,
+    has_thin_product,
     in_order,
 )
 from mlirfuse.passes.fusion.alignment import align
@@ -24,6 +25,7 @@ from mlirfuse.sizes import Expr, Kind, dense_strides, indirect, offset_of, produ
 MOST_OPS = 512
 # More streams than a core's prefetchers follow, and far within a GPU's 4 KB of parameters.
 MOST_BUFFERS = 64
+MOST_SIBLING_PRODUCTS = 3  # more would leave each too few registers for its rows
 # A scan that shares its kernel with other sweeps cannot be split, so each row must be short
 # enough for one block or one thread.
 LONGEST_UNSPLIT_SCAN = 1 << 16
@@ -72,7 +74,12 @@ def merge(first: Nest, second: Nest, inputs: set[Buffer], limits: Limits) -> Nes
     per_row = bool(host.reduced) and not guest.reduced and set(guest.axes) == set(host.parallel)
     if not covers_all and not per_row:
         raise Refusal("one would be repeated along axes that only the other has")
-    if host.reduced and covers_all and has_matmul([*host.nodes, *guest.nodes]):
+    if (
+        host.reduced
+        and covers_all
+        and has_matmul([*host.nodes, *guest.nodes])
+        and not _are_siblings(host, guest)
+    ):
         raise Refusal("only work on its result can join a matrix product")
     if guest.reduced and guest.reduced != host.reduced:
         raise Refusal("they reduce along different axes")
@@ -138,6 +145,17 @@ def why_too_large(*nests: Nest) -> str | None:
     if sum(len(nest.accesses) for nest in nests) > MOST_BUFFERS:
         return f"the kernel would use more than {MOST_BUFFERS} buffers"
     return None
+
+
+def _are_siblings(*nests: Nest) -> bool:
+    """Thin products may share a sweep, unless their rows could grow to need the matmul template."""
+    is_static = all(axis.bound.constant for nest in nests for axis in nest.parallel)
+    sums = {node for nest in nests for node in nest.nodes if isinstance(node, Reduction)}
+    written = {store.buffer for nest in nests for store in nest.stores}
+    terms = in_order(node for each in sums for node in each.operands)
+    waits = any(isinstance(node, Load) and node.buffer in written for node in terms)
+    are_thin = all(has_thin_product(nest.nodes) for nest in nests)
+    return are_thin and is_static and not waits and len(sums) <= MOST_SIBLING_PRODUCTS
 
 
 def _aligned(host: Nest, guest: Nest) -> tuple[Nest, Nest]:

@@ -42,6 +42,7 @@ from mlirfuse.passes.fusion.materialize import choose_stored, definitions_in_ord
 from mlirfuse.passes.fusion.merging import Limits
 from mlirfuse.passes.fusion.nest import Nest, Workspace
 from mlirfuse.passes.fusion.one_hot import sum_of_one_hot
+from mlirfuse.passes.fusion.unpacking import unpacked
 from mlirfuse.sizes import (
     ZERO,
     Atom,
@@ -123,7 +124,8 @@ class Tracer:
                 results = [
                     t for t in tensors if isinstance(t, ReductionResult) and tensor in t.operands
                 ]
-                self.nests.append(self._trace_reduction(tensor, results))
+                nest = self._trace_reduction(tensor, results)
+                self.nests += unpacked(nest) if tensor.combiner.contracts else [nest]
             elif tensor in stored and tensor not in self.homes:
                 self.nests.append(self._trace_map(tensor, self._wanted.get(tensor)))
         self.nests += [self._trace_map(tensor, layout) for tensor, layout in copies]

@@ -15,6 +15,7 @@ from mlirfuse.ir.views.nodes import (
     Reduction,
     Scalar,
     Store,
+    has_thin_product,
     in_order,
 )
 from mlirfuse.passes.online.derivation import online_form
@@ -100,6 +101,7 @@ def facts_of(kernel: Kernel) -> KernelFacts:
         widest=8 if wide else 4,
         colliding=tuple(sorted(kernel.colliding_axes)),
         accumulates=any(not update.combiner.overwrites for update in kernel.updates),
+        is_thin=has_thin_product(kernel.nodes),
         product=product,
         why_no_product=why_no_product,
     )

@@ -1,10 +1,12 @@
 """Chooses a CPU plan, and how its work is distributed at particular sizes."""
 
+import math
 from dataclasses import replace
 
 from mlirfuse.launch import GROUPS, SPLITS, THREADS
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.plan import Choice, Plan, Promotion
+from mlirfuse.schedule.products import thin
 from mlirfuse.schedule.size_class import alignment
 from mlirfuse.targets import CpuTarget
 from mlirfuse.tiling import BLOCKS_PER_LEVEL, Loop
@@ -46,6 +48,8 @@ def choose(sizes: Sizes, target: CpuTarget) -> Choice:
         choice = _rows(sizes, vector, target)
     else:
         choice = _columns(sizes, vector, target)
+    if facts.is_thin and sizes.reduced and facts.sweeps == 1:
+        choice = thin.jammed(choice.plan, sizes, target)
     plan = replace(choice.plan, streaming=_should_stream(choice.plan, sizes, target))
     tiles, length = _row_tiles(plan, sizes), sizes.count(plan.inner)
     fits_cache = sizes.points // max(1, tiles) * sizes.bytes_read_per_point <= target.cache
@@ -212,10 +216,10 @@ def _columns(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
 
 
 def _row_tiles(plan: Plan, sizes: Sizes) -> int:
-    if not plan.across:
-        return sizes.count(plan.outer)
-    width = sizes.extents[plan.outer[-1]]
-    return sizes.count(plan.outer[:-1]) * ceil_div(width, plan.rows_per_tile * plan.vector)
+    steps = dict(enumerate(plan.jam))
+    if plan.across:
+        steps[plan.outer[-1]] = plan.rows_per_tile * plan.vector
+    return math.prod(ceil_div(sizes.extents[axis], steps.get(axis, 1)) for axis in plan.outer)
 
 
 def planned_numbers(plan: Plan, sizes: Sizes, target: CpuTarget) -> dict[str, int]:

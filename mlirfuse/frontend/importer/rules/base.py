@@ -23,6 +23,7 @@ class Site:
     result: Any
     fake_arguments: Sequence[Any]
     passed_by_value: Callable[[Any], Term]  # a symbolic number, as a tensor with no dimensions
+    is_thin: bool = False  # a product with few rows
 
     @property
     def first_result(self) -> torch.Tensor:

@@ -5,7 +5,7 @@ import math
 import torch
 
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
-from mlirfuse.ir.views.nodes import Combiner, NodeTable
+from mlirfuse.ir.views.nodes import Combiner, NodeTable, Scalar
 from mlirfuse.ir.views.ranking import LAST_RANK, best_of
 
 
@@ -26,6 +26,15 @@ def plain(kind: str, dtype: torch.dtype) -> Combiner:
             _lowest(dtype, reverse=kind == "min"),
         )
     return NodeTable().combiner_of(f"arith.{name}", identity, ELEMENT_TYPES[dtype])
+
+
+def fused_sum() -> Combiner:
+    """Of a thin product, whose terms need not be rounded before they are added."""
+    table = NodeTable()
+    both = table.argument(0, "f32"), table.argument(1, "f32")
+    return Combiner(
+        (table.constant(0, "f32"),), (Scalar("f32", both, "arith.addf", contracts=True),)
+    )
 
 
 def overwriting(dtype: torch.dtype) -> Combiner:

@@ -1,4 +1,4 @@
-"""Matrix products, as sums of terms that the CPU's planner runs in register tiles."""
+"""Matrix products, as sums of terms."""
 
 from typing import Any
 
@@ -6,8 +6,7 @@ import torch
 
 from mlirfuse.frontend.importer.rules import combiners
 from mlirfuse.frontend.importer.rules.base import Rules, Site, aten
-from mlirfuse.frontend.importer.terms import ELEMENT_TYPES, Term
-from mlirfuse.ir.views.contraction import OPERAND_TYPES
+from mlirfuse.frontend.importer.terms import Term, computation_type
 from mlirfuse.ir.views.nodes import Scalar
 from mlirfuse.sizes import indices_of
 
@@ -15,24 +14,33 @@ RULES = Rules()
 
 
 def _objection(*tensors: torch.Tensor, alpha: Any = 1, beta: Any = 1) -> str | None:
-    kinds = {(tensor.device.type, ELEMENT_TYPES[tensor.dtype]) for tensor in tensors}
-    if not any(kinds == {("cpu", dtype)} for dtype in OPERAND_TYPES):
-        return "only a product of float32 or of bfloat16 on the CPU has a kernel"
+    kinds = {(tensor.device, tensor.dtype) for tensor in tensors}
+    if (
+        len(kinds) > 1
+        or computation_type(tensors[0].dtype) != torch.float32
+        or tensors[0].itemsize < 2
+    ):
+        return "only a product of float32 or of one half type has a kernel"
     if not isinstance(alpha, (int, float)) or not isinstance(beta, (int, float)):
         return "its alpha or beta is symbolic"
     return None if alpha else "with an alpha of zero, ATen may not read the operands at all"
 
 
-@RULES.of(aten.mm.default, aten.bmm.default, objection=_objection, reduces=True)
+@RULES.of(aten.mm.default, aten.bmm.default, aten.mv.default, objection=_objection, reduces=True)
 def product(site: Site, left: Term, right: Term) -> Term:
     shape = (*site.shape, left.shape[-1])
-    *batch, row, column, depth = indices_of(shape)
-    left, right = left.view(shape, [*batch, row, depth]), right.view(shape, [*batch, depth, column])
+    *kept, depth = indices_of(shape)
+    *batch, row = kept[: len(left.shape) - 1]
+    columns = kept[len(left.shape) - 1 :]  # a vector has none
+    left, right = (
+        left.view(shape, [*batch, row, depth]),
+        right.view(shape, [*batch, depth, *columns]),
+    )
     terms = left.widened().mapped(
         lambda table, *both: table.add(Scalar("f32", both, "arith.mulf", contracts=True)),
         right.widened(),
     )
-    add = combiners.plain("add", terms.dtype)
+    add = combiners.fused_sum() if site.is_thin else combiners.plain("add", terms.dtype)
     return terms.like(site.builder.reduce([terms.tensor], [len(shape) - 1], add)[0])
 
 

@@ -264,7 +264,7 @@ def _histogram_objection(x: torch.Tensor, _: Any = 100, low: Any = 0, high: Any 
 
 
 @scatter_rule(aten.histc, objection=_histogram_objection)
-def histogram(site: Site, x: Term, _: Any, low: float, high: float) -> Term:
+def histogram(site: Site, x: Term, _: Any, low: float, high: float = 0) -> Term:
     bins, (first, last) = site.index(site.shape[0]), (x.of(edge) for edge in (low, high))
     inside = (x >= first) & (x <= last)
     position = inside.where((x - first) * bins.to(x.dtype) / (last - first), 0).to(torch.int64)

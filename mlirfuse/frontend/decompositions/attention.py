@@ -1,0 +1,64 @@
+"""Attention with few queries on the CPU, as two thin products around a softmax.
+
+The heads that share their keys become rows of one product, so each key is read once for them all.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mlirfuse.frontend.decompositions.layouts import memory_order, unpermuted
+from mlirfuse.frontend.importer.symbols import traced_size
+from mlirfuse.frontend.partition.thin import FEWEST_WEIGHTS, SHORTEST_LINE
+from mlirfuse.torch_private import guard_or_false
+
+aten = torch.ops.aten
+
+MOST_QUERIES = 16  # for each key; with more, ATen's tiles of matmuls are as fast
+
+
+def _has_few_queries(query: torch.Tensor, key: torch.Tensor) -> bool:
+    length, group = query.shape[2], query.shape[1] // key.shape[1]
+    if not isinstance(length, int) or not 0 < length * traced_size(group) <= MOST_QUERIES:
+        return False
+    is_long = traced_size(key.numel()) >= FEWEST_WEIGHTS and guard_or_false(key.shape[2] > 0)
+    return is_long and traced_size(key.shape[3]) >= SHORTEST_LINE
+
+
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    attn_mask: torch.Tensor | None = None,
+    scale: float | None = None,
+) -> Any:
+    """A row that is wholly masked gives zeros, as in eager."""
+    is_plain = not dropout_p and not is_causal and query.dtype != torch.float64
+    if not is_plain or not _has_few_queries(query, key):
+        return NotImplemented
+    batch, heads, length, width = query.shape
+
+    def grouped(x: torch.Tensor) -> torch.Tensor:
+        return x.reshape(batch * key.shape[1], -1, x.shape[-1]).float()
+
+    scores = torch.bmm(grouped(query), grouped(key).mT).view(batch, heads, length, -1)
+    scores = scores * (1 / torch.sym_sqrt(width) if scale is None else scale)
+    scores = scores if attn_mask is None else scores + attn_mask
+    peak = scores.amax(-1, keepdim=True)
+    peak = peak.masked_fill(peak == -math.inf, 0)
+    weights = (scores - peak).exp()
+    total = weights.sum(-1, keepdim=True)
+    total = total.masked_fill(total == 0, 1)
+    mixed = torch.bmm(grouped(weights), grouped(value)).view(query.shape) / total
+    statistics = (peak + total.log()).squeeze(-1).transpose(1, 2).contiguous().transpose(1, 2)
+    order = memory_order(query)
+    return unpermuted(mixed.to(query.dtype).permute(order).contiguous(), order), statistics
+
+
+def attention_decompositions() -> dict[Any, Callable[..., Any]]:
+    return {aten._scaled_dot_product_flash_attention_for_cpu.default: _attention}

@@ -1,0 +1,65 @@
+"""The cost model for thin products, whose rows are so few that reading weights is their time."""
+
+import torch
+from torch import fx
+
+from mlirfuse.frontend.importer.rules.table import rule_for
+from mlirfuse.frontend.importer.symbols import traced_size
+from mlirfuse.frontend.partition.partitioner import elements, tensor_inputs
+from mlirfuse.frontend.partition.support import objection
+from mlirfuse.frontend.rewrites.aliases import is_view
+from mlirfuse.schedule.products.thin import MOST_ROWS, TALLEST_TILE
+
+# A library call on fewer weights takes no longer than one of ours, and needs no compile.
+FEWEST_WEIGHTS = 1 << 15
+SHORTEST_LINE = 32  # of the weights in memory; a shorter one is mostly a combine over lanes
+# A GPU's kernel unpacks the weights again for each row.
+MOST_GPU_ROWS = 4
+
+
+def _sides(node: fx.Node) -> tuple[fx.Node, int | torch.SymInt]:
+    """The weights, which are the larger operand, and how many rows of the other share them."""
+    left, right = node.args[-2:]
+    first, second = left.meta["val"], right.meta["val"]
+    rows, columns = first.shape[-2], second.shape[-1] if second.dim() > 1 else 1
+    return (right, rows) if traced_size(rows) <= traced_size(columns) else (left, columns)
+
+
+def _is_computed(weights: fx.Node) -> bool:
+    """Whether pointwise work or a gather makes them, which a library would need stored first."""
+    while is_view(weights) and len(weights.users) == 1:
+        weights = tensor_inputs(weights)[0]
+    rule = rule_for(weights.target)
+    is_map = rule is not None and not rule.is_view and not rule.reduces
+    return is_map and objection(weights) is None and len(weights.users) == 1
+
+
+def _has_long_lines(weights: torch.Tensor) -> bool:
+    lines = zip(weights.shape[-2:], weights.stride()[-2:], strict=True)
+    return any(traced_size(step) == 1 and traced_size(n) >= SHORTEST_LINE for n, step in lines)
+
+
+def thin_objection(node: fx.Node, *, on_cpu: bool) -> str | None:
+    """Why a library is the better choice at the traced sizes; None if our reduction is."""
+    weights, rows = _sides(node)
+    value, is_computed = weights.meta["val"], isinstance(rows, int) and _is_computed(weights)
+    if not on_cpu:
+        is_ours = is_computed and rows <= MOST_GPU_ROWS
+        if not is_ours:
+            return f"on a GPU only computed weights for up to {MOST_GPU_ROWS} rows get a kernel"
+    # A processor may have instructions for products of halves, which its library uses.
+    most = MOST_ROWS if is_computed or value.dtype == torch.float32 else TALLEST_TILE
+    if traced_size(rows) > most:
+        return f"with more than {most} rows, a library's matmul is as fast"
+    if not isinstance(rows, int) and value.dtype != torch.float32:
+        return "its rows may grow, and a library has the faster matmul of halves"
+    if elements(weights) < FEWEST_WEIGHTS or not _has_long_lines(value):
+        return "its weights are too few, or lie in too short lines, to gain by a kernel"
+    return None
+
+
+def computed_operands(node: fx.Node) -> tuple[fx.Node, ...]:
+    """If the rows may grow, the matmul template may run, which reads its operands from memory."""
+    weights, rows = _sides(node)
+    addend = node.args[:-2]
+    return (*addend, weights) if isinstance(rows, int) else addend

@@ -1,0 +1,59 @@
+"""Plans a thin product on the CPU: a reduction that reads its weights once for all its rows."""
+
+from dataclasses import replace
+
+from mlirfuse.schedule.facts import AccessPattern, Sizes
+from mlirfuse.schedule.plan import Choice, Plan
+from mlirfuse.targets import CpuTarget
+from mlirfuse.units import ceil_div, power_of_two_above, power_of_two_below
+
+# With more rows, arithmetic is the limit, and packing the weights pays.
+MOST_ROWS = 32
+# By the width of a register: how many may hold sums. The others hold the operands.
+_ACCUMULATORS = {64: 24, 32: 12, 16: 8}
+TALLEST_TILE = 8
+MOST_STREAMS = 4  # of weights: more gain nothing from memory
+
+
+def _weights(sizes: Sizes) -> AccessPattern:
+    reads = (pattern for pattern in sizes.patterns if not pattern.facts.writes)
+    return max(reads, key=sizes.traffic)
+
+
+def row_axes(sizes: Sizes) -> list[int]:
+    """Those along which the weights stay the same."""
+    strides = _weights(sizes).strides
+    return [axis for axis in sizes.parallel if strides[axis] == 0]
+
+
+def jammed(plan: Plan, sizes: Sizes, target: CpuTarget) -> Choice:
+    """`plan` is the one for any other reduction of these sizes."""
+    rows = [axis for axis in row_axes(sizes) if axis != plan.vector_axis]
+    others = [axis for axis in plan.outer if axis not in rows]
+    room = max(1, _ACCUMULATORS[target.vector_bytes] // sizes.facts.reductions)
+    factors, height = (
+        [1] * len(sizes.parallel),
+        min(TALLEST_TILE, room),
+    )
+    for axis in rows:
+        factors[axis] = _even_share(sizes, axis, height)
+        height, room = height // factors[axis], room // factors[axis]
+    if plan.across:
+        outer = (*others[:-1], *rows, others[-1])
+        reason = "a few rows share each line of the weights"
+        return Choice(replace(plan, outer=outer, jam=tuple(factors)), reason)
+    if others:
+        streams = min(room, MOST_STREAMS // sizes.facts.reductions, sizes.extents[others[-1]])
+        factors[others[-1]] = power_of_two_below(streams)
+        room //= factors[others[-1]]
+    vector = min(target.vector_bytes // sizes.facts.widest, power_of_two_above(sizes.extents[-1]))
+    unroll = 2 if room >= TALLEST_TILE // 2 and sizes.extents[-1] >= 2 * vector else 1
+    plan = Plan((*others, *rows), plan.inner, vector=vector, unroll=unroll, levels=plan.levels)
+    return Choice(replace(plan, jam=tuple(factors)), "a tile of dot products in registers")
+
+
+def _even_share(sizes: Sizes, axis: int, most: int) -> int:
+    """A dynamic extent gets a power of two, so that it needs few variants."""
+    extent = max(1, sizes.extents[axis])
+    share = ceil_div(extent, ceil_div(extent, most))
+    return share if sizes.facts.axes[axis].bound.constant else min(most, power_of_two_above(share))
