@@ -26,7 +26,9 @@ def choose_variant(sizes: Sizes, target: Target, pinned: Plan | None = None) -> 
     choices: Iterable[Choice]
     if isinstance(target, GpuTarget):
         choices = gpu.choices(sizes, target)
-    elif (product := sizes.facts.product) is not None and product.is_matmul and not _is_thin(sizes):
+    elif (
+        (product := sizes.facts.product) is not None and product.is_matmul and not thin.suits(sizes)
+    ):
         choices = [products.choose(product, target)]
     else:
         choices = [cpu.choose(sizes, target)]
@@ -34,10 +36,6 @@ def choose_variant(sizes: Sizes, target: Target, pinned: Plan | None = None) -> 
         if (reason := objection(choice.plan, sizes, target)) is None:
             return _variant(choice, sizes, target)
     return general_variant(sizes, target, f"the preferred plan is illegal: {reason}")
-
-
-def _is_thin(sizes: Sizes) -> bool:
-    return sizes.facts.is_thin and sizes.count(thin.row_axes(sizes)) <= thin.MOST_ROWS
 
 
 def general_variant(sizes: Sizes, target: Target, reason: str) -> Variant:

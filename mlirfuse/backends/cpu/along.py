@@ -1,18 +1,24 @@
 """The loop nest whose vectors lie along a row."""
 
 from mlirfuse.backends.cpu.evaluator import CpuEvaluator
-from mlirfuse.backends.cpu.prefetch import ROWS_AHEAD, RowPrefetcher, prefetch_row
+from mlirfuse.backends.cpu.prefetch import (
+    ROWS_AHEAD,
+    RowPrefetcher,
+    prefetch_row,
+    prefetch_shared_rows,
+)
 from mlirfuse.backends.cpu.rows import RowStates, RowTiles, Work
 from mlirfuse.backends.cpu.segments import Segments, unflattened
 from mlirfuse.backends.cpu.sorting import sort_row
 from mlirfuse.backends.cpu.sweeps import CpuSweep, RowTile, add_to_partial
+from mlirfuse.backends.cpu.tables import Tables
 from mlirfuse.backends.cpu.threads import share
 from mlirfuse.codegen.accumulators import State
 from mlirfuse.codegen.points import Point
 from mlirfuse.ir.builders.control import carrying_loop
 from mlirfuse.ir.builders.values import Operand, Value, select, smaller
 from mlirfuse.ir.tiles.kernel import Sweep
-from mlirfuse.ir.views.nodes import Partial
+from mlirfuse.ir.views.nodes import Partial, in_order
 from mlirfuse.sizes import ONE
 from mlirfuse.tiling import BLOCKS_PER_LEVEL, Spacing
 
@@ -89,6 +95,8 @@ class _SweepLoops:
         indices, line, start, stop = self.segments.locate(number)
         scope, vector, axis = self.row.inside(indices), self.loop.vector, self.loop.vector_axis
         self.evaluator.hoist(scope, self.body.sweep.roots)
+        products = [each for each in self.body.sweep.reductions if each.combiner.contracts]
+        tables = Tables(self.evaluator, in_order(products, scope), scope)
 
         def step(starts: list[Value], state: State, edge: Value | None = None) -> State:
             inner = scope.inside()
@@ -98,7 +106,10 @@ class _SweepLoops:
             ]
             tile = RowTile(inner, points, [line * self.segments.inner + first for first in starts])
             self.prefetcher.run(tile)
+            prefetch_shared_rows(self.evaluator, self.body.sweep, points[0], tile.places[0])
             self.body.fetch(tile)
+            for point in points:
+                tables.look_up(point)
             own, carries = self.body.compute(tile, state[self.count :])
             return self._joined(state, own + carries)
 

@@ -107,6 +107,27 @@ class RowPrefetcher:
         return advance(origin, point.indices[axis] * pace >> _PACE_BITS, "i8")
 
 
+def prefetch_shared_rows(evaluator: CpuEvaluator, sweep: Sweep, point: Point, place: Value) -> None:
+    """Where a run of rows shares an operand, each fetches its part of the next run's.
+
+    `place` is the point's among the elements of its row.
+    """
+    kernel = evaluator.kernel
+    moving = [axis for axis in kernel.rows.axes if kernel.extents[axis] != 1]
+    if len(moving) < 2 or not any(each.combiner.contracts for each in sweep.reductions):
+        return
+    *_, outer, within = moving
+    length = evaluator.size(product(kernel.extents[axis] for axis in sweep.loop.axes))
+    share = (point.indices[within] * length + place) // evaluator.size(kernel.extents[within])
+    start = point.inside(dict.fromkeys(sweep.loop.axes, evaluator.index(0)))
+    start.indices[outer] += 1
+    for node in sweep.nodes:
+        if isinstance(node, Load) and not node.indices:
+            is_shared = kernel.axes_of[node] >= {kernel.axes[outer], *kernel.reduced}
+            if is_shared and kernel.axes[within] not in kernel.axes_of[node]:
+                prefetch(advance(evaluator.address_at(node, start), share, node.dtype))
+
+
 def prefetch_next_lines(evaluator: CpuEvaluator, tile: Tile, used: Container[Node]) -> None:
     """For vectors across rows: the same columns of the lines that come after the tile's."""
     axis = evaluator.kernel.inner.axes[-1]

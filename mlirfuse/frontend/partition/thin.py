@@ -8,7 +8,7 @@ from mlirfuse.frontend.importer.symbols import traced_size
 from mlirfuse.frontend.partition.partitioner import elements, tensor_inputs
 from mlirfuse.frontend.partition.support import objection
 from mlirfuse.frontend.rewrites.aliases import is_view
-from mlirfuse.schedule.products.thin import MOST_ROWS, TALLEST_TILE
+from mlirfuse.schedule.products.thin import MOST_ROWS, MOST_ROWS_ACROSS, TALLEST_TILE
 
 # A library call on fewer weights takes no longer than one of ours, and needs no compile.
 FEWEST_WEIGHTS = 1 << 15
@@ -47,8 +47,10 @@ def thin_objection(node: fx.Node, *, on_cpu: bool) -> str | None:
         is_ours = is_computed and rows <= MOST_GPU_ROWS
         if not is_ours:
             return f"on a GPU only computed weights for up to {MOST_GPU_ROWS} rows get a kernel"
+    runs_along_depth = traced_size(value.stride(-2 if weights is node.args[-1] else -1)) == 1
+    most = MOST_ROWS if runs_along_depth or is_computed else MOST_ROWS_ACROSS
     # A processor may have instructions for products of halves, which its library uses.
-    most = MOST_ROWS if is_computed or value.dtype == torch.float32 else TALLEST_TILE
+    most = most if is_computed or value.dtype == torch.float32 else TALLEST_TILE
     if traced_size(rows) > most:
         return f"with more than {most} rows, a library's matmul is as fast"
     if not isinstance(rows, int) and value.dtype != torch.float32:

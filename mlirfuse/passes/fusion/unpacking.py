@@ -8,6 +8,7 @@ import functools
 from dataclasses import replace
 
 from mlirfuse.ir.views.nodes import Buffer, Load, Node, NodeTable, Reduction, Store
+from mlirfuse.ir.views.ranges import folded
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.sizes import ZERO, Atom, Kind, expr
 
@@ -85,7 +86,7 @@ def _term_at(table: NodeTable, term: Node, axis: Atom, position: int) -> Node:
             return table.constant(0, node.dtype)
         return replace(node, guards=tuple(g for g in node.guards if not ZERO.at_most(g)))
 
-    return table.rebuild([term], settled)[0]
+    return folded(table, table.rebuild([term], settled)[0])
 
 
 def _deinterleaving(product: Nest, source: Buffer, copy: Buffer, count: int) -> Nest:

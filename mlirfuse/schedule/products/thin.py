@@ -1,5 +1,6 @@
 """Plans a thin product on the CPU: a reduction that reads its weights once for all its rows."""
 
+import math
 from dataclasses import replace
 
 from mlirfuse.schedule.facts import AccessPattern, Sizes
@@ -9,10 +10,13 @@ from mlirfuse.units import ceil_div, power_of_two_above, power_of_two_below
 
 # With more rows, arithmetic is the limit, and packing the weights pays.
 MOST_ROWS = 32
+MOST_ROWS_ACROSS = 16  # if the weights lie along the columns, so that the sums are not in registers
 # By the width of a register: how many may hold sums. The others hold the operands.
 _ACCUMULATORS = {64: 24, 32: 12, 16: 8}
 TALLEST_TILE = 8
 MOST_STREAMS = 4  # of weights: more gain nothing from memory
+LONGEST_STEP = 4  # vectors of each stream
+SUMS_IN_CACHE = 4096  # half of the first level
 
 
 def _weights(sizes: Sizes) -> AccessPattern:
@@ -20,34 +24,43 @@ def _weights(sizes: Sizes) -> AccessPattern:
     return max(reads, key=sizes.traffic)
 
 
-def row_axes(sizes: Sizes) -> list[int]:
+def _row_axes(sizes: Sizes) -> list[int]:
     """Those along which the weights stay the same."""
     strides = _weights(sizes).strides
     return [axis for axis in sizes.parallel if strides[axis] == 0]
 
 
+def suits(sizes: Sizes) -> bool:
+    """Whether the rows are few enough at these sizes."""
+    most = MOST_ROWS if sizes.rows_are_contiguous else MOST_ROWS_ACROSS
+    return sizes.facts.is_thin and sizes.count(_row_axes(sizes)) <= most
+
+
 def jammed(plan: Plan, sizes: Sizes, target: CpuTarget) -> Choice:
     """`plan` is the one for any other reduction of these sizes."""
-    rows = [axis for axis in row_axes(sizes) if axis != plan.vector_axis]
+    rows = [axis for axis in _row_axes(sizes) if axis != plan.vector_axis]
     others = [axis for axis in plan.outer if axis not in rows]
     room = max(1, _ACCUMULATORS[target.vector_bytes] // sizes.facts.reductions)
-    factors, height = (
-        [1] * len(sizes.parallel),
-        min(TALLEST_TILE, room),
-    )
+    # If the weights are read again anyway, a square tile needs the fewest loads.
+    is_square = not plan.across and sizes.count(rows) > TALLEST_TILE
+    factors, height = [1] * len(sizes.parallel), min(room, TALLEST_TILE // (1 + is_square))
     for axis in rows:
         factors[axis] = _even_share(sizes, axis, height)
         height, room = height // factors[axis], room // factors[axis]
     if plan.across:
-        outer = (*others[:-1], *rows, others[-1])
-        reason = "a few rows share each line of the weights"
-        return Choice(replace(plan, outer=outer, jam=tuple(factors)), reason)
+        sums = math.prod(factors) * sizes.facts.reductions
+        width = min(
+            power_of_two_below(SUMS_IN_CACHE // sums), power_of_two_above(sizes.extents[others[-1]])
+        )
+        plan = replace(plan, outer=(*others[:-1], *rows, others[-1]), jam=tuple(factors))
+        plan = replace(plan, rows_per_tile=max(1, width // plan.vector))
+        return Choice(plan, "a few rows share each line of the weights")
     if others:
         streams = min(room, MOST_STREAMS // sizes.facts.reductions, sizes.extents[others[-1]])
         factors[others[-1]] = power_of_two_below(streams)
         room //= factors[others[-1]]
     vector = min(target.vector_bytes // sizes.facts.widest, power_of_two_above(sizes.extents[-1]))
-    unroll = 2 if room >= TALLEST_TILE // 2 and sizes.extents[-1] >= 2 * vector else 1
+    unroll = power_of_two_below(min(room, LONGEST_STEP, sizes.extents[-1] // vector))
     plan = Plan((*others, *rows), plan.inner, vector=vector, unroll=unroll, levels=plan.levels)
     return Choice(replace(plan, jam=tuple(factors)), "a tile of dot products in registers")
 
