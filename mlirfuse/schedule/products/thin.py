@@ -16,7 +16,7 @@ _ACCUMULATORS = {64: 24, 32: 12, 16: 8}
 TALLEST_TILE = 8
 MOST_STREAMS = 4  # of weights: more gain nothing from memory
 LONGEST_STEP = 4  # vectors of each stream
-SUMS_IN_CACHE = 4096  # half of the first level
+FLOATS_IN_CACHE = 8192  # of the first level
 
 
 def _weights(sizes: Sizes) -> AccessPattern:
@@ -41,8 +41,8 @@ def jammed(plan: Plan, sizes: Sizes, target: CpuTarget) -> Choice:
     rows = [axis for axis in _row_axes(sizes) if axis != plan.vector_axis]
     others = [axis for axis in plan.outer if axis not in rows]
     room = max(1, _ACCUMULATORS[target.vector_bytes] // sizes.facts.reductions)
-    # If the weights are read again anyway, a square tile needs the fewest loads.
-    is_square = not plan.across and sizes.count(rows) > TALLEST_TILE
+    # Where the rows come from the second level of cache, a square tile needs the fewest loads.
+    is_square = not plan.across and sizes.count([*rows, *sizes.reduced]) > FLOATS_IN_CACHE
     factors, height = [1] * len(sizes.parallel), min(room, TALLEST_TILE // (1 + is_square))
     for axis in rows:
         factors[axis] = _even_share(sizes, axis, height)
@@ -50,7 +50,8 @@ def jammed(plan: Plan, sizes: Sizes, target: CpuTarget) -> Choice:
     if plan.across:
         sums = math.prod(factors) * sizes.facts.reductions
         width = min(
-            power_of_two_below(SUMS_IN_CACHE // sums), power_of_two_above(sizes.extents[others[-1]])
+            power_of_two_below(FLOATS_IN_CACHE // 2 // sums),
+            power_of_two_above(sizes.extents[others[-1]]),
         )
         plan = replace(plan, outer=(*others[:-1], *rows, others[-1]), jam=tuple(factors))
         plan = replace(plan, rows_per_tile=max(1, width // plan.vector))

@@ -8,6 +8,7 @@ import harness
 import torch
 from operators.database.programs import DynamicPrograms, StaticPrograms
 from operators.database.samples import calls
+from operators.database.ties import OPEN_TIES, StableTies
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -188,7 +189,12 @@ def _judge(task, call, programs):
         expected = error
 
     compiled, graphs = programs.ours(fn, raises=isinstance(expected, Exception))
-    if fault := _fault(task, fn, compiled, tensors, expected):
+    fault = _fault(task, fn, compiled, tensors, expected)
+    if fault and fault[0] == "wrong" and watcher.computing & OPEN_TIES:
+        with StableTies():
+            stable = _observe(fn, tensors)
+        fault = _fault(task, fn, compiled, tensors, stable)
+    if fault:
         if task.device == "cuda" and fault[0] == "wrong" and _divides_by_zero(call):
             return "torch", "an integer is divided by zero"
         theirs = _fault(task, fn, programs.of_torch_alone(fn), tensors, expected)
