@@ -87,11 +87,12 @@ def main():
     prompt = tokenizer(text, return_tensors="pt").to(options.device)
 
     def run():
+        """The first time pages the weights in, or compiles."""
+        generate(model, prompt, options.tokens, sample=not options.greedy)
         return generate(model, prompt, options.tokens, sample=not options.greedy)
 
     expected, eager_speed = run()
     compile_decoding(model)
-    run()  # compiles
     tokens, speed = run()
     print(tokenizer.decode(tokens))
     print(f"\n{speed:.1f} tokens a second, and {eager_speed:.1f} in eager")

@@ -148,7 +148,7 @@ def test_attention_follows_its_cache_and_gives_zeros_for_a_masked_row(dtype):
         check(fn, query, keys, values, visible, compiled=compiled)
     assert len(compiled.graphs) == 1
     assert not compiled(query, keys, values, visible)[0].any()
-    assert max(math.prod(kernel.extents) for kernel in compiled.kernels) == 2 * 6 * 200 * 64
+    assert any("jam(1, " in plan for plan in compiled.plans), "a group shares its keys"
 
 
 def test_attention_with_few_queries_still_has_its_gradient():
