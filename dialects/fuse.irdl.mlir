@@ -276,6 +276,18 @@ irdl.dialect @fuse {
     irdl.attributes {"space" = %space}
   }
 
+  // In a host function: runs the calls in its body for each block of rows, in any order. There are
+  // so many `batches` of so many `rows`. The three `symbols` are set to the block's batch, its first
+  // row and its number of rows. What the body allocates belongs to one block.
+  irdl.operation @chain {
+    %batches = irdl.base "#builtin.affine_map"
+    %rows = irdl.base "#builtin.affine_map"
+    %symbols = irdl.base "#builtin.dense_array"
+    %body = irdl.region
+    irdl.attributes {"batches" = %batches, "rows" = %rows, "symbols" = %symbols}
+    irdl.regions(body: %body)
+  }
+
   // Runs its body on the device. Its attributes give the geometry, the arguments and the sizes of
   // the workspaces: see `Launch` in mlirfuse/launch.py. Each op inside that needs memory has its
   // `offset` in them.

@@ -4,11 +4,13 @@ Each host function is a CPython builtin. It reaches torch through the builtins o
 bindings, so errors, the profiler and dispatch modes see what they would in eager.
 """
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 ENTRY, LAUNCH_ON_CPU, LAUNCH_ON_GPU = "host_function", "launch_on_cpu", "launch_on_gpu"
+RUN_CHAIN = "run_chain"
 Builtin = Callable[..., Any]
 
 
@@ -71,6 +73,30 @@ class CpuLaunch(NamedTuple):
     page: int
     advice: int
     bad_index: type[Exception] = BadIndexError
+
+
+class ChainHeader(NamedTuple):
+    """The leading arguments of `RUN_CHAIN`. A table follows, and then the call's own arguments.
+
+    For each stage the table has its entry, the number of its words, and for each word the number
+    of a base and what to add to that. The bases are those of `ChainBase`, and then the arguments.
+    """
+
+    batches: Any
+    rows: Any
+    block: Any  # the most rows that a thread takes at once
+    thread_bytes: Any
+    stages: Any
+    arguments: Any
+    table_words: Any
+
+
+class ChainBase(enum.IntEnum):
+    ZERO = 0
+    SCRATCH = 1  # the thread's part of the workspace
+    BATCH = 2
+    FIRST = 3
+    COUNT = 4
 
 
 class GpuLaunch(NamedTuple):

@@ -37,6 +37,19 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Chain(Call):
+    """One launch in which each CPU thread runs the `stages` on one block of rows after another.
+
+    Its `symbols` are the block's batch, its first row and its number of rows.
+    """
+
+    batches: Expr
+    rows: Expr
+    scratch: tuple[Allocation, ...]
+    stages: tuple[Call, ...]
+
+
+@dataclass(frozen=True)
 class HostProgram:
     """Values are numbered: the arguments after the symbols, then the allocations."""
 

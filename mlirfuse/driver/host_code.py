@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch_mlir import ir
 
 from mlirfuse.backends import machine_code
+from mlirfuse.backends.cpu.chains import define_chain_runner
 from mlirfuse.backends.host.launchers import define_launchers
 from mlirfuse.backends.host.python import define_routines
 from mlirfuse.driver.cache.disk import DiskCache
@@ -39,6 +40,7 @@ def routines() -> bytes:
     def lower(module: ir.Module) -> None:
         define_routines(functions := Functions(module.body))
         define_launchers(functions)
+        define_chain_runner(module)
         Pipeline.named("lower-cpu").run(module)
 
     return _cached("routines", lower)

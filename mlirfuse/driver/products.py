@@ -16,7 +16,8 @@ from mlirfuse.frontend.importer.rules.table import PRODUCTS, positional_argument
 from mlirfuse.frontend.importer.symbols import SymbolTable
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
 from mlirfuse.frontend.partition.partitioner import Region, tensor_inputs
-from mlirfuse.frontend.partition.support import THIN, fake, objection, tensors_in
+from mlirfuse.frontend.partition.reduced_products import continues_chain, feeds_reduction
+from mlirfuse.frontend.partition.support import FUSED_OPERANDS, THIN, fake, objection, tensors_in
 from mlirfuse.frontend.partition.thin import computed_operands, thin_objection
 from mlirfuse.ir.views.contraction import OPERAND_TYPES
 from mlirfuse.sizes import evaluated
@@ -51,8 +52,12 @@ def _why_library_product(regions: RegionCompiler, node: fx.Node) -> str | None:
         return "gemm_template=False leaves every product to the library"
     if not options.gemm_template:
         if (reason := thin_objection(node, on_cpu=on_cpu)) is None:
-            node.meta[THIN] = computed_operands(node)
-        if reason is None or not options.autotune:
+            node.meta |= {THIN: True, FUSED_OPERANDS: computed_operands(node)}
+            return None
+        if on_cpu and ((continues := continues_chain(node)) or feeds_reduction(node)):
+            node.meta[FUSED_OPERANDS] = node.args[: -1 if continues else -2]
+            return None
+        if not options.autotune:
             return reason
     if not on_cpu:
         return "on a GPU such a product is a library call"

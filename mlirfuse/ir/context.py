@@ -20,7 +20,7 @@ def _new_context() -> ir.Context:
         source = resources.folder("dialects") / "fuse.irdl.mlir"
         _mlirDialectsIRDL.load_dialects(ir.Module.parse(source.read_text()))
         ir.IsTerminatorTrait.attach("fuse.yield", context)
-        for name in ("fuse.parallel", "fuse.sweep", "fuse.launch"):
+        for name in ("fuse.parallel", "fuse.sweep", "fuse.launch", "fuse.chain"):
             ir.NoTerminatorTrait.attach(name, context)
     return context
 

@@ -10,8 +10,9 @@ import torch
 
 from mlirfuse import host_abi, torch_private
 from mlirfuse.dtypes import size_of
-from mlirfuse.host_program import Allocation, Call
+from mlirfuse.host_program import Allocation, Call, Chain
 from mlirfuse.runtime.artifact import RegionArtifact
+from mlirfuse.runtime.chain import ChainRequest
 from mlirfuse.runtime.cpu_loader import load_builtin
 from mlirfuse.runtime.device import Device, Launcher, Request
 from mlirfuse.runtime.kernel import Kernel
@@ -121,17 +122,20 @@ class CompiledRegion:
                 bound.append(_named(next(launchers), step.kernel))
             else:
                 bound.append(next(launchers))
-        launches = [request.binary.launch for request in requests]
+        launches = [request.binary.launch for request in requests if isinstance(request, Request)]
         blocks_meet = any(launch.cooperative or launch.cluster > 1 for launch in launches)
         return tuple(bound), target == self.device.target and not blocks_meet
 
     def _requests(
         self, at: Sequence[int], misaligned: Container[int], target: Target, *, adopts: bool = True
-    ) -> tuple[list[int], list[Request]]:
+    ) -> tuple[list[int], list[Any]]:
         """All symbols, and a request for each call. Those that count partial results start at 1."""
-        symbols, requests = list(self.signature.symbols(*at)), []
+        symbols, requests = list(self.signature.symbols(*at)), list[Any]()
         symbols += [1] * (self.program.symbol_count - len(symbols))
         for call in (step for step in self.program.steps if isinstance(step, Call)):
+            if isinstance(call, Chain):
+                requests.append(ChainRequest.of(call, self.kernels, symbols, target, adopts=adopts))
+                continue
             kernel, own = self.kernels[call.kernel], [symbols[number] for number in call.symbols]
             buffers = enumerate(call.values[len(kernel.artifact.scalars) :])
             odd = {position for position, value in buffers if value in misaligned}

@@ -16,8 +16,8 @@ from torch import fx
 from mlirfuse.frontend.importer.rules.table import PRODUCTS, rule_for
 from mlirfuse.frontend.importer.symbols import sympy_of, traced_size
 from mlirfuse.frontend.partition.support import (
+    FUSED_OPERANDS,
     OVERWRITES,
-    THIN,
     is_number,
     is_size_query,
     is_update,
@@ -81,7 +81,7 @@ class Partitioner:
     """`steps` gives what to run, in order. `objections` says why each ATen call is one.
 
     A matrix product that has no reason `why_library` starts a region: its operands must be stored,
-    but for the weights of a thin one.
+    but for its `FUSED_OPERANDS`.
     """
 
     def __init__(self, graph: fx.Graph, why_library: Callable[[fx.Node], str | None]) -> None:
@@ -149,7 +149,7 @@ class Partitioner:
 
     def _stays_inside(self, source: fx.Node, user: fx.Node) -> bool:
         if user in self.waits_for:
-            is_read = user.target not in PRODUCTS or source in user.meta.get(THIN, ())
+            is_read = user.target not in PRODUCTS or source in user.meta.get(FUSED_OPERANDS, ())
             return _device(source) == _device(user) and is_read
         return is_size_query(user)
 

@@ -26,8 +26,9 @@ NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 _RANGE_CHECKED = {"alpha", "fill_value", "max", "min", "s", "value"}
 # In the `meta` of a write that was made in place: the nodes whose value it destroys.
 OVERWRITES = "overwrites"
-# In the `meta` of a product with few rows: the operands that its kernel may compute as it reads.
-THIN = "thin"
+# In the `meta` of a product of ours: the operands that may be computed in its region, and whether
+# it has few rows.
+FUSED_OPERANDS, THIN = "fused_operands", "thin"
 
 
 def pinned(tensor: torch.Tensor, *writes: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,10 @@
 """Reads the host function of a fused region."""
 
+from collections.abc import Iterator
+
 from torch_mlir import ir
 
-from mlirfuse.host_program import Allocation, Call, Convention, HostProgram
+from mlirfuse.host_program import Allocation, Call, Chain, Convention, HostProgram
 from mlirfuse.ir.affine import read_map
 from mlirfuse.ir.fields import read_fields
 from mlirfuse.ir.functions import SHAPE, SIZE, STRIDES, Function, functions_in
@@ -20,18 +22,7 @@ def host_of(module: ir.Module) -> Function:
 def read_host(function: Function) -> HostProgram:
     numbers = {value: number for number, (value, _) in enumerate(function.arguments)}
     argument_count = len(numbers)
-    steps: list[Allocation | Call] = []
-    for op in function.block.operations:
-        if op.operation.name in ("memref.alloc", "memref.cast"):
-            numbers[op.result] = len(numbers)
-            shape, strides = (tuple(read_map(op.attributes[name])) for name in (SHAPE, STRIDES))
-            dtype = str(op.result.type.element_type)
-            reuses = numbers[op.operands[0]] if op.operation.name == "memref.cast" else None
-            steps.append(Allocation(numbers[op.result], dtype, shape, strides, reuses))
-        elif op.operation.name == "func.call":
-            symbols = tuple(o.arg_number for o in op.operands if o not in numbers)
-            values = tuple(numbers[o] for o in op.operands if o in numbers)
-            steps.append(Call(op.attributes["callee"].value, symbols, values))
+    steps = list(_steps(function.block, numbers))
     results = tuple(numbers[value] for value, _ in function.results)
     refusals = tuple(function.strings(REFUSALS))
     tensors = tuple(n for n, (_, attributes) in enumerate(function.arguments) if SIZE in attributes)
@@ -39,3 +30,31 @@ def read_host(function: Function) -> HostProgram:
     convention = read_fields(Convention, stated, function.op.location)
     counts = len(function.symbols), argument_count
     return HostProgram(*counts, tuple(steps), results, refusals, tensors, convention)
+
+
+def _steps(block: ir.Block, numbers: dict[ir.Value, int]) -> Iterator[Allocation | Call]:
+    for op in block.operations:
+        match op.operation.name:
+            case "memref.alloc" | "memref.cast" as name:
+                numbers[op.result] = len(numbers)
+                shape, strides = (tuple(read_map(op.attributes[key])) for key in (SHAPE, STRIDES))
+                dtype = str(op.result.type.element_type)
+                reuses = numbers[op.operands[0]] if name == "memref.cast" else None
+                yield Allocation(numbers[op.result], dtype, shape, strides, reuses)
+            case "func.call":
+                symbols = tuple(o.arg_number for o in op.operands if o not in numbers)
+                values = tuple(numbers[o] for o in op.operands if o in numbers)
+                yield Call(op.attributes["callee"].value, symbols, values)
+            case "fuse.chain":
+                yield _chain(op, numbers)
+
+
+def _chain(op: ir.OpView, numbers: dict[ir.Value, int]) -> Chain:
+    """Its own buffers are numbered on from the others, but only within it."""
+    steps = list(_steps(op.regions[0].blocks[0], dict(numbers)))
+    stages = tuple(step for step in steps if isinstance(step, Call))
+    scratch = tuple(step for step in steps if isinstance(step, Allocation))
+    values = tuple(dict.fromkeys(v for call in stages for v in call.values if v < len(numbers)))
+    batches, rows = (read_map(op.attributes[name])[0] for name in ("batches", "rows"))
+    name = "+".join(call.kernel for call in stages)
+    return Chain(name, tuple(op.attributes["symbols"]), values, batches, rows, scratch, stages)

@@ -1,6 +1,7 @@
 """Fuses a function on tensors into kernels and a host function that calls them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -17,13 +18,14 @@ from mlirfuse.ir.target import target_of
 from mlirfuse.ir.views.host import HOST, SAVED_BYTES
 from mlirfuse.ir.views.kernel import AXES, OPS
 from mlirfuse.ir.views.kernel_writer import write_kernel
-from mlirfuse.ir.views.nodes import has_matmul, has_thin_product
+from mlirfuse.ir.views.nodes import Buffer, has_matmul, has_thin_product
 from mlirfuse.ir.views.program import Input, Program
+from mlirfuse.passes.fusion.chains import Chain, Chaining
 from mlirfuse.passes.fusion.grouping import Grouping
-from mlirfuse.passes.fusion.host import write_host
+from mlirfuse.passes.fusion.host import Calls, write_host
 from mlirfuse.passes.fusion.merging import CPU_LIMITS, GPU_LIMITS, Limits
 from mlirfuse.passes.fusion.nest import Nest
-from mlirfuse.passes.fusion.outlining import forwarded, outline
+from mlirfuse.passes.fusion.outlining import Outlined, forwarded, outline
 from mlirfuse.passes.fusion.reuse import (
     choose_reuses,
     sources_of_checks,
@@ -46,7 +48,8 @@ class Group(Pass):
     bytes or launches. What is left of the function allocates buffers and calls the kernels, and its
     `fuse.refusals` say why neighbouring kernels stayed apart. A result may take the place of an
     argument that is marked `fuse.donated`. `target` is as for `fuse-plan`: a GPU gains by some
-    merges that a CPU does not.
+    merges that a CPU does not, and a CPU runs a product and the kernels that reduce it as one
+    `fuse.chain`.
     """
 
     name = "fuse-group"
@@ -74,34 +77,29 @@ class _Fusion:
         self.nests = self.grouping.run(self.traced.nests, self.traced.updates)
 
     def write(self) -> None:
-        needed = self.inputs | {layout.buffer for layout in self.traced.results}
-        live = {}
-        for nest in reversed(self.nests):
-            final = forwarded(nest, self.inputs, needed)
-            if final.stores:
-                live[nest] = final
-                needed.update(final.reads)
-        pairs = zip(self.program.arguments, self.function.arguments, strict=True)
-        donated = (
-            a for a, (_, attributes) in pairs if isinstance(a, Input) and DONATED in attributes
-        )
-        buffers = [self.traced.homes[argument].buffer for argument in donated]
-        nests = list(reversed(live.values()))
-        spared = sources_of_checks(nests) if self.limits.survives_errors else set()
-        reuses = choose_reuses(nests, (b for b in buffers if b not in spared), self.inputs)
-        reuses = with_scatters_in_place(nests, reuses)
-        names, calls = {}, []
-        for nest, final in reversed(live.items()):
-            if not (placed := with_reuses(final, reuses)).stores:
-                continue
-            outlined, names[nest] = outline(placed, self.grouping.symbols), self._name(nest)
+        origins, results = self._live(), {layout.buffer for layout in self.traced.results}
+        steps: Sequence[Nest | Chain] = list(origins)
+        if self.limits.chains:
+            steps = Chaining(list(origins), self.grouping.symbols, self.inputs, results).steps()
+        reuses, names, calls = self._reuses(steps), dict[Nest, str](), []
+
+        def written(whole: Nest, kernel: Nest) -> tuple[str, Outlined]:
+            nest, outlined = origins[whole], outline(kernel, self.grouping.symbols)
+            names[nest] = self._name(nest)
             attributes = {
                 OPS: strings_attribute(operators_at(nest.locations)),
-                SAVED_BYTES: number_attribute(self._saved_bytes(nest, final), "i64"),
+                SAVED_BYTES: number_attribute(self._saved_bytes(nest, whole), "i64"),
             }
             with ir.Location.fused(list(nest.locations)):
                 write_kernel(outlined.kernel, names[nest], attributes)
-            calls.append((names[nest], outlined))
+            return names[nest], outlined
+
+        for step in steps:
+            if isinstance(step, Chain):
+                stages = (with_reuses(stage, reuses) for stage in step.stages)
+                calls.append(Calls(list(map(written, step.wholes, stages)), step))
+            elif (placed := with_reuses(step, reuses)).stores:
+                calls.append(Calls([written(step, placed)]))
         refusals = [
             f"{names[r.first]} and {names[r.second]}: {r.reason}"
             for r in self.grouping.refusals
@@ -109,6 +107,27 @@ class _Fusion:
         ]
         name, symbols = self.function.name, self.grouping.symbols
         write_host(name, symbols, self.program, self.traced, calls, refusals, reuses)
+
+    def _live(self) -> dict[Nest, Nest]:
+        """In their order, the nests without the stores that nothing reads, and what each was."""
+        needed, live = self.inputs | {layout.buffer for layout in self.traced.results}, {}
+        for nest in reversed(self.nests):
+            final = forwarded(nest, self.inputs, needed)
+            if final.stores:
+                live[final] = nest
+                needed.update(final.reads)
+        return dict(reversed(live.items()))
+
+    def _reuses(self, steps: Sequence[Nest | Chain]) -> dict[Buffer, Buffer]:
+        """A chain's stages take turns, so none of them is the last to read anything."""
+        nests = [n for step in steps for n in (step.wholes if isinstance(step, Chain) else [step])]
+        spared = sources_of_checks(nests) if self.limits.survives_errors else set()
+        spared.update(buffer for nest in nests if nest not in steps for buffer in nest.reads)
+        pairs = zip(self.program.arguments, self.function.arguments, strict=True)
+        donated = (a for a, (_, given) in pairs if isinstance(a, Input) and DONATED in given)
+        buffers = (self.traced.homes[argument].buffer for argument in donated)
+        reuses = choose_reuses(nests, (b for b in buffers if b not in spared), self.inputs)
+        return with_scatters_in_place(nests, reuses)
 
     def _name(self, nest: Nest) -> str:
         operators = [name.rpartition(".")[2] for name in operators_at(nest.locations)]

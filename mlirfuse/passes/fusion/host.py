@@ -1,6 +1,7 @@
 """Writes what is left of a fused function: it allocates buffers and calls the kernels."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch_mlir import ir
 
@@ -18,9 +19,18 @@ from mlirfuse.ir.functions import (
 from mlirfuse.ir.views.host import HOST, REFUSALS
 from mlirfuse.ir.views.nodes import Buffer
 from mlirfuse.ir.views.program import Input, Program
+from mlirfuse.passes.fusion.chains import Blocks, Chain
 from mlirfuse.passes.fusion.outlining import Outlined
 from mlirfuse.passes.fusion.tracing import Layout, Tracer
 from mlirfuse.sizes import ONE
+
+
+@dataclass(frozen=True)
+class Calls:
+    """Of one kernel, or of the stages of a `chain`."""
+
+    kernels: Sequence[tuple[str, Outlined]]
+    chain: Chain | None = None
 
 
 def write_host(
@@ -28,7 +38,7 @@ def write_host(
     symbols: Sequence[Symbol],
     program: Program,
     traced: Tracer,
-    calls: list[tuple[str, Outlined]],
+    steps: Sequence[Calls],
     refusals: list[str],
     reuses: dict[Buffer, Buffer],
 ) -> None:
@@ -49,20 +59,40 @@ def write_host(
     buffers = {homes[a].buffer: value for a, value in pairs if isinstance(a, Input)}
     results = {layout.buffer: layout for layout in traced.results}
     builder = TensorBuilder(host)
+
+    def call(name: str, kernel: Outlined) -> None:
+        operands = [host.block.arguments[number] for number in kernel.symbols]
+        operands += [arguments[position] for position in kernel.parameters]
+        operands += [buffers[buffer] for buffer in kernel.buffers]
+        ir.Operation.create("func.call", [], operands, {"callee": ir.FlatSymbolRefAttr.get(name)})
+
     with ir.InsertionPoint(host.block):
-        for kernel, call in calls:
-            for buffer in call.buffers:
-                if buffer not in buffers:
+        for step in steps:
+            scratch = step.chain.scratch if step.chain else ()
+            for buffer in (buffer for _, kernel in step.kernels for buffer in kernel.buffers):
+                if buffer not in buffers and buffer not in scratch:
                     buffers[buffer] = _allocate(builder, buffer, results.get(buffer))
-            operands = [host.block.arguments[number] for number in call.symbols]
-            operands += [arguments[position] for position in call.parameters]
-            operands += [buffers[buffer] for buffer in call.buffers]
-            ir.Operation.create(
-                "func.call", [], operands, {"callee": ir.FlatSymbolRefAttr.get(kernel)}
-            )
+            with ir.InsertionPoint(_chain_body(step.chain.blocks) if step.chain else host.block):
+                buffers |= {b: _allocate(builder.inside({}), b, None) for b in scratch}
+                for kernel in step.kernels:
+                    call(*kernel)
         for new in filter(reuses.__contains__, results):
             buffers[new] = _reuse(buffers[reuses[new]], results[new])
     host.finish([(buffers[buffer], {}) for buffer in results])
+
+
+def _chain_body(blocks: Blocks) -> ir.Block:
+    numbers = [symbol.number for symbol in (blocks.batch, blocks.first, blocks.count)]
+    attributes = {
+        "batches": map_attribute([blocks.batches]),
+        "rows": map_attribute([blocks.rows]),
+        "symbols": ir.DenseI64ArrayAttr.get(numbers),
+    }
+    return (
+        ir.Operation.create("fuse.chain", attributes=attributes, regions=1)
+        .regions[0]
+        .blocks.append()
+    )
 
 
 def _reuse(argument: ir.Value, result: Layout) -> ir.Value:

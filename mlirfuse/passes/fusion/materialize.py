@@ -5,6 +5,7 @@ A tensor with its own nest still costs no memory traffic if its readers fuse wit
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.views.nodes import ReductionKind, has_matmul
@@ -47,6 +48,24 @@ def definitions_in_order(program: Program) -> list[Definition]:
         if tensor in live:
             live.update(tensor.operands)
     return [tensor for tensor in everything if tensor in live]
+
+
+def _operands_of_matmuls(
+    tensors: list[Definition], results: set[Definition]
+) -> Iterator[Definition]:
+    """The matmul template reads matrices from memory. Views of what is there anyway will do."""
+    for tensor in tensors:
+        if not isinstance(tensor, TensorReduction) or tensor.combiner.contracts:
+            continue
+        terms = tensor.operands[0]
+        for operand in (
+            terms.operands if isinstance(terms, Elementwise) and has_matmul([terms.body]) else ()
+        ):
+            chain = [operand]
+            while is_free(chain[-1]) and chain[-1] not in results:
+                chain.append(chain[-1].operands[0])
+            if not isinstance(chain[-1], Input) and chain[-1] not in results:
+                yield next((t for t in chain if len(t.shape) < len(terms.shape)), chain[-1])
 
 
 def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -> set[Definition]:
@@ -108,6 +127,7 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
         return is_outer and is_short and reach[reduction] * terms <= elements[reduction]
 
     stored = {output.value for output in program.outputs}
+    stored.update(_operands_of_matmuls(tensors, stored))
     cones: dict[Definition, Cone] = {}
     for tensor in tensors:
         cone = cones[tensor] = Cone.of(tensor, [cones[o] for o in tensor.operands])

@@ -38,6 +38,7 @@ class Limits:
     with_totals: int  # beyond it, the columns' totals cost more traffic than a second pass
     turned: int  # whose operands may lie in opposite layouts
     survives_errors: bool  # the program goes on after a bad index, with its inputs as they are
+    chains: bool  # a thread can run several kernels on a block of rows in its cache
     # Repeating an op of each cost over so many elements takes longer than one more launch.
     long_broadcasts: Mapping[Cost, int]
 
@@ -47,12 +48,14 @@ GPU_LIMITS = Limits(
     with_totals=1 << 20,
     turned=1 << 10,
     survives_errors=False,
+    chains=False,
     long_broadcasts={Cost.ROOT: 1 << 22, Cost.FUNCTION: 1 << 22, Cost.SLOW: 1 << 20},
 )
 CPU_LIMITS = Limits(
     with_totals=1 << 16,
     turned=0,
     survives_errors=True,
+    chains=True,
     long_broadcasts={Cost.ROOT: 1 << 22, Cost.FUNCTION: 1 << 15, Cost.SLOW: 1 << 13},
 )
 

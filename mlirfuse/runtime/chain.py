@@ -1,0 +1,127 @@
+"""Works out the launch of a chain: one request for each stage, and the table that links them."""
+
+import itertools
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from mlirfuse.dtypes import size_of
+from mlirfuse.host_abi import ChainBase, ChainHeader
+from mlirfuse.host_program import Call, Chain
+from mlirfuse.runtime.device import Request
+from mlirfuse.runtime.kernel import Kernel
+from mlirfuse.schedule.chains import rows_per_block
+from mlirfuse.sizes import product
+from mlirfuse.targets import CpuTarget, Target
+from mlirfuse.units import CACHE_LINE, ceil_div, padded
+
+Word = tuple[int, int]  # a base and an addend
+
+
+@dataclass(frozen=True)
+class ChainRequest:
+    """`symbols` are those of the last whole block, which the `stages` were planned for."""
+
+    chain: Chain
+    symbols: Sequence[int]
+    stages: Sequence[Request]
+
+    @staticmethod
+    def of(
+        chain: Chain,
+        kernels: Mapping[str, Kernel],
+        symbols: Sequence[int],
+        target: Target,
+        *,
+        adopts: bool,
+    ) -> "ChainRequest":
+        assert isinstance(target, CpuTarget)
+        batches, rows = chain.batches.evaluate(symbols), chain.rows.evaluate(symbols)
+        symbols, (batch, first, count) = list(symbols), chain.symbols
+        symbols[count] = 1
+        row_bytes = sum(_scratch_bytes(chain, symbols).values())
+        symbols[count] = rows_per_block(batches, rows, row_bytes, target)
+        symbols[batch], symbols[first] = batches - 1, rows - symbols[count]
+        alone = replace(target, cores=1)
+        stages = [
+            kernels[call.kernel].request_for(
+                [symbols[n] for n in call.symbols], (), alone, adopts=adopts
+            )
+            for call in chain.stages
+        ]
+        return ChainRequest(chain, symbols, stages)
+
+    @property
+    def kinds(self) -> bytes:
+        """As for a kernel, of each of the chain's values."""
+        pairs = zip(self.chain.stages, self.stages, strict=True)
+        kinds = {
+            v: k for call, stage in pairs for v, k in zip(call.values, stage.kinds, strict=False)
+        }
+        return bytes(kinds[value] for value in self.chain.values)
+
+    @property
+    def blocks(self) -> int:
+        rows, count = self.chain.rows.evaluate(self.symbols), self.symbols[self.chain.symbols[-1]]
+        return self.chain.batches.evaluate(self.symbols) * ceil_div(rows, count)
+
+    @property
+    def written(self) -> dict[int, int]:
+        """As for a kernel. Each row has its share of what a stage writes."""
+        chain, count = self.chain, self.symbols[self.chain.symbols[-1]]
+        rows = (chain.batches * chain.rows).evaluate(self.symbols)
+        return {
+            chain.values.index(call.values[position]): size // count * rows
+            for call, stage in zip(chain.stages, self.stages, strict=True)
+            for position, size in stage.written.items()
+            if call.values[position] in chain.values
+        }
+
+    @property
+    def thread_bytes(self) -> int:
+        """A thread's scratch buffers, and then the workspace that its stages take turns in."""
+        launches = ((stage.binary.launch, stage.sizes) for stage in self.stages)
+        most = max((own.workspace_bytes + own.thread_bytes).evaluate(at) for own, at in launches)
+        return padded(self._places()[-1] + most, CACHE_LINE)
+
+    def _places(self) -> list[int]:
+        sizes = _scratch_bytes(self.chain, self.symbols).values()
+        return list(itertools.accumulate((padded(n, CACHE_LINE) for n in sizes), initial=0))
+
+    def fixed_arguments(self, entries: Sequence[int]) -> bytes:
+        """`entries` are the addresses of the stages' code."""
+        chain, table = self.chain, list[int]()
+        for entry, call, stage in zip(entries, chain.stages, self.stages, strict=True):
+            words = list(self._words(call, stage))
+            table += [entry, len(words), *itertools.chain(*words)]
+        header = ChainHeader(
+            batches=chain.batches.evaluate(self.symbols),
+            rows=chain.rows.evaluate(self.symbols),
+            block=self.symbols[chain.symbols[-1]],
+            thread_bytes=self.thread_bytes,
+            stages=len(self.stages),
+            arguments=len(chain.values),
+            table_words=len(table),
+        )
+        return struct.pack(f"<{len(header) + len(table)}q", *header, *table)
+
+    def _words(self, call: Call, stage: Request) -> Iterator[Word]:
+        """A kernel's arguments, after the number of its threads."""
+        chain, (*places, workspace) = self.chain, self._places()
+        moving = dict(
+            zip(chain.symbols, (ChainBase.BATCH, ChainBase.FIRST, ChainBase.COUNT), strict=True)
+        )
+        scratch = dict(zip((buffer.value for buffer in chain.scratch), places, strict=True))
+        yield ChainBase.ZERO, 1
+        for number, size in itertools.zip_longest(call.symbols, stage.sizes):
+            yield (moving[number], 0) if number in moving else (ChainBase.ZERO, size)
+        for value in call.values:
+            if value in scratch:
+                yield ChainBase.SCRATCH, scratch[value]
+            else:
+                yield len(ChainBase) + chain.values.index(value), 0
+        yield from [(ChainBase.SCRATCH, workspace), (ChainBase.ZERO, 0)]
+
+
+def _scratch_bytes(chain: Chain, symbols: Sequence[int]) -> dict[int, int]:
+    return {b.value: product(b.shape).evaluate(symbols) * size_of(b.dtype) for b in chain.scratch}
