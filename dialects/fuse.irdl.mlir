@@ -276,15 +276,16 @@ irdl.dialect @fuse {
     irdl.attributes {"space" = %space}
   }
 
-  // In a host function: runs the calls in its body for each block of rows, in any order. There are
-  // so many `batches` of so many `rows`. The three `symbols` are set to the block's batch, its first
-  // row and its number of rows. What the body allocates belongs to one block.
+  // In a host function: runs the calls in its body for each block of rows, in any order. `shape` has
+  // the batches, rows and columns, and `band` how many columns before and after its own a row
+  // needs. The five `symbols` are set to the block's batch, its first row and number of rows, and
+  // its first column and number of columns. What the body allocates belongs to one block.
   irdl.operation @chain {
-    %batches = irdl.base "#builtin.affine_map"
-    %rows = irdl.base "#builtin.affine_map"
+    %shape = irdl.base "#builtin.affine_map"
+    %band = irdl.base "#builtin.affine_map"
     %symbols = irdl.base "#builtin.dense_array"
     %body = irdl.region
-    irdl.attributes {"batches" = %batches, "rows" = %rows, "symbols" = %symbols}
+    irdl.attributes {"shape" = %shape, "band" = %band, "symbols" = %symbols}
     irdl.regions(body: %body)
   }
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 ENTRY, LAUNCH_ON_CPU, LAUNCH_ON_GPU = "host_function", "launch_on_cpu", "launch_on_gpu"
 RUN_CHAIN = "run_chain"
+BAND_ALIGNMENT = 16  # a block's first column is a multiple of this, and so starts a cache line
 Builtin = Callable[..., Any]
 
 
@@ -84,6 +85,9 @@ class ChainHeader(NamedTuple):
 
     batches: Any
     rows: Any
+    columns: Any
+    before: Any
+    after: Any
     block: Any  # the most rows that a thread takes at once
     thread_bytes: Any
     stages: Any
@@ -97,6 +101,8 @@ class ChainBase(enum.IntEnum):
     BATCH = 2
     FIRST = 3
     COUNT = 4
+    COLUMN = 5
+    LENGTH = 6
 
 
 class GpuLaunch(NamedTuple):

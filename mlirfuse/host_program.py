@@ -40,11 +40,11 @@ class Call:
 class Chain(Call):
     """One launch in which each CPU thread runs the `stages` on one block of rows after another.
 
-    Its `symbols` are the block's batch, its first row and its number of rows.
+    `symbols`, `shape` and `band` are as for `fuse.chain`.
     """
 
-    batches: Expr
-    rows: Expr
+    shape: tuple[Expr, ...]
+    band: tuple[Expr, ...]
     scratch: tuple[Allocation, ...]
     stages: tuple[Call, ...]
 

@@ -23,6 +23,7 @@ _NAMES = {
         "apply_loss_reduction upsample_bicubic2d_default upsample_compute_output_size"
     ),
     "torch._dynamo": "pgo",
+    "torch._dynamo._trace_wrapped_higher_order_op": "TransformGetItemToIndex",
     "torch._dynamo.backends.common": "aot_autograd",
     "torch._dynamo.backends.cudagraphs": "get_stack_traces",
     "torch._dynamo.eval_frame": "OptimizedModule innermost_fn reset_code",

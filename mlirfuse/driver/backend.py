@@ -19,7 +19,7 @@ from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.graph import BoxedCall, compile_graph
 from mlirfuse.driver.session import Session
 from mlirfuse.frontend.decompositions import decompositions
-from mlirfuse.frontend.decompositions.bags import take_bags_apart
+from mlirfuse.frontend.decompositions.composites import replace_composites
 from mlirfuse.frontend.dynamo.eager import eager_function
 from mlirfuse.frontend.dynamo.hints import hinted_symbols
 from mlirfuse.frontend.dynamo.scalar_inputs import updates_of_scalars_kept
@@ -54,7 +54,7 @@ def compile_captured(
     session = replace(session, user_hints=hints)
     if reason := tracing_objection(module, example_inputs):
         return _left_to_eager(module, reason)
-    take_bags_apart(module)
+    replace_composites(module)
     # A check waits for the device.
     cuda_graphs, trees = False if session.options.check else session.options.cuda_graphs, None
     if cuda_graphs:

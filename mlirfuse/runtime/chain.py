@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mlirfuse.dtypes import size_of
-from mlirfuse.host_abi import ChainBase, ChainHeader
+from mlirfuse.host_abi import BAND_ALIGNMENT, ChainBase, ChainHeader
 from mlirfuse.host_program import Call, Chain
 from mlirfuse.runtime.device import Request
 from mlirfuse.runtime.kernel import Kernel
 from mlirfuse.schedule.chains import rows_per_block
-from mlirfuse.sizes import product
+from mlirfuse.sizes import evaluated, product
 from mlirfuse.targets import CpuTarget, Target
 from mlirfuse.units import CACHE_LINE, ceil_div, padded
 
@@ -20,7 +20,7 @@ Word = tuple[int, int]  # a base and an addend
 
 @dataclass(frozen=True)
 class ChainRequest:
-    """`symbols` are those of the last whole block, which the `stages` were planned for."""
+    """`symbols` are those of the largest block, which the `stages` were planned for."""
 
     chain: Chain
     symbols: Sequence[int]
@@ -36,12 +36,15 @@ class ChainRequest:
         adopts: bool,
     ) -> "ChainRequest":
         assert isinstance(target, CpuTarget)
-        batches, rows = chain.batches.evaluate(symbols), chain.rows.evaluate(symbols)
-        symbols, (batch, first, count) = list(symbols), chain.symbols
+        batches, rows, columns = evaluated(chain.shape, symbols)
+        symbols, (batch, first, count, column, length) = list(symbols), chain.symbols
         symbols[count] = 1
         row_bytes = sum(_scratch_bytes(chain, symbols).values())
         symbols[count] = rows_per_block(batches, rows, row_bytes, target)
+        widest = symbols[count] + max(0, sum(evaluated(chain.band, symbols))) + BAND_ALIGNMENT
+        symbols[length] = min(columns, widest)
         symbols[batch], symbols[first] = batches - 1, rows - symbols[count]
+        symbols[column] = columns - symbols[length]
         alone = replace(target, cores=1)
         stages = [
             kernels[call.kernel].request_for(
@@ -61,15 +64,19 @@ class ChainRequest:
         return bytes(kinds[value] for value in self.chain.values)
 
     @property
+    def rows_per_block(self) -> int:
+        return self.symbols[self.chain.symbols[2]]
+
+    @property
     def blocks(self) -> int:
-        rows, count = self.chain.rows.evaluate(self.symbols), self.symbols[self.chain.symbols[-1]]
-        return self.chain.batches.evaluate(self.symbols) * ceil_div(rows, count)
+        batches, rows, _ = evaluated(self.chain.shape, self.symbols)
+        return batches * ceil_div(rows, self.rows_per_block)
 
     @property
     def written(self) -> dict[int, int]:
         """As for a kernel. Each row has its share of what a stage writes."""
-        chain, count = self.chain, self.symbols[self.chain.symbols[-1]]
-        rows = (chain.batches * chain.rows).evaluate(self.symbols)
+        chain, count = self.chain, self.rows_per_block
+        rows = product(chain.shape[:2]).evaluate(self.symbols)
         return {
             chain.values.index(call.values[position]): size // count * rows
             for call, stage in zip(chain.stages, self.stages, strict=True)
@@ -94,23 +101,17 @@ class ChainRequest:
         for entry, call, stage in zip(entries, chain.stages, self.stages, strict=True):
             words = list(self._words(call, stage))
             table += [entry, len(words), *itertools.chain(*words)]
-        header = ChainHeader(
-            batches=chain.batches.evaluate(self.symbols),
-            rows=chain.rows.evaluate(self.symbols),
-            block=self.symbols[chain.symbols[-1]],
-            thread_bytes=self.thread_bytes,
-            stages=len(self.stages),
-            arguments=len(chain.values),
-            table_words=len(table),
+        shape, counts = (
+            evaluated((*chain.shape, *chain.band), self.symbols),
+            (len(self.stages), len(chain.values), len(table)),
         )
+        header = ChainHeader._make((*shape, self.rows_per_block, self.thread_bytes, *counts))
         return struct.pack(f"<{len(header) + len(table)}q", *header, *table)
 
     def _words(self, call: Call, stage: Request) -> Iterator[Word]:
         """A kernel's arguments, after the number of its threads."""
         chain, (*places, workspace) = self.chain, self._places()
-        moving = dict(
-            zip(chain.symbols, (ChainBase.BATCH, ChainBase.FIRST, ChainBase.COUNT), strict=True)
-        )
+        moving = dict(zip(chain.symbols, range(ChainBase.BATCH, len(ChainBase)), strict=True))
         scratch = dict(zip((buffer.value for buffer in chain.scratch), places, strict=True))
         yield ChainBase.ZERO, 1
         for number, size in itertools.zip_longest(call.symbols, stage.sizes):

@@ -4,10 +4,10 @@ from torch_mlir import ir
 
 from mlirfuse.backends.cpu.threads import parallel_function
 from mlirfuse.codegen.accumulators import State
-from mlirfuse.host_abi import RUN_CHAIN, ChainBase, ChainHeader
+from mlirfuse.host_abi import BAND_ALIGNMENT, RUN_CHAIN, ChainBase, ChainHeader
 from mlirfuse.ir.builders.control import carrying_loop, loop, when
 from mlirfuse.ir.builders.memory import advance, load, pointer_to, stack_array, store
-from mlirfuse.ir.builders.values import Operand, Value, constant, smaller
+from mlirfuse.ir.builders.values import Operand, Value, constant, larger, smaller
 
 
 def _word(array: Value, position: Operand) -> Value:
@@ -39,12 +39,18 @@ def define_chain_runner(module: ir.Module) -> None:
         # Threads take turns, since a mask may make the later blocks of a batch longer.
         with loop(worker.thread, header.batches * per_batch, worker.threads) as number:
             first = number % per_batch * header.block
+            count = smaller(header.block, header.rows - first)
+            # Even a block that is wholly masked has a column, from which its rows get their NaN.
+            column = larger(smaller(first - header.before, header.columns - 1), 0) & -BAND_ALIGNMENT
+            stop = smaller(first + count + header.after, header.columns)
             values = {
                 ChainBase.ZERO: constant(0, "i64"),
                 ChainBase.SCRATCH: scratch,
                 ChainBase.BATCH: number // per_batch,
                 ChainBase.FIRST: first,
-                ChainBase.COUNT: smaller(header.block, header.rows - first),
+                ChainBase.COUNT: count,
+                ChainBase.COLUMN: column,
+                ChainBase.LENGTH: larger(stop - column, 1),
             }
             for base, value in values.items():
                 store(value, advance(bases, int(base), "i64"))

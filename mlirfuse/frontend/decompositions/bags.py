@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import fx
 
 from mlirfuse.frontend.importer.terms import at_least_f32
 from mlirfuse.frontend.partition.support import is_statically_empty
@@ -17,13 +16,7 @@ from mlirfuse.frontend.partition.support import is_statically_empty
 _SIGNATURE = inspect.signature(F.embedding_bag)
 
 
-def take_bags_apart(module: fx.GraphModule) -> None:
-    for node in module.graph.find_nodes(op="call_function", target=F.embedding_bag):
-        node.target = _embedding_bag
-        module.recompile()
-
-
-def _embedding_bag(*arguments: Any, **keywords: Any) -> torch.Tensor:
+def embedding_bag(*arguments: Any, **keywords: Any) -> torch.Tensor:
     bound = _SIGNATURE.bind(*arguments, **keywords)
     bound.apply_defaults()
     if not _is_plain(**bound.arguments):

@@ -55,6 +55,6 @@ def _chain(op: ir.OpView, numbers: dict[ir.Value, int]) -> Chain:
     stages = tuple(step for step in steps if isinstance(step, Call))
     scratch = tuple(step for step in steps if isinstance(step, Allocation))
     values = tuple(dict.fromkeys(v for call in stages for v in call.values if v < len(numbers)))
-    batches, rows = (read_map(op.attributes[name])[0] for name in ("batches", "rows"))
+    shape, band = (tuple(read_map(op.attributes[key])) for key in ("shape", "band"))
     name = "+".join(call.kernel for call in stages)
-    return Chain(name, tuple(op.attributes["symbols"]), values, batches, rows, scratch, stages)
+    return Chain(name, tuple(op.attributes["symbols"]), values, shape, band, scratch, stages)

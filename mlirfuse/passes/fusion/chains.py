@@ -6,11 +6,13 @@ distances are not stored, and attention needs memory that is linear in its lengt
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from mlirfuse.ir.affine import Symbol
 from mlirfuse.ir.views.contraction import NoContraction, contraction_of
 from mlirfuse.ir.views.nodes import Access, Buffer, Node, Partial, has_matmul, has_thin_product
+from mlirfuse.passes.fusion.bands import narrowed
+from mlirfuse.passes.fusion.blocks import Blocks, Chain
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.passes.fusion.outlining import outline
 from mlirfuse.passes.fusion.reuse import choose_reuses, with_reuses
@@ -18,37 +20,8 @@ from mlirfuse.schedule.chains import FEWEST_ROWS, pays
 from mlirfuse.sizes import ONE, ZERO, Atom, Expr, product, symbol, unflatten
 
 
-@dataclass(frozen=True)
-class Blocks:
-    """Each of so many `batches` has so many `rows`. A block is `count` of them, from `first` on."""
-
-    batches: Expr
-    rows: Expr
-    batch: Atom
-    first: Atom
-    count: Atom
-
-    @property
-    def start(self) -> Expr:
-        """The number of the block's first row among all."""
-        return (ZERO if self.batches == 1 else self.batch.expr * self.rows) + self.first.expr
-
-    def width_of(self, buffer: Buffer) -> Expr | None:
-        return buffer.size.divided_exactly(self.batches * self.rows)
-
-
-@dataclass(frozen=True, eq=False)
-class Chain:
-    """Its `stages` are nests over one block, and each thread has its own `scratch` buffers."""
-
-    blocks: Blocks
-    stages: tuple[Nest, ...]
-    scratch: tuple[Buffer, ...]
-    wholes: tuple[Nest, ...]  # what each stage was, over all rows
-
-
 class Chaining:
-    """`symbols` grows by three for each chain. `nests` are final, and in their order."""
+    """`symbols` grows by five for each chain. `nests` are final, and in their order."""
 
     def __init__(
         self,
@@ -63,22 +36,21 @@ class Chaining:
         steps: list[Nest | Chain] = []
         pending = list(self.nests)
         while pending:
-            nest = pending.pop(0)
+            nest, count = pending.pop(0), len(self.symbols)
             if found := self._chain_from(nest, pending):
                 before, chain, pending = found
                 steps += [*before, chain]
             else:
                 steps.append(nest)
+                del self.symbols[count:], nest.space.hints[count:]
         return steps
 
     def _chain_from(
         self, seed: Nest, later: Sequence[Nest]
     ) -> tuple[list[Nest], Chain, list[Nest]] | None:
         """With the later nests that must run before it, and the rest."""
-        if (blocks := self._blocks_of(seed)) is None:
-            return None
-        if (first := self._stage(seed, seed.stores[0], blocks)) is None:
-            del self.symbols[-3:], seed.space.hints[-3:]
+        blocks = self._blocks_of(seed)
+        if blocks is None or (first := self._stage(seed, seed.stores[0], blocks)) is None:
             return None
         stages, own, late = {seed: first}, set(_written([first])), set[Buffer]()
         for nest in later:
@@ -98,12 +70,11 @@ class Chaining:
         private = [s.buffer for nest in stages for s in nest.stores if s.buffer in read - needed]
         batches, rows = (n.evaluate(seed.space.hints) for n in (blocks.batches, blocks.rows))
         if not private or not pays(batches, rows):
-            del self.symbols[-3:], seed.space.hints[-3:]
             return None
         rest = [nest for nest in later if nest not in stages]
         before = _ancestors(stages, [nest for nest in rest if late.isdisjoint(_written([nest]))])
         chain = _with_scratch(Chain(blocks, tuple(stages.values()), (), tuple(stages)), private)
-        return before, chain, [nest for nest in rest if nest not in before]
+        return before, narrowed(chain), [nest for nest in rest if nest not in before]
 
     def _blocks_of(self, seed: Nest) -> Blocks | None:
         if not _is_product(seed) or _written([seed]) & {*self.inputs}:
@@ -117,10 +88,12 @@ class Chaining:
         batches = product(
             axes[a].bound for a in kernel.axes[: kernel.parallel_rank] if a not in own
         )
-        numbers = range(len(self.symbols), len(self.symbols) + 3)
-        self.symbols += [Symbol(0), Symbol(0), Symbol(FEWEST_ROWS, min=1)]
-        seed.space.hints += [0, 0, FEWEST_ROWS]
-        return Blocks(batches, product(axes[a].bound for a in found.rows), *map(symbol, numbers))
+        rows, columns = (product(axes[a].bound for a in run) for run in (found.rows, found.columns))
+        hints = [0, 0, FEWEST_ROWS, 0, columns.evaluate(seed.space.hints)]
+        symbols = [symbol(len(self.symbols) + number) for number in range(len(hints))]
+        self.symbols += map(Symbol, hints)
+        seed.space.hints += hints
+        return Blocks(batches, rows, columns, rows, columns, *symbols)
 
     def _stage(self, nest: Nest, access: Access, blocks: Blocks) -> Nest | None:
         """The nest over one block. `access` shows which of its axes count the rows."""

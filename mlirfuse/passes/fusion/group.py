@@ -20,7 +20,8 @@ from mlirfuse.ir.views.kernel import AXES, OPS
 from mlirfuse.ir.views.kernel_writer import write_kernel
 from mlirfuse.ir.views.nodes import Buffer, has_matmul, has_thin_product
 from mlirfuse.ir.views.program import Input, Program
-from mlirfuse.passes.fusion.chains import Chain, Chaining
+from mlirfuse.passes.fusion.blocks import Chain
+from mlirfuse.passes.fusion.chains import Chaining
 from mlirfuse.passes.fusion.grouping import Grouping
 from mlirfuse.passes.fusion.host import Calls, write_host
 from mlirfuse.passes.fusion.merging import CPU_LIMITS, GPU_LIMITS, Limits

@@ -19,7 +19,7 @@ from mlirfuse.ir.functions import (
 from mlirfuse.ir.views.host import HOST, REFUSALS
 from mlirfuse.ir.views.nodes import Buffer
 from mlirfuse.ir.views.program import Input, Program
-from mlirfuse.passes.fusion.chains import Blocks, Chain
+from mlirfuse.passes.fusion.blocks import Blocks, Chain
 from mlirfuse.passes.fusion.outlining import Outlined
 from mlirfuse.passes.fusion.tracing import Layout, Tracer
 from mlirfuse.sizes import ONE
@@ -82,11 +82,10 @@ def write_host(
 
 
 def _chain_body(blocks: Blocks) -> ir.Block:
-    numbers = [symbol.number for symbol in (blocks.batch, blocks.first, blocks.count)]
     attributes = {
-        "batches": map_attribute([blocks.batches]),
-        "rows": map_attribute([blocks.rows]),
-        "symbols": ir.DenseI64ArrayAttr.get(numbers),
+        "shape": map_attribute([blocks.batches, blocks.rows, blocks.columns]),
+        "band": map_attribute([blocks.before, blocks.after]),
+        "symbols": ir.DenseI64ArrayAttr.get([symbol.number for symbol in blocks.symbols]),
     }
     return (
         ir.Operation.create("fuse.chain", attributes=attributes, regions=1)

@@ -1,0 +1,16 @@
+"""The functions that are replaced in Dynamo's graph, since tracing would hide their structure."""
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from mlirfuse.frontend.decompositions.bags import embedding_bag
+from mlirfuse.frontend.decompositions.flex import flex_attention
+
+
+def replace_composites(module: fx.GraphModule) -> None:
+    ours = {F.embedding_bag: embedding_bag, torch.ops.higher_order.flex_attention: flex_attention}
+    for node in module.graph.nodes:
+        if node.op == "call_function" and node.target in ours:
+            node.target = ours[node.target]
+            module.recompile()

@@ -1,0 +1,134 @@
+"""Products that exist only to be reduced run in chains over blocks of rows, on the CPU."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Compiled, check, check_backward, numbers
+from operators.exactly import check_exactly, normal
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+
+@pytest.fixture(autouse=True)
+def _small_products_count(monkeypatch):
+    monkeypatch.setattr("mlirfuse.frontend.partition.reduced_products.FEWEST_ELEMENTS", 1 << 12)
+
+
+def operands(queries, keys, heads=3):
+    sizes = enumerate([queries, keys, keys])
+    return [normal(1, heads, length, 40, seed=seed) / 6 for seed, length in sizes]
+
+
+def gap(scores):
+    return torch.arange(scores.shape[-1]) - torch.arange(scores.shape[-2])[:, None]
+
+
+def attention(masked):
+    return lambda q, k, v: masked(q @ k.mT * 0.2).softmax(-1) @ v
+
+
+def launches(fn, *arguments):
+    """The names of the kernels and chains, and the largest allocation's bytes."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        fn(*arguments)
+    names = [event.name for event in profile.events() if event.name.startswith(("gemm", "fused"))]
+    return names, max(event.cpu_memory_usage for event in profile.events())
+
+
+def test_attention_is_one_launch_that_stores_no_scores_at_any_size():
+    fn = attention(lambda scores: 5 * scores.tanh() - gap(scores).abs() / 64)
+    compiled = Compiled(fn, dynamic=True)
+    for queries, keys in [(301, 203), (2, 5), (97, 50), (1700, 1501)]:
+        check(fn, *(arguments := operands(queries, keys)), compiled=compiled)
+    (name,), largest = launches(compiled, *arguments)
+    assert name.count("+") == 2 and len(compiled.graphs) == 1
+    assert largest < 3 * 1700 * 1501 * 4 * torch.get_num_threads() // 16
+
+
+MASKS = {
+    "causal": lambda s: s.masked_fill(gap(s) > 0, -math.inf),
+    "tril": lambda s: s.masked_fill(torch.ones(s.shape[-2:]).tril(-1) == 0, -math.inf),
+    "added": lambda s: s + torch.full(s.shape[-2:], -math.inf).triu(4),
+    "window": lambda s: torch.where((gap(s) <= 3) & (gap(s) > -40), s, -math.inf),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_columns_that_an_index_mask_rules_out_are_never_read(name):
+    """Some rows have no column left, and are NaN as in eager."""
+    fn, arguments = attention(MASKS[name]), operands(500, 300)
+    compiled = check(fn, *arguments)
+    arguments = operands(400, 600)
+    expected = fn(*arguments)
+    arguments[2][:, :, 450:] = math.nan
+    torch.testing.assert_close(compiled(*arguments), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        attention(lambda s: s.masked_fill(gap(s) > 0, -3)),
+        attention(lambda s: s.masked_fill((gap(s) > 0) & (gap(s) < 9), -math.inf)),
+        attention(lambda s: MASKS["causal"](s - s.mean(-1, keepdim=True) * s)),
+        lambda q, k, v: (weights := MASKS["causal"](q @ k.mT).softmax(-1), weights @ v),
+    ],
+    ids=["finite", "a stripe", "reduced before", "returned"],
+)
+def test_columns_that_still_count_are_kept(fn):
+    assert "+" in launches(check(fn, *(arguments := operands(300, 300))), *arguments)[0][0]
+
+
+def test_distances_and_a_narrow_layer():
+    def nearest(x, centres):
+        return (centres.square().sum(-1) - 2 * x @ centres.T).min(-1)
+
+    def layer(x, weight, bias):
+        return F.layer_norm(F.linear(x, weight, bias) + x, [48])
+
+    arguments = numbers(1001, 40), numbers(77, 40)
+    assert "+" in launches(check_exactly(nearest, *arguments, device="cpu"), *arguments)[0][-1]
+    check(layer, normal(7, 143, 48), normal(48, 48) / 20, normal(48))
+
+
+def test_a_reduction_across_the_rows_follows_the_chain():
+    def contrastive(a, b):
+        logits = a @ b.T
+        return logits.logsumexp(0).sum() + logits.logsumexp(1).sum() - 2 * logits.trace()
+
+    check(contrastive, normal(800, 40) / 9, normal(800, 40, seed=1) / 9)
+
+
+def test_gradients_and_a_bad_index():
+    check_backward(
+        attention(MASKS["causal"]), *operands(300, 300), left_to_aten=["aten.bmm.default"]
+    )
+    compiled = Compiled(lambda q, k, bias, index: (q @ k.mT + bias[index]).amax(-1))
+    with pytest.raises(IndexError):
+        compiled(*operands(300, 300)[:2], numbers(4), torch.arange(300) % 5)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_such_a_chain():
+    slopes, documents = normal(4).abs() / 50, torch.arange(300) // 70
+
+    def visible(batch, head, query, key):
+        return (query > key) & (documents[query] == documents[key])
+
+    def fn(q, k, v):
+        return flex_attention(
+            q,
+            k,
+            v,
+            lambda s, b, h, i, j: s + slopes[h] * (j - i),
+            mask,
+            enable_gqa=True,
+            return_lse=True,
+        )
+
+    mask = create_block_mask(visible, None, None, 300, 300, device="cpu")
+    query = operands(300, 300, heads=4)[0].transpose(1, 2).contiguous().transpose(1, 2)
+    arguments, compiled = (query, *operands(300, 300, heads=2)[1:]), Compiled(fn)
+    torch.testing.assert_close(compiled(*arguments), fn(*arguments), check_stride=True)
+    assert not compiled.fallbacks
+    assert any(name.count("+") == 2 for name in launches(compiled, *arguments)[0])
