@@ -46,11 +46,15 @@ ON_GPU = {
 
 def random_plan(random, plan, sizes, target):
     """A random walk through legal plans, from `plan`."""
+    if plan.product is not None:
+        return plan
     on_gpu = isinstance(target, GpuTarget)
     choices = ON_GPU if on_gpu else ON_CPU
     for _ in range(random.choice([3, 10, ATTEMPTS])):
         names = random.sample(list(choices), random.choice([1, 2, 3]))
         other = replace(plan, **{name: random.choice(choices[name]) for name in names})
+        if not on_gpu and random.random() < 0.1:
+            other = replace(other, jam=tuple(random.choice([1, 1, 2, 3]) for _ in sizes.parallel))
         if random.random() < 0.15:
             rows, inner = (random.sample(axes, len(axes)) for axes in (other.outer, other.inner))
             cut = len(rows) if sizes.reduced else random.randint(0, len(rows + inner))

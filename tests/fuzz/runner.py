@@ -14,6 +14,16 @@ from fuzz.plans import replanning
 from mlirfuse.frontend.partition import donation
 
 RANDOM_ROUNDS = 2
+# So that small tensors take the ways that large ones do.
+LOW_THRESHOLDS = {
+    "frontend.importer.scattering.FEWEST_VALUES_FOR_COPIES": 1,
+    "frontend.importer.scattering.VALUES_PER_ELEMENT": 1,
+    "frontend.partition.thin.FEWEST_WEIGHTS": 1,
+    "frontend.partition.thin.SHORTEST_LINE": 2,
+    "frontend.partition.reduced_products.FEWEST_ELEMENTS": 1,
+    "schedule.chains.FEWEST_BLOCKS": 1,
+    "schedule.chains.MOST_ROWS": 24,
+}
 
 
 def _oracle_for(case, resized):
@@ -72,8 +82,12 @@ def run_case(case, device, rounds=RANDOM_ROUNDS):
     dynamic = None if case.unbacked else case.resized is not None
     random = Random(case.seed)
     compiled = harness.Compiled(case.function(), device, dynamic=dynamic, hints=case.hints)
-    # The graphs have no matmul, so a sort stands in as the call whose result may be overwritten.
-    with mock.patch.object(donation, "_TRUSTED", {torch.ops.aten.sort.default}):
+    with contextlib.ExitStack() as stack:
+        # A sort is one more call whose result may be overwritten.
+        trusted = {*donation._TRUSTED, torch.ops.aten.sort.default}
+        stack.enter_context(mock.patch.object(donation, "_TRUSTED", trusted))
+        for name, value in LOW_THRESHOLDS.items() if case.seed % 4 else ():
+            stack.enter_context(mock.patch(f"mlirfuse.{name}", value))
         oracle = _oracle_for(case, None)
         for planner in [None] + [random] * rounds:
             _run(case, compiled, device, None, oracle, planner)

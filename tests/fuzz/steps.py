@@ -106,6 +106,87 @@ def gather(g, x):
     return g.add(f"{x}.gather({axis}, {g.input(shape, 'int64', below)})")
 
 
+def scatter(g, x):
+    """Into `x`, with values that often meet, or into zeros, with `x` as the values."""
+    axis, shape, choice = _axis(g, x), g.shape_of(x), g.random.choice
+    if not (below := shape[axis]):
+        raise Unfit(x)
+    if g.random.random() < 0.4:
+        below = choice([1, 3, 17])
+        values, x = x, f"{x}.new_zeros({[*shape[:axis], below, *shape[axis + 1 :]]})"
+    else:
+        shape[axis] = choice([1, 3, 33, 2 * below])
+        values = f"{g.input(shape)}.to({x}.dtype)"
+    slices, elements = (g.input(own, "int64", below) for own in ([shape[axis]], shape))
+    reduction = f"'{choice(['amax', 'amin'])}', include_self={choice([True, False])}"
+    forms = [
+        (f"{x}.index_add({axis}, {slices}, {values})", "sum"),
+        (f"{x}.scatter_add({axis}, {elements}, {values})", "sum"),
+        (f"torch.ops.aten.index_put({x}, [{'None, ' * axis}{slices}], {values}, True)", "sum"),
+        (f"{x}.scatter_reduce({axis}, {elements}, {values}, {reduction})", "exact"),
+        (f"{x}.index_fill({axis}, {slices}, 1)", "exact"),
+        (f"{x}.scatter({axis}, {elements}, 0)", "exact"),
+    ]
+    return g.add(*choice(forms))
+
+
+def rank(g, x):
+    axis, choice = _axis(g, x), g.random.choice
+    forms = [
+        f"{x}.sort(dim={axis}, descending={choice([True, False])}, stable=True)[{choice([0, 1])}]",
+        f"{x}.topk({choice([1, 2, 8, 9, 40])}, {axis}, {choice([True, False])})[0]",
+        f"{x}.median({axis})[{choice([0, 1])}]",
+        f"torch.searchsorted({x}.sort(dim=-1, stable=True)[0].contiguous(), {x}.contiguous())",
+    ]
+    return g.add(choice(forms), "step")
+
+
+def window(g, x):
+    if len(g.shape_of(x := _floating(g, x))) < 2:
+        raise Unfit(x)
+    image, choice = f"{x}.reshape(1, -1, *{x}.shape[-2:])", g.random.choice
+    size, stride, padding, ceils = choice([2, 3]), choice([1, 2]), choice([0, 1]), choice([0, 1])
+    geometry = f"{size}, {stride}, {padding}, ceil_mode={bool(ceils)}"
+    forms = [
+        (f"F.max_pool2d({image}, {geometry})", "exact"),
+        (f"F.avg_pool2d({image}, {geometry})", "rounded"),
+    ]
+    return g.add(*choice(forms))
+
+
+def _matrix(g, rows, columns, batch=()):
+    return g.input([*batch, rows, columns], "float32")
+
+
+def product(g, x):
+    if not (shape := g.shape_of(x)):
+        raise Unfit(x)
+    x, other = g.add(f"{x}.float()", "step"), g.random.choice([1, 3, 17, 64, 130])
+    batch = shape[:-2] if g.random.random() < 0.5 else ()
+    g.pool.append(y := g.add(f"{x} @ {_matrix(g, shape[-1], other, batch)}", "sum"))
+    return g.random.choice([reduce, dependent, unary, binary])(g, y)
+
+
+def attention(g, x):
+    """A mask may leave a row nothing. The values are finite, as what it rules out is not read."""
+    if len(shape := g.shape_of(x)) < 2:
+        raise Unfit(x)
+    x, length, choice = (
+        g.add(f"{x}.float()", "step"),
+        g.random.choice([5, 64, 130]),
+        g.random.choice,
+    )
+    scores = g.add(f"{x} @ {_matrix(g, shape[-1], length, shape[:-2])}", "sum")
+    ones = f"{scores}.new_ones({scores}.shape[-2:], dtype=torch.bool)"
+    band = choice(
+        [f".tril({choice([0, -2, 7])})", f".triu({choice([0, -9, 3])})", ".tril().triu(-20)"]
+    )
+    masked = f"({scores} / 64).masked_fill(~{ones}{band}, -torch.inf)"
+    weights = g.add(choice([f"{masked}.softmax(-1)", f"{masked}.clamp(max=2).exp()"]), "rounded")
+    values = _matrix(g, length, choice([3, 32]), shape[:-2])
+    return g.add(f"{weights} @ {values}.nan_to_num(0, 1, 1)", "rounded")
+
+
 def unary(g, x):
     dtype = g.random.choice(["float()", "float()", "double()", "half()", "bfloat16()"])
     exact = [f"-{x}", f"{x}.abs()", f"{x} * 2", f"{x} + 1", f"{x}.relu()", f"{x}.clamp(-2, 3)"]
@@ -226,7 +307,7 @@ def scan(g, x):
 
 def left_to_aten(g, x):
     """Cuts the graph into regions."""
-    return g.add(f"{x}.sort({_axis(g, x)})[0]", "step")
+    return g.add(f"{x}.double().sort({_axis(g, x)})[0].to({x}.dtype)", "step")
 
 
 WEIGHTS = {
@@ -238,6 +319,11 @@ WEIGHTS = {
     join: 3,
     pieces: 3,
     gather: 2,
+    scatter: 4,
+    rank: 3,
+    window: 1,
+    product: 4,
+    attention: 2,
     unary: 5,
     smooth: 1,
     binary: 12,
