@@ -21,6 +21,11 @@ def _finite(tensor):
     return tensor.double().nan_to_num(0, 0, 0)
 
 
+def _magnitude(tensor):
+    """An int64 tensor may be an index."""
+    return (tensor if tensor.dtype == torch.int64 else _finite(tensor)).abs()
+
+
 def _largest(tensor):
     return _finite(tensor).abs().max().item() if tensor.numel() else 0
 
@@ -64,7 +69,7 @@ class Oracle:
             self._push(line.name, code, operands, value)
         elif line.kind == "sum" and value.is_floating_point():
             wide = {name: _widened(tensor) for name, tensor in operands.items()}
-            magnitudes = {name: _finite(tensor).abs() for name, tensor in operands.items()}
+            magnitudes = {name: _magnitude(tensor) for name, tensor in operands.items()}
             exact, bound = (eval(code, {**NAMESPACE, **given}) for given in (wide, magnitudes))
             if _largest(bound) > LARGEST_VALUE or not _same(exact.to(value.dtype), value).all():
                 raise Unfit(line.text)

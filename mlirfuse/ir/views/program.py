@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirfuse.dtypes import is_float, is_narrow_float
+from mlirfuse.dtypes import BITS, is_float, is_narrow_float
 from mlirfuse.errors import LocatedError
 from mlirfuse.ir.affine import read_map
 from mlirfuse.ir.builders.tensors import Shape, chunked_shape
@@ -283,6 +283,8 @@ class Program:
         place = indices_of(values.shape) + [indirect(i).expr for i in range(len(data))]
         indices, guards = (tuple(read_map(op.attributes[n], place)) for n in ("map", "guards"))
         combiner = self._bodies.read_combiner(op)
+        if not combiner.overwrites and BITS[destination.dtype] < 32:
+            raise LocatedError("a scatter accumulates in 32 or 64 bits", op.location)
         self.tensors[op.result] = Scatter(
             destination.shape, destination.dtype, operands, op.location, indices, guards, combiner
         )

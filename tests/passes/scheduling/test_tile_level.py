@@ -23,6 +23,10 @@ def softmax(x):
     return (x / 4).softmax(-1)
 
 
+def summed(x):
+    return x.sum(-1)
+
+
 def scanned(x):
     return x.cumsum(-1)
 
@@ -59,6 +63,7 @@ CASES = [
     ("fuse-split", "cpu", softmax, f"{ALONG} rfactor(parts)"),
     ("fuse-split", "cpu", scanned, f"{ALONG} rfactor(parts)"),
     ("fuse-online", "cpu", softmax, f"{ALONG} rfactor(online)"),
+    ("fuse-jam", "cpu", summed, f"{ALONG} jam(2)"),
     ("fuse-distribute", "cpu", softmax, ALONG),
     ("fuse-vectorize", "cpu", softmax, ALONG),
     ("fuse-promote", "cpu", softmax, f"{ALONG} compute_at(cache)"),

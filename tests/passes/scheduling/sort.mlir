@@ -1,0 +1,16 @@
+// One sweep puts the row into a sorted slot, and the next gets it from there.
+// RUN: mlirfuse-opt %s -p 'fusion, fuse-plan{target=cpu}, fuse-tile' | FileCheck %s
+// CHECK: %[[SLOT:.*]] = "fuse.alloc"() {sorted, space = "cache"}
+// CHECK: "fuse.put"({{.*}}, %[[SLOT]])
+// CHECK: "fuse.sweep"
+// CHECK: "fuse.get"(%[[SLOT]])
+// CHECK: "fuse.store"
+
+// RUN: not mlirfuse-opt %s --gpu=target=sm_90 2>&1 | FileCheck %s --check-prefix=GPU
+// GPU: error: only a CPU has a kernel for fuse.sort
+
+!keys = tensor<8x100xf32>
+func.func @sort(%keys: !keys) -> !keys {
+  %sorted = "fuse.sort"(%keys) {dimension = 1} : (!keys) -> !keys
+  return %sorted : !keys
+}
