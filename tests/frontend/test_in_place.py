@@ -167,8 +167,7 @@ def test_a_saved_tensor_is_not_overwritten():
         product = (x @ w).relu()
         return product.index_copy(0, AT, x[:2]) @ w
 
-    left = {"aten.mm.default", "aten.index_copy.default", "aten.index_fill.int_Scalar"}
-    check_backward(fn, numbers(8, 8), numbers(8, 8).t(), left_to_aten=left)
+    check_backward(fn, numbers(8, 8), numbers(8, 8).t(), left_to_aten={"aten.mm.default"})
 
 
 def test_a_bad_index_is_eagers_error():

@@ -17,6 +17,7 @@ EFFECTS = {
     "merge(rows=2)": {"outer": (0, 1), "inner": (2,)},
     "merge(rows=0)": {"outer": (), "inner": (0, 1, 2)},
     "split(rows=8)": {"rows_per_tile": 8},
+    "jam(3)": {"jam": (3,)},
     "vectorize(swept, 8)": {"vector": 8},
     "vectorize(rows, 4)": {"vector": 4, "across": True},
     "unroll(3)": {"unroll": 3},

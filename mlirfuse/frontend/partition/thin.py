@@ -71,4 +71,8 @@ def computed_operands(node: fx.Node) -> tuple[fx.Node, ...]:
     """If the rows may grow, the matmul template may run, which reads its operands from memory."""
     weights, rows = _sides(node)
     addend = node.args[:-2]
-    return (*addend, weights) if isinstance(rows, int) else addend
+    base = weights
+    while is_view(base):
+        base = tensor_inputs(base)[0]
+    is_fused = _is_computed(weights) or objection(base) is not None  # a mere view costs nothing
+    return (*addend, weights) if isinstance(rows, int) and is_fused else addend

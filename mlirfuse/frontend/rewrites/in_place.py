@@ -73,6 +73,11 @@ def _is_stored(node: fx.Node) -> bool:
     return is_call and not is_view(node) and not is_number(node)
 
 
+def _needs_memory(node: fx.Node) -> bool:
+    """For its result and its first operand, as a scatter does even in a kernel of ours."""
+    return _is_stored(node) or node.target in _IN_PLACE
+
+
 def _same(first: Any, second: Any) -> bool:
     return bool(statically_known_true(sym_eq(first, second)))
 
@@ -203,11 +208,11 @@ class _Rewriter:
         while (operands := chain[-1].all_input_nodes) and _has_size(operands[0], old):
             chain.append(operands[0])
         for node in chain[:-1] if chain[-1] is given else chain[:1]:
-            if is_view(node) or _is_stored(node) or fake(node).dtype != old.dtype:
+            if is_view(node) or _needs_memory(node) or fake(node).dtype != old.dtype:
                 continue
             aliases = aliases_of([node], trusts_custom=True)
             is_sliced = not all(_has_size(alias, old) for alias in aliases)
-            if is_sliced or any(map(_is_stored, _readers(aliases))):
+            if is_sliced or any(map(_needs_memory, _readers(aliases))):
                 yield node
 
     def _old_aliases(
