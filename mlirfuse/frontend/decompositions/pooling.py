@@ -16,6 +16,7 @@ from mlirfuse.frontend.decompositions.windows import (
     has_dense_rows,
     holders,
     in_passes,
+    positions,
     takes,
     taps,
     tile_sums,
@@ -247,8 +248,29 @@ def _max_pool_backward(gradient: torch.Tensor, x: torch.Tensor, *arguments: Any)
     return _like(x, total(terms))
 
 
+def _global_max_pool(x: torch.Tensor, size: Sequence[int]) -> Any:
+    """As for any pool, the first of equal maxima wins, and the last NaN."""
+    if not takes(x, 2) or not statically_known_true(sym_eq(list(size), [1, 1])):
+        return NotImplemented
+    pixels = x.flatten(2)
+    best, first = pixels.max(2)
+    last_nan = positions(x, -1, pixels.shape[2]).where(pixels != pixels, -1).amax(2)
+    results = best, last_nan.where(last_nan >= 0, first)
+    return tuple(t[..., None, None].clone(memory_format=suggest_memory_format(x)) for t in results)
+
+
+def _global_max_pool_backward(gradient: torch.Tensor, x: torch.Tensor, index: torch.Tensor) -> Any:
+    if not takes(x, 2) or not statically_known_true(sym_eq(list(gradient.shape[2:]), [1, 1])):
+        return NotImplemented
+    place = positions(x, -2, x.shape[2]) * x.shape[3] + positions(x, -1, x.shape[3])
+    return _like(x, gradient.where(place == index, 0))
+
+
 def pooling_decompositions() -> dict[Any, Callable[..., Any]]:
-    table: dict[str, Callable[..., Any]] = {}
+    table: dict[str, Callable[..., Any]] = {
+        "adaptive_max_pool2d": _global_max_pool,
+        "adaptive_max_pool2d_backward": _global_max_pool_backward,
+    }
     for rank in (2, 3):
         table |= {
             f"avg_pool{rank}d": functools.partial(_average, rank, None),

@@ -18,6 +18,8 @@ from mlirfuse.frontend.decompositions.early import marker_entry
 from mlirfuse.frontend.decompositions.layouts import with_eager_layouts
 from mlirfuse.frontend.decompositions.libraries import library_decompositions
 from mlirfuse.frontend.decompositions.losses import loss_decompositions
+from mlirfuse.frontend.decompositions.padding import padding_decompositions
+from mlirfuse.frontend.decompositions.patches import patch_decompositions
 from mlirfuse.frontend.decompositions.pooling import pooling_decompositions
 from mlirfuse.frontend.decompositions.random import random_decompositions
 from mlirfuse.frontend.decompositions.softmax import softmax_decompositions
@@ -119,5 +121,5 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
         aten.view_copy.default: _view_copy,
     }
     table |= upsampling_decompositions() | pooling_decompositions() | library_decompositions()
-    table |= attention_decompositions()
+    table |= attention_decompositions() | patch_decompositions() | padding_decompositions()
     return table if eager_random else table | random_decompositions()
