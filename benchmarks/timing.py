@@ -19,15 +19,15 @@ HEAD_START_CYCLES = 4_000_000
 
 
 class Stopwatch:
-    def __init__(self, device):
-        self.device = device
+    def __init__(self, device, clock=time.perf_counter):
+        self.device, self._clock = device, clock
         self._buffer = torch.rand(BUFFER_BYTES[device] // 4, device=device)
 
-    def median_microseconds(self, calls, on_host=False):
+    def median_microseconds(self, calls, on_host=False, rounds=ROUNDS):
         """Time a dict of calls in interleaved rounds. CUDA is timed on the device, with L2 cold."""
         samplers = {name: self._sampler(call, on_host) for name, call in calls.items()}
         samples = {name: [] for name in calls}
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             for name, sample in samplers.items():
                 samples[name].append(sample())
         return {name: 1e6 * statistics.median(seconds) for name, seconds in samples.items()}
@@ -44,12 +44,12 @@ class Stopwatch:
         return partial(self._host_seconds, call, repeats)
 
     def _host_seconds(self, call, repeats):
-        began = time.perf_counter()
+        began = self._clock()
         for _ in range(repeats):
             call()
         if self.device == "cuda":
             torch.cuda.synchronize()
-        return (time.perf_counter() - began) / repeats
+        return (self._clock() - began) / repeats
 
     def _device_seconds(self, call):
         before = torch.cuda.Event(enable_timing=True)

@@ -49,6 +49,12 @@ class Options:
     autotune: bool = _option(
         False, bool, "Time a few plans for each kernel and keep the fastest. Set by `max-autotune`."
     )
+    background_compile: bool = _option(
+        False,
+        bool,
+        "On the CPU, serve a new size with a variant that exists while a second process compiles "
+        "its own. The last bits of a float reduction may then change from one call to the next.",
+    )
     gemm_template: bool | None = _option(
         None,
         bool,

@@ -37,6 +37,8 @@ from mlirfuse.frontend.partition.support import (
     tensors_in,
 )
 from mlirfuse.frontend.rewrites.aliases import may_leave_graph, view_updated_inputs
+from mlirfuse.frontend.rewrites.complex_pairs import with_complex_as_pairs
+from mlirfuse.frontend.rewrites.concatenations import with_pieces_in_place
 from mlirfuse.frontend.rewrites.divisors import keep_divisors_wide
 from mlirfuse.frontend.rewrites.in_place import with_updates_in_place
 from mlirfuse.frontend.rewrites.lists import (
@@ -69,12 +71,14 @@ BoxedCall = Callable[[list[Any]], Any]
 
 def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Program:
     record = open_record(session, kind)
+    module = with_complex_as_pairs(module)
     keep_divisors_wide(module.graph)
     if kind == "inference":  # a forward graph also returns what it saves, which is no alias
         drop_small_repeats(module.graph)
         view_updated_inputs(module.graph)
     module = with_lists_outlined(module, writes_inputs=kind in _GUARDED)
     module = with_updates_in_place(module, writes_inputs=not kind.startswith("backward"))
+    module = with_pieces_in_place(module)
     mark_writes(module.graph)
     if record is not None:
         record.stages.append(

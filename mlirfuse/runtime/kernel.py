@@ -1,6 +1,6 @@
 """Picks a kernel's variant for a call's sizes, and works out its launch."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from mlirfuse.errors import CompileError
 from mlirfuse.launch import changing_arguments
@@ -20,6 +20,8 @@ class Kernel:
 
     def __init__(self, artifact: KernelArtifact, device: Device, routines: bytes) -> None:
         self.artifact, self.device, self.routines = artifact, device, routines
+        # Called when earlier requests may have a better answer now.
+        self.on_change: Callable[[], None] = lambda: None
 
     def binary(self, variant: Variant) -> Binary:
         if variant not in self.artifact.binaries:

@@ -58,6 +58,8 @@ class CompiledRegion:
         self.device, self.eager, self.failed = device, eager, failed
         self.size_count, code = self.program.convention.sizes, artifact.code
         self._bindings, self._lock = _Bindings(lambda key: self.bind(key)), threading.RLock()
+        for kernel in kernels:
+            kernel.on_change = self._forget_shapes
         constants = host_abi.Region(
             torch=device.builtins,
             binding_of=self._bindings.__getitem__,
@@ -66,6 +68,10 @@ class CompiledRegion:
             recover=self._recover,
         )
         self.run = load_builtin(code.function, host_abi.ENTRY, constants, (code.routines,))
+
+    def _forget_shapes(self) -> None:
+        with self._lock:
+            self._bindings.clear()
 
     def prepare(self, sizes: Sequence[int], *, adopts: bool) -> None:
         """Compile for hinted sizes ahead of time. They are only a guess, and may be impossible."""

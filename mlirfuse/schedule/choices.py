@@ -14,7 +14,7 @@ from mlirfuse.schedule.products import cpu as products
 from mlirfuse.schedule.products import thin
 from mlirfuse.schedule.size_class import Variant, any_size, cpu_size_class, gpu_size_class
 from mlirfuse.schedule.transforms import format_plan
-from mlirfuse.targets import GpuTarget, Target
+from mlirfuse.targets import CpuTarget, GpuTarget, Target
 
 
 def choose_variant(sizes: Sizes, target: Target, pinned: Plan | None = None) -> Variant:
@@ -45,6 +45,24 @@ def general_variant(sizes: Sizes, target: Target, reason: str) -> Variant:
     else:
         plan = cpu.general_plan(sizes, target)
     return Variant(plan, any_size(len(sizes.patterns)), reason)
+
+
+def stand_in(
+    wanted: Variant, known: Iterable[Variant], sizes: Sizes, target: CpuTarget
+) -> Variant | None:
+    """Of the `known` variants that can run these sizes as accurately, the most like the `wanted`."""
+
+    def can_run(variant: Variant) -> bool:
+        plan = variant.plan
+        if objection(plan, sizes, target) or plan.levels < cpu.levels_needed(plan, sizes):
+            return False
+        return variant.size_class in (cpu_size_class(plan, sizes), any_size(len(sizes.patterns)))
+
+    def likeness(variant: Variant) -> list[bool]:
+        traits = ("outer", "across", "split", "promotion", "online", "rows_per_tile", "unroll")
+        return [getattr(variant.plan, name) == getattr(wanted.plan, name) for name in traits]
+
+    return max(filter(can_run, known), key=likeness, default=None)
 
 
 def _variant(choice: Choice, sizes: Sizes, target: Target) -> Variant:

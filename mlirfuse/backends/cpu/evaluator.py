@@ -4,6 +4,7 @@ from torch_mlir import ir
 
 from mlirfuse.backends.cpu.math import CpuMath
 from mlirfuse.backends.cpu.shifts import first_of_run, is_piecewise_linear
+from mlirfuse.backends.cpu.shuffles import load_shuffled, patterns_of
 from mlirfuse.backends.cpu.threads import Worker
 from mlirfuse.codegen.arguments import Arguments, argument_types
 from mlirfuse.codegen.evaluator import Evaluator
@@ -97,6 +98,21 @@ class CpuEvaluator(Evaluator):
         )[0]
 
     def load_lanes(self, point: Point, node: Load, offsets: Value, guard: Value | None) -> Value:
+        if point.axis is None or point.mask is not None or guard is not None or node.operands:
+            return self._load_permuted(point, node, offsets, guard)
+        patterns = patterns_of(node.offset, self.kernel.axes[point.axis], point.lanes)
+        if patterns is None:
+            return super().load_lanes(point, node, offsets, guard)
+        first = self.position(node.offset, point)
+
+        def load_at(distance: Expr, count: int) -> Value:
+            return self.load_run(node, first + self.size(distance), count)
+
+        return load_shuffled(patterns, point.indices[point.axis], load_at)
+
+    def _load_permuted(
+        self, point: Point, node: Load, offsets: Value, guard: Value | None
+    ) -> Value:
         """Indices that are clamped, reflected or repeated mostly lie within one register."""
         by_lane, index = super().load_lanes, self._computed_index(point, node)
         if index is None or not self.math.table_size:

@@ -17,6 +17,7 @@ from mlirfuse.ir.builders.values import Value, apply, constant, constants, from_
 from mlirfuse.units import WORD
 
 _AVX2_LANES, _AVX512_LANES = 8, 16
+_FMA_FEATURES = {"fma", "avx512f", "neon"}  # on 64-bit Arm, it is a part of NEON
 _CURRENT_ROUNDING = 4  # the rounding operand that means "as MXCSR says"
 _ROUND_DOWN_QUIETLY = 0b1001  # vreduceps: towards minus infinity, with no inexact exception
 _THREE_QUARTERS_OR_NAN = 0b1111  # vgetmantps: into [0.75, 1.5), and NaN for a negative number
@@ -86,7 +87,7 @@ class CpuMath(MathLibrary):
     ) -> None:
         super().__init__(module_body, saturate_e4m3=saturate_e4m3)
         self.features = features
-        self.has_fma = bool(features & {"fma", "avx512f"})
+        self.has_fma = bool(features & _FMA_FEATURES)
         self.has_avx512 = "avx512f" in features
         if self.has_avx512:
             self.table_size = 2 * _AVX512_LANES

@@ -29,6 +29,9 @@ LIMITS = {
     "TANH_IS_ONE_F64": (20.0, "In f64, from 19.1 on."),
     "ERF_IS_ONE_F64": (6.0, "In f64, from 5.93 on."),
     "ERF_TAIL_CENTRE": (3.5, "Halfway from the series' end to there."),
+    "ERFINV_SERIES_END": (4.0, "Of -log(1 - x**2). Beyond this, erfinv is close to its root."),
+    "ERFINV_TAIL_CENTRE": (0.3125, "Halfway along the inverse of that root, for any f32."),
+    "HALF_LINE_MIDDLE": (4.0, "(x - this) / (x + this) takes the sizes to the range from -1 to 1."),
     "TANH_STEP_32": (19 / 64, "The last of 32 pieces starts where tanh rounds to 1."),
     "ERF_STEP_32": (133 / 1024, "The last of 32 pieces starts where erf rounds to 1."),
     "ERF_STEP_8": (157 / 256, "The last of 8 pieces starts where erf rounds to 1."),
@@ -115,6 +118,39 @@ def erf_tail(start: float, degree: int) -> list[float]:
     return minimax(lambda x: np.log2(erfc(x)), start, end, degree, tolerance=tolerance)
 
 
+def erfinv_ratio(depth: Any) -> Any:
+    """erfinv(x) / x, where `depth` is -log(1 - x**2)."""
+    with mpmath.workdps(80):
+        x = mpmath.sqrt(-mpmath.expm1(-depth))
+        return mpmath.erfinv(x) / x
+
+
+def on_half_line(function: Function, degree: int) -> list[float]:
+    """For every size, to the precision of an f32."""
+    middle, end = LIMITS["HALF_LINE_MIDDLE"][0], 1 - 1e-9  # the fit also evaluates the ends
+    return interpolate(lambda u: function(middle * (1 + u) / (1 - u)), -end, end, degree)
+
+
+def special_polynomials() -> Iterator[tuple[str, str, list[Any]]]:
+    half, centre = LIMITS["ERFINV_SERIES_END"][0] / 2, LIMITS["ERFINV_TAIL_CENTRE"][0]
+    ratio = np.vectorize(lambda depth: float(erfinv_ratio(depth)))
+    terms = minimax(lambda u: ratio(u + half), -half, half, 10)
+    yield "ERFINV", "erfinv(x) / x, in -log(1 - x**2) about its centre", terms
+    low, high = 104**-0.5 - centre, (2 * half) ** -0.5 - centre  # exp(-104) is no f32 any more
+    terms = minimax(lambda u: ratio((u + centre) ** -2) * (u + centre), low, high, 11)
+    yield "ERFINV_TAIL", "The same over the root, in its inverse about the centre", terms
+
+    def scaled_bessel(order: int, x: Any) -> Any:
+        return mpmath.besseli(order, x) * mpmath.exp(-x) * mpmath.sqrt(1 + x)
+
+    terms = on_half_line(lambda x: mpmath.erfc(x) * mpmath.exp(x * x) * (1 + x), 12)
+    yield "ERFCX", "erfcx(x) * (1 + x), on the half line", terms
+    terms = on_half_line(lambda x: scaled_bessel(0, x), 21)
+    yield "I0E", "i0e(x) * sqrt(1 + x), on the half line", terms
+    terms = on_half_line(lambda x: scaled_bessel(1, x) * (1 + x) / x, 21)
+    yield "I1E", "i1e(x) * (1 + x)**1.5 / x, on the half line", terms
+
+
 def polynomials() -> Iterator[tuple[str, str, list[Any]]]:
     """The name, meaning and terms of each polynomial."""
     limit = {name: value for name, (value, _) in LIMITS.items()}
@@ -187,7 +223,7 @@ def main() -> None:
     lines = ['"""Polynomials, with the constant term first. Written by fit.py: edit that."""', ""]
     lines += [f"{name} = {value}  # {reason}" for name, (value, reason) in LIMITS.items()]
     lines += ["", "# fmt: off"]
-    for name, meaning, terms in polynomials():
+    for name, meaning, terms in (*polynomials(), *special_polynomials()):
         lines += [f"# {meaning}", f"{name} = {_listing(terms, room=97 - len(name))}"]
     Path(__file__).with_name("coefficients.py").write_text("\n".join([*lines, "# fmt: on", ""]))
 

@@ -6,9 +6,12 @@ import linecache
 import logging
 from collections.abc import Callable, Container, Sequence
 
+import torch
+
 from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.host_code import routines
 from mlirfuse.driver.variants.autotune import tuned
+from mlirfuse.driver.variants.background import compile_later
 from mlirfuse.driver.variants.binaries import cached_binary, compile_kernel
 from mlirfuse.driver.variants.trials import against_floor, made_up, trial
 from mlirfuse.ir.functions import Function
@@ -24,10 +27,11 @@ from mlirfuse.records import KernelRecord, Stage, Timing
 from mlirfuse.runtime.artifact import KernelArtifact
 from mlirfuse.runtime.device import Binary, Device, Request
 from mlirfuse.runtime.kernel import Kernel
+from mlirfuse.schedule.choices import stand_in
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.size_class import Variant
 from mlirfuse.schedule.transforms import format_plan, parse_plan
-from mlirfuse.targets import Target
+from mlirfuse.targets import CpuTarget, Target
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +56,9 @@ class FusedKernel(Kernel):
         self.source: str = function.op.get_asm(use_local_scope=True)
         self.buffers, self.scalars = kernel.buffers, kernel.parameters
         self.checks_indices, self.is_tuned = kernel.checks_indices, options.autotune
+        self.in_background = options.background_compile
+        self._ordered: set[Variant] = set()  # from the background
+        self._failed: set[Variant] = set()
         pins = (options.plans or {}).items()
         plans = (parse_plan(plan) for name, plan in pins if fnmatch.fnmatchcase(self.name, name))
         # A pattern such as "*" with a plan of loops is not meant for matrix products.
@@ -75,13 +82,39 @@ class FusedKernel(Kernel):
         if self.is_tuned and self.device.runs_kernels:
             variant = tuned(self, variant, sizes, symbols, target)
         if adopts and variant not in self.artifact.binaries:
-            plan = format_plan(variant.plan)
-            log.debug("%s at %s: %s, as %s", self.name, sizes.extents, plan, variant.reason)
+            if meanwhile := self._stand_in(variant, sizes, target):
+                self._compile_later(variant, sizes, symbols)
+                return self.request(meanwhile, sizes, symbols, target)
             with compiling(self.name), without_collections():
-                if self.record is not None:
-                    self.record(self._described(variant, sizes, symbols))
+                self._announce(variant, sizes, symbols)
                 self.artifact.binaries[variant] = self.binary(variant)
         return self.request(variant, sizes, symbols, target)
+
+    def _announce(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> None:
+        plan = format_plan(variant.plan)
+        log.debug("%s at %s: %s, as %s", self.name, sizes.extents, plan, variant.reason)
+        if self.record is not None:
+            self.record(self._described(variant, sizes, symbols))
+
+    def _stand_in(self, variant: Variant, sizes: Sizes, target: Target) -> Variant | None:
+        must_wait = torch.are_deterministic_algorithms_enabled() or variant in self._failed
+        is_chosen = self.artifact.pinned or self.is_tuned or variant.plan.product
+        if not self.in_background or must_wait or is_chosen or not isinstance(target, CpuTarget):
+            return None
+        return stand_in(variant, list(self.artifact.binaries), sizes, target)
+
+    def _compile_later(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> None:
+        def adopt(binary: Binary | None) -> None:
+            if binary is None:
+                self._failed.add(variant)
+            else:
+                self.artifact.binaries.setdefault(variant, binary)
+            self.on_change()
+
+        if variant not in self._ordered:
+            self._ordered.add(variant)
+            self._announce(variant, sizes, symbols)
+            compile_later((self.name, self.source, variant, self.device.target), adopt)
 
     def _described(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> KernelRecord:
         stages: list[Stage] = []

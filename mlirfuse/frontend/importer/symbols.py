@@ -76,18 +76,17 @@ class SymbolTable:
         scale, powers = _factors(value)
         if any(self.shape_env.bound_sympy(base).lower < 0 for base, _ in powers if base != value):
             scale, powers = 1, ((value, 1),)
-        atoms = (
-            self.values.setdefault(b, symbol(len(self.values)).expr)
-            for b, p in powers
-            for _ in range(0 if self._is_one(b) else p)
-        )
-        return product(atoms) * scale
+        return product(self._factor(base) for base, power in powers for _ in range(power)) * scale
 
-    def _is_one(self, value: sympy.Expr) -> bool:
-        """A size such as `s - 1` keeps its form when a guard makes it 1, and then it broadcasts."""
-        if value.is_Symbol or value in self.values:
-            return False
-        return bool(self.shape_env._maybe_evaluate_static(sympy.Eq(value, 1)) == sympy.true)
+    def _factor(self, value: sympy.Expr) -> Expr:
+        """A size such as `s - 1` or `s // (s // 2)` keeps its form when a guard makes it 1 or 2.
+
+        It then broadcasts, or is a pair of reals.
+        """
+        for number in () if value.is_Symbol or value in self.values else (1, 2):
+            if self.shape_env._maybe_evaluate_static(sympy.Eq(value, number)) == sympy.true:
+                return expr(number)
+        return self.values.setdefault(value, symbol(len(self.values)).expr)
 
     def shape(self, tensor: torch.Tensor) -> tuple[Expr, ...]:
         shape = tuple(map(self.size, tensor.shape))

@@ -33,6 +33,7 @@ from mlirfuse.passes.fusion.reuse import (
     with_reuses,
     with_scatters_in_place,
 )
+from mlirfuse.passes.fusion.short_axes import with_short_axis_flattened
 from mlirfuse.passes.fusion.tracing import Tracer
 from mlirfuse.passes.manager.base import Pass
 from mlirfuse.passes.normalize.normalize import normalize_foreign
@@ -85,6 +86,7 @@ class _Fusion:
         reuses, names, calls = self._reuses(steps), dict[Nest, str](), []
 
         def written(whole: Nest, kernel: Nest) -> tuple[str, Outlined]:
+            kernel = with_short_axis_flattened(kernel) if self.limits.shuffles_loads else kernel
             nest, outlined = origins[whole], outline(kernel, self.grouping.symbols)
             names[nest] = self._name(nest)
             attributes = {

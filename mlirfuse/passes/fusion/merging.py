@@ -41,6 +41,7 @@ class Limits:
     chains: bool  # a thread can run several kernels on a block of rows in its cache
     # Repeating an op of each cost over so many elements takes longer than one more launch.
     long_broadcasts: Mapping[Cost, int]
+    shuffles_loads: bool = False  # so a vector may span a short axis and the next one
 
 
 # A GPU keeps the totals in the registers of many blocks, and turns 16 rows in shared memory.
@@ -57,6 +58,7 @@ CPU_LIMITS = Limits(
     survives_errors=True,
     chains=True,
     long_broadcasts={Cost.ROOT: 1 << 22, Cost.FUNCTION: 1 << 15, Cost.SLOW: 1 << 13},
+    shuffles_loads=True,
 )
 
 

@@ -129,6 +129,17 @@ def _levels(chain: int) -> int:
     return levels
 
 
+def levels_needed(plan: Plan, sizes: Sizes) -> int:
+    """The fewest with which the plan's sums stay accurate."""
+    if not sizes.reduced:
+        return 1
+    if plan.across:
+        return _levels(ceil_div(sizes.count(sizes.reduced), plan.unroll * BLOCKS_PER_LEVEL))
+    sweep = Loop(sizes.reduced, unroll=plan.unroll, vector=plan.vector)
+    per_line = ceil_div(sizes.extents[-1], sweep.segment_length)
+    return max(2, _levels(sizes.count(sizes.reduced[:-1]) * per_line))
+
+
 def _pointwise(sizes: Sizes, vector: int) -> Choice:
     axes, crossing = sizes.parallel, sizes.crossing_axis
     if not axes:
@@ -161,10 +172,7 @@ def _scatter(sizes: Sizes, register: int) -> Choice:
 
 def _rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
     choice = _sweep_of_rows(sizes, vector, target)
-    sweep = Loop(sizes.reduced, unroll=choice.plan.unroll, vector=choice.plan.vector)
-    per_line = ceil_div(sizes.extents[-1], sweep.segment_length)
-    levels = max(2, _levels(sizes.count(sizes.reduced[:-1]) * per_line))
-    return Choice(replace(choice.plan, levels=levels), choice.reason)
+    return Choice(replace(choice.plan, levels=levels_needed(choice.plan, sizes)), choice.reason)
 
 
 def _sweep_of_rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
@@ -208,10 +216,19 @@ def _columns(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
         width = min(width, max(vector, fitting))
     online = facts.has_online_form and not in_cache
     most = ROWS_AT_ONCE if facts.ops <= LONG_BODY else ROWS_AT_ONCE // 2
-    depth = min(most * register // vector, register, power_of_two_below(sizes.extents[-1]))
+    depth = min(most * register // vector, register)
+    # Where a size may change, each distinction costs a compile, so only those that matter are made.
+    width_varies, length_varies = (
+        facts.axes[number].bound.constant is None for number in (sizes.parallel[-1], -1)
+    )
+    if width_varies:
+        is_whole = width >= min(columns, WIDEST_COLUMN_TILE)
+        width = WIDEST_COLUMN_TILE if is_whole else NARROWEST_COLUMN_TILE
+    if sizes.rows_are_contiguous or not length_varies:
+        depth = min(depth, power_of_two_below(sizes.extents[-1]))
     plan = Plan(sizes.parallel, sizes.reduced, across=True, vector=vector, unroll=depth)
     plan = replace(plan, transposed=sizes.rows_are_contiguous, rows_per_tile=width // vector)
-    plan = replace(plan, online=online, levels=_levels(ceil_div(length, depth * BLOCKS_PER_LEVEL)))
+    plan = replace(plan, online=online, levels=max(levels_needed(plan, sizes), 1 + length_varies))
     return Choice(plan, f"vectors lie across the rows, in tiles of {width}")
 
 

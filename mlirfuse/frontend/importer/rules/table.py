@@ -14,6 +14,7 @@ from mlirfuse.frontend.importer.rules import (
     reductions,
     scatters,
     searches,
+    special,
     stock,
     views,
 )
@@ -30,6 +31,7 @@ _OURS = (
     reductions,
     scatters,
     searches,
+    special,
     views,
 )
 EXCEPTIONS: dict[Any, Rule] = {
