@@ -7,7 +7,7 @@ import tempfile
 import time
 
 import torch
-import torch.nn.functional as F  # noqa: N812
+import torch.nn.functional as F
 
 FUNCTIONS = {
     "column softmax": lambda x: x.softmax(0),

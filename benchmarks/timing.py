@@ -40,10 +40,10 @@ class Stopwatch:
     def _sampler(self, call, on_host):
         if self.device == "cuda" and not on_host:
             return partial(self._device_seconds, call)
-        repeats = max(2, int(SAMPLE_SECONDS / self._host_seconds(call, 2)))
-        return partial(self._host_seconds, call, repeats)
+        repeats = max(2, int(SAMPLE_SECONDS / self.host_seconds(call, 2)))
+        return partial(self.host_seconds, call, repeats)
 
-    def _host_seconds(self, call, repeats):
+    def host_seconds(self, call, repeats):
         began = self._clock()
         for _ in range(repeats):
             call()

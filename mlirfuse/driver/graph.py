@@ -48,6 +48,7 @@ from mlirfuse.frontend.rewrites.lists import (
     outlined,
     with_lists_outlined,
 )
+from mlirfuse.frontend.rewrites.lone import leave_lone_functions
 from mlirfuse.frontend.rewrites.repeats import drop_small_repeats
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.views.graph import read_graph
@@ -80,6 +81,7 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Progra
     module = with_updates_in_place(module, writes_inputs=not kind.startswith("backward"))
     module = with_pieces_in_place(module)
     mark_writes(module.graph)
+    leave_lone_functions(module.graph)
     if record is not None:
         record.stages.append(
             Stage("fx", module.print_readable(print_output=False, include_stride=True), "py")

@@ -56,6 +56,7 @@ class KernelFacts:
     state_bytes: int = 4  # of the largest set of accumulators that one sweep may carry
     picks_indices: bool = False  # a reduction carries an index beside its value
     scans: int = 0
+    costly_scans: bool = False  # one combines with an op such as exp
     nested_scans: bool = False  # one scan needs another's values
     sorts: int = 0
     column_partials: int = 0  # reductions across rows with a result for each column

@@ -29,6 +29,8 @@ OVERWRITES = "overwrites"
 # In the `meta` of a product of ours: the operands that may be computed in its region, and whether
 # it has few rows.
 FUSED_OPERANDS, THIN = "fused_operands", "thin"
+# In the `meta` of a node that could fuse: why it should not.
+LEFT_TO_ATEN = "left_to_aten"
 
 
 def pinned(tensor: torch.Tensor, *writes: torch.Tensor) -> torch.Tensor:
@@ -82,6 +84,8 @@ def objection(node: fx.Node) -> str | None:
     rule = rule_for(node.target)
     if rule is None:
         return "no kernel is generated for this operator"
+    if LEFT_TO_ATEN in node.meta:
+        return str(node.meta[LEFT_TO_ATEN])
     if node.meta.get("unbacked_bindings"):
         return "only running it tells its result's size"
     results, operands = tensors_in(node.meta.get("val")), tensors_in(fake(node.all_input_nodes))

@@ -8,8 +8,6 @@ from mlirfuse.sizes import ZERO, Atom, Kind, expr
 
 # Pairs, colours and coordinates. A longer axis fills enough of a vector by itself.
 LONGEST_SHORT_AXIS = 4
-# The elements between two groups that a vector load may pass over, for each that it keeps.
-LARGEST_GAP = 4
 
 
 def with_short_axis_flattened(nest: Nest) -> Nest:
@@ -44,10 +42,9 @@ def _unguarded(node: Node, inner: Atom) -> Node:
 
 def _stays_in_vectors(access: Access, outer: Atom, inner: Atom) -> bool:
     high, low = access.offset.stride(outer), access.offset.stride(inner)
-    if high is None or low is None or high.constant is None:
+    if high is None or low is None:
         return False
     if access.offset.of_kind(Kind.INDIRECT) or any({outer, inner} & g.atoms for g in access.guards):
         return False
-    if isinstance(access, Store):
-        return low.constant in (0, 1) and high == low * inner.bound
-    return abs(high.constant) <= LARGEST_GAP * (inner.bound.constant or 0)
+    is_dense = low.constant in (0, 1) and high == low * inner.bound
+    return is_dense or not isinstance(access, Store)

@@ -80,6 +80,7 @@ def facts_of(kernel: Kernel) -> KernelFacts:
         n.dtype == "f64" or (n.dtype == "i64" and isinstance(n, Load) and n not in numbers)
         for n in innermost
     )
+    combining = in_order([node for scan in kernel.scans for node in scan.combiner.results])
     return KernelFacts(
         axes=kernel.axes,
         parallel_rank=kernel.parallel_rank,
@@ -92,6 +93,7 @@ def facts_of(kernel: Kernel) -> KernelFacts:
         picks_indices=any(isinstance(n, Index) for f in reductions for n in f.operands[1:]),
         scans=len(kernel.scans),
         sorts=len(kernel.sorts),
+        costly_scans=any(isinstance(n, Scalar) and n.name in COSTLY_OPS for n in combining),
         nested_scans=any(n in kernel.scans for s in kernel.scans for n in in_order(s.operands)),
         column_partials=sum(partial.keeps_columns for partial in kernel.partials),
         partials=len(kernel.partials),

@@ -31,6 +31,9 @@ PIECES_PER_CORE = 8
 FEWEST_ROWS_PER_GROUP, MOST_ROWS_PER_GROUP = 32, 256
 # Beyond this many ops, one vector's arithmetic already fills the pipelines.
 LONG_BODY = 48
+# Up to this many, values that are widened to four registers each still fit.
+LIGHT_BODY = 8
+SHORTEST_STRIDED_ROW = 16  # a shorter one lies within a few cache lines either way
 # Storing past the caches spares reading each line first: a fifth to a third of a norm's time.
 SMALLEST_STREAMED_RESULT = 8 << 20
 
@@ -44,7 +47,10 @@ def choose(sizes: Sizes, target: CpuTarget) -> Choice:
         return Choice(general_plan(sizes, target), "a thread sorts whole rows in its cache")
     if not sizes.reduced:
         choice = _pointwise(sizes, vector)
-    elif sizes.rows_are_contiguous and not _has_short_rows(sizes, vector):
+    elif sizes.rows_are_contiguous and _scans_rows_together(sizes, vector):
+        plan = replace(_columns(sizes, vector, target).plan, rows_per_tile=2)
+        choice = Choice(plan, "each lane scans a row, which takes one combine for each element")
+    elif _runs_along_rows(sizes) and not _has_short_rows(sizes, vector):
         choice = _rows(sizes, vector, target)
     else:
         choice = _columns(sizes, vector, target)
@@ -91,6 +97,15 @@ def general_plan(sizes: Sizes, target: CpuTarget) -> Plan:
     return Plan(rows, inner, vector=vector, unroll=2, levels=3, split=_may_split(sizes))
 
 
+def _runs_along_rows(sizes: Sizes) -> bool:
+    """Memory does so with a small stride too, as in every other element of each row."""
+    if sizes.rows_are_contiguous:
+        return True
+    steps = [(w.strides[sizes.reduced[-1]], w.strides[sizes.parallel[-1]]) for w in sizes.streams]
+    is_near = (along and across and abs(along) < abs(across) for along, across in steps)
+    return sizes.extents[-1] >= SHORTEST_STRIDED_ROW and all(is_near)
+
+
 def _has_short_rows(sizes: Sizes, vector: int) -> bool:
     """Whether adding up a vector's lanes would cost more than the row itself."""
     if not sizes.parallel or sizes.facts.partials:
@@ -98,6 +113,12 @@ def _has_short_rows(sizes: Sizes, vector: int) -> bool:
     many = sizes.extents[sizes.parallel[-1]] >= vector
     writes_rows = any(pattern.facts.writes and pattern.is_full for pattern in sizes.patterns)
     return many and sizes.count(sizes.reduced) <= vector // (4 if writes_rows else 2)
+
+
+def _scans_rows_together(sizes: Sizes, vector: int) -> bool:
+    """A scan along a vector combines once for each halving of its lanes."""
+    many = bool(sizes.parallel) and sizes.extents[sizes.parallel[-1]] >= vector
+    return sizes.facts.costly_scans and many and not sizes.facts.partials
 
 
 def _widened(vector: int, sizes: Sizes, extent: int, *, lines: int) -> int:
@@ -151,7 +172,7 @@ def _pointwise(sizes: Sizes, vector: int) -> Choice:
         plan = replace(plan, rows_per_tile=NARROWEST_COLUMN_TILE // 2 // vector)
         reason = "operands lie in opposite layouts, so tiles are transposed in registers"
         return Choice(plan, reason)
-    vector, unroll = _tile(sizes, vector)
+    vector, unroll = _tile(sizes, _for_narrow_types(vector, sizes))
     plan = Plan(axes[:-1], axes[-1:], vector=vector, unroll=min(2, unroll))
     return Choice(plan, "pointwise along rows")
 
@@ -168,6 +189,15 @@ def _scatter(sizes: Sizes, register: int) -> Choice:
     vector = min(register, power_of_two_above(sizes.extents[-1]))
     plan = Plan(rows, axes[len(rows) :], vector=vector)
     return Choice(plan, "a scatter of elements, with one thread for those that may collide")
+
+
+def _for_narrow_types(vector: int, sizes: Sizes) -> int:
+    """Where there is little to compute, the lanes fill a register in memory's own type."""
+    facts, patterns = sizes.facts, sizes.patterns
+    is_plain = all(w.strides[-1] in (-1, 0, 1) and not w.facts.conditional for w in patterns)
+    wide = vector * facts.widest // max(w.facts.itemsize for w in patterns)
+    is_light = facts.ops <= LIGHT_BODY and not facts.costly_ops and facts.widest == 4
+    return wide if is_plain and is_light and sizes.extents[-1] >= 4 * wide > 4 * vector else vector
 
 
 def _rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
