@@ -4,7 +4,6 @@ Each entry of the operator database that compiles is enlarged from one of its sa
 """
 
 import argparse
-import contextlib
 import dataclasses
 import fnmatch
 import json
@@ -18,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from measurement import OURS
 from timing import Stopwatch
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
@@ -28,8 +28,8 @@ from fuzz.graphs import random_case  # noqa: E402
 from operators.database.samples import DTYPES, Task, calls  # noqa: E402
 
 SLOWEST_ALLOWED = 1.1
-# A shorter call of eager's made a view, or never grew. It would only time torch.compile itself.
-SHORTEST_MICROSECONDS = {"cpu": 500, "cuda": 20}
+# Of eager. A shorter call only shows torch.compile's own cost, and a longer one is all arithmetic.
+MICROSECONDS = {"cpu": (1000, 300_000), "cuda": (50, 30_000)}
 POINTS = {"cpu": 1 << 22, "cuda": 1 << 26}
 SAMPLES_TRIED = 12
 
@@ -64,10 +64,12 @@ def fits(function, tensors, points):
     return all(x.numel() <= 4 * points for x in (*tensors, *results) if torch.is_tensor(x))
 
 
-def as_function(call):
-    """With the sample's structure as a closure, which Dynamo traces without a break."""
-    arguments, keywords = tree_unflatten(call.leaves, call.structure)
-    return lambda *_: call.op(*arguments, **keywords)
+def with_tensors(call, tensors):
+    """The function with its arguments bound, and their description."""
+    placed, large = dict(zip(call.places, tensors, strict=True)), call.to(call.op)
+    large.leaves = [placed.get(number, leaf) for number, leaf in enumerate(call.leaves)]
+    arguments, keywords = tree_unflatten(large.leaves, call.structure)
+    return partial(call.op, *arguments, **keywords), str(large)
 
 
 def operator_case(task, layout, points):
@@ -79,11 +81,7 @@ def operator_case(task, layout, points):
             repeats = [[sizes.get(n, n) // n for n in x.shape] for x in call.tensors]
             pairs = list(zip(call.tensors, repeats, strict=True))
             if fits(call, [x.to("meta").repeat(counts) for x, counts in pairs], points):
-                large = call.to(call.op)
-                large.tensors = [LAYOUTS[layout](x.repeat(counts)) for x, counts in pairs]
-                placed = dict(zip(call.places, large.tensors, strict=True))
-                large.leaves = [placed.get(n, leaf) for n, leaf in enumerate(call.leaves)]
-                return as_function(large), large.tensors, str(large)
+                return with_tensors(call, [LAYOUTS[layout](x.repeat(n)) for x, n in pairs])
     return None
 
 
@@ -102,10 +100,9 @@ def graph_case(seed, device, points):
                 torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device).copy_(x)
                 for x in plain
             ]
-            inputs = [
-                f"{x.dtype}{list(x.shape)}{x.stride()}".removeprefix("torch.") for x in tensors
-            ]
-            return function, tensors, "; ".join([*inputs, *(line.text for line in case.lines)])
+            words = [f"{str(x.dtype)[6:]}{list(x.shape)}{x.stride()}" for x in tensors]
+            words += [line.text for line in case.lines]
+            return partial(function, *tensors), "; ".join(words)
     return None
 
 
@@ -133,18 +130,19 @@ def cases(arguments):
     return found[: arguments.cases]
 
 
-def microseconds(stopwatch, function, tensors):
-    """Eager's and ours. None if eager refuses the call, or is done with it at once."""
-    eager, times = partial(function, *tensors), {"eager": 0}
-    with contextlib.suppress(RuntimeError, IndexError, ValueError):
-        times = stopwatch.median_microseconds({"eager": eager}, rounds=1)
-    if times["eager"] < SHORTEST_MICROSECONDS[stopwatch.device]:
+def microseconds(stopwatch, eager):
+    """Eager's and ours. None if eager refuses the call, or memory is not what limits it."""
+    shortest, longest = MICROSECONDS[stopwatch.device]
+    try:
+        eager()
+        if not shortest < 1e6 * stopwatch.host_seconds(eager, 1) < longest:
+            return None
+    except (RuntimeError, IndexError, ValueError):
         return None
     torch.compiler.reset()
     options = {"strict": True, "cuda_graphs": False}
-    compiled = torch.compile(lambda *xs: function(*xs), backend="mlirfuse", options=options)
-    compiled(*tensors)
-    both = {"eager": eager, "ours": partial(compiled, *tensors)}
+    both = {"eager": eager, "ours": torch.compile(lambda: eager(), backend=OURS, options=options)}
+    both["ours"]()
     times = stopwatch.median_microseconds(both, rounds=1)
     if times["ours"] > times["eager"] * 0.9:
         times = stopwatch.median_microseconds(both, rounds=5)
@@ -177,7 +175,7 @@ def main():
     print("| Case | eager, µs | ours | ratio | Call |\n|---|--:|--:|--:|---|")
     for name, make in chosen:
         try:
-            times = (case := make()) and microseconds(stopwatch, *case[:2])
+            times = (case := make()) and microseconds(stopwatch, case[0])
         except Exception as error:
             print(f"| {name} | | | | failed: {str(error)[:200]!r} |", flush=True)
             failures += 1
@@ -186,11 +184,9 @@ def main():
             ratios.append(ratio := times[1] / times[0])
             if ratio > SLOWEST_ALLOWED:
                 cells = f"{times[0]:,.0f} | {times[1]:,.0f} | {ratio:.2f}"
-                print(f"| {name} | {cells} | `{case[2]}` |", flush=True)
+                print(f"| {name} | {cells} | `{case[1]}` |", flush=True)
     slow = sum(ratio > SLOWEST_ALLOWED for ratio in ratios)
-    print(
-        f"\nOf {len(chosen)} cases, {failures} failed, {len(ratios)} were timed, {slow} are slow."
-    )
+    print(f"\n{len(chosen)} cases: {failures} failed, {len(ratios)} were timed, {slow} are slow.")
     if ratios:
         print(f"The geometric mean is {statistics.geometric_mean(ratios):.2f} of eager's time.")
     return int(bool(slow or failures))

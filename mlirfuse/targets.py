@@ -70,7 +70,9 @@ class CpuTarget:
 
     @functools.cached_property
     def features(self) -> frozenset[str]:
-        return frozenset(f[1:] for f in self.llvm_features.split(",") if f.startswith("+"))
+        named = frozenset(f[1:] for f in self.llvm_features.split(",") if f.startswith("+"))
+        # Every 64-bit Arm has it, though LLVM may not list it.
+        return named | {"neon"} if platform.machine() in ("aarch64", "arm64") else named
 
     @property
     def vector_bytes(self) -> int:

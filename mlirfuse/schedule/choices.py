@@ -50,7 +50,7 @@ def general_variant(sizes: Sizes, target: Target, reason: str) -> Variant:
 def stand_in(
     wanted: Variant, known: Iterable[Variant], sizes: Sizes, target: CpuTarget
 ) -> Variant | None:
-    """Of the `known` variants that can run these sizes as accurately, the most like the `wanted`."""
+    """Of those `known` that can run these sizes as accurately, the most like the `wanted`."""
 
     def can_run(variant: Variant) -> bool:
         plan = variant.plan

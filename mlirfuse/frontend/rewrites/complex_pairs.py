@@ -12,9 +12,16 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import fx
 
-from mlirfuse.frontend.partition.support import HIGHEST_RANK, fake, is_statically_empty, tensors_in
+from mlirfuse.frontend.partition.support import (
+    HIGHEST_RANK,
+    fake,
+    is_statically_empty,
+    objection,
+    tensors_in,
+)
 from mlirfuse.frontend.rewrites.building import call_for
 from mlirfuse.frontend.rewrites.lists import memory_order
+from mlirfuse.frontend.rewrites.lone import is_lone
 from mlirfuse.torch_private import (
     free_unbacked_symbols,
     is_non_overlapping_and_dense_or_false,
@@ -46,10 +53,11 @@ class Pair(NamedTuple):
 
 def with_complex_as_pairs(module: fx.GraphModule) -> fx.GraphModule:
     """A rewritten copy."""
-    if not any(map(_applies, module.graph.nodes)):
+    chosen = {node.name for node in module.graph.nodes if _applies(node) and _pays(node)}
+    if not chosen:
         return module
     graph, known = copy.deepcopy(module.graph), dict[fx.Node, Pair]()
-    for node in list(filter(_applies, graph.nodes)):
+    for node in [node for node in graph.nodes if node.name in chosen]:
         _Rewriter(node, known).run()
     graph.eliminate_dead_code(lambda node: not _is_droppable(node))
     return fx.GraphModule(module, graph)
@@ -77,6 +85,12 @@ def _applies(node: fx.Node) -> bool:
     if node.target is aten.complex.default and not all(map(statically_known_true, shapes)):
         return False
     return not free_unbacked_symbols(values) and is_non_overlapping_and_dense_or_false(values[0])
+
+
+def _pays(node: fx.Node) -> bool:
+    """ATen's own sums and products already run at the speed of memory."""
+    is_costly = node.target in (aten.abs.default, aten.angle.default, aten.polar.default)
+    return is_costly or not is_lone(node, lambda other: _applies(other) or not objection(other))
 
 
 def _is_droppable(node: fx.Node) -> bool:
