@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from mlirfuse.backends.cpu.math import CpuMath
 from mlirfuse.errors import OptionError
-from mlirfuse.targets import host_cpu, parse_target
+from mlirfuse.targets import CpuTarget, host_cpu, parse_target
 
 
 @pytest.mark.parametrize(
@@ -75,3 +76,9 @@ def test_vector_width(isa, width):
 def test_bad_text(text, reason):
     with pytest.raises(OptionError, match=reason):
         parse_target(text)
+
+
+def test_every_arm_processor_has_fma(monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    features = CpuTarget("portable", cores=1, cache=1 << 20).features
+    assert CpuMath(None, features).has_fma and not CpuMath(None, frozenset()).has_fma

@@ -8,10 +8,16 @@ from harness import check, numbers
 from mlirfuse.backends.cpu.shuffles import patterns_of
 from mlirfuse.sizes import axis, expr, symbol
 
+
+def swapped(x):
+    return torch.stack([-x[:, 1::2], x[:, ::2]], -1).flatten(1)
+
+
 GRAPHS = {
     "every other": lambda x: x[:, 1::2] - x[:, ::2],
     "every third, backwards": lambda x: x[:, 2::3].flip(1) + 1,
-    "swapped pairs": lambda x: torch.stack([-x[:, 1::2], x[:, ::2]], -1).flatten(1) * x,
+    "swapped pairs": lambda x: swapped(x) * x,
+    "joined pairs": lambda x: torch.cat([x[:, :38], swapped(x)[:, :-1], x[:, :1]], 1),
     "colours": lambda x: x.view(-1, 3) * x[0, :3] + x.view(-1, 3)[:, :1],
     "planes to pixels": lambda x: x[:3].t().contiguous(),
     "a sum of pairs": lambda x: (x.view(4, -1, 2).flip(2) * x.view(4, -1, 2)[..., :1]).sum((1, 2)),

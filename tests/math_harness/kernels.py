@@ -27,6 +27,7 @@ _AVX2 = frozenset({"avx2", "fma", "f16c"})
 CPUS = {
     "avx512": ("x86-64-v4", _AVX2 | {"avx512f", "avx512dq", "avx512bw", "avx512vl"}, 16),
     "avx2": ("x86-64-v3", _AVX2, 8),
+    "neon": ("generic", frozenset({"neon"}), 4),
     "portable": ("generic", frozenset(), 4),
 }
 TARGETS = [*CPUS, "gpu"]

@@ -24,7 +24,7 @@ def samples(count):
 
 def worst_ulp(name, x):
     function = getattr(torch.special, name)
-    compiled = Compiled(lambda x: function(x))
+    compiled = Compiled(lambda x: function(x) * 1)  # alone, it might be left to ATen
     got, eager, exact = compiled(x), function(x), function(x.double())
     assert compiled.kernels and not compiled.fallbacks
     # Eager's f32 overflows on the way to some results that are finite.

@@ -1,5 +1,7 @@
 """Vector accesses on the CPU: unaligned, with masks at the edges."""
 
+import functools
+
 from torch_mlir import ir
 
 from mlirfuse.backends.cpu.math import CpuMath
@@ -98,17 +100,26 @@ class CpuEvaluator(Evaluator):
         )[0]
 
     def load_lanes(self, point: Point, node: Load, offsets: Value, guard: Value | None) -> Value:
-        if point.axis is None or point.mask is not None or guard is not None or node.operands:
+        if point.axis is None or point.mask is not None or node.operands:
             return self._load_permuted(point, node, offsets, guard)
         patterns = patterns_of(node.offset, self.kernel.axes[point.axis], point.lanes)
+        by_lane = functools.partial(super().load_lanes, point, node, offsets, guard)
         if patterns is None:
-            return super().load_lanes(point, node, offsets, guard)
+            return by_lane()
         first = self.position(node.offset, point)
 
         def load_at(distance: Expr, count: int) -> Value:
             return self.load_run(node, first + self.size(distance), count)
 
-        return load_shuffled(patterns, point.indices[point.axis], load_at)
+        shuffled = functools.partial(load_shuffled, patterns, point.indices[point.axis], load_at)
+        if guard is None:
+            return shuffled()
+        nothing = constant(0, stored_type(node.dtype), point.lanes)
+
+        def at_edge() -> list[Value]:
+            return branch(any_lane(guard), lambda: [by_lane()], lambda: [nothing])
+
+        return branch(any_lane(~guard), at_edge, lambda: [shuffled()])[0]
 
     def _load_permuted(
         self, point: Point, node: Load, offsets: Value, guard: Value | None

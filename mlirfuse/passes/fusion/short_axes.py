@@ -30,21 +30,23 @@ def with_short_axis_flattened(nest: Nest) -> Nest:
 
 
 def _unguarded(node: Node, inner: Atom) -> Node:
-    """A piece of a `stack` has one address all along the axis, which is valid if it is anywhere."""
+    """A piece of a `stack` is read at one place of the axis, and that address serves them all."""
     if not isinstance(node, Load) or node.operands or inner in node.offset.atoms:
         return node
     own = [guard for guard in node.guards if guard.atoms == {inner}]
     places = ({inner: expr(index)} for index in range(inner.bound.constant or 0))
-    if not any(all(ZERO.at_most(guard.substitute(at)) for guard in own) for at in places):
+    valid = [at for at in places if all(ZERO.at_most(guard.substitute(at)) for guard in own)]
+    if len(valid) != 1:
         return node
-    return replace(node, guards=tuple(guard for guard in node.guards if guard not in own))
+    return replace(node, guards=tuple(g.substitute(valid[0]) for g in node.guards if g not in own))
 
 
 def _stays_in_vectors(access: Access, outer: Atom, inner: Atom) -> bool:
     high, low = access.offset.stride(outer), access.offset.stride(inner)
     if high is None or low is None:
         return False
-    if access.offset.of_kind(Kind.INDIRECT) or any({outer, inner} & g.atoms for g in access.guards):
+    alternates = any(inner in g.atoms and outer not in g.atoms for g in access.guards)
+    if alternates or access.offset.of_kind(Kind.INDIRECT):
         return False
     is_dense = low.constant in (0, 1) and high == low * inner.bound
     return is_dense or not isinstance(access, Store)

@@ -25,11 +25,20 @@ view(aten.expand)(lambda site, x, *_, **__: x.expand(site.shape))
 
 
 def reshaped(x: Term, shape: Shape) -> Term:
-    place, sizes = indices_of(shape), [extent for extent in x.shape if extent != 1]
-    if sizes == [extent for extent in shape if extent != 1]:
-        moving = iter(index for index in place if index != 0)
-        return x.view(shape, [ZERO if extent == 1 else next(moving) for extent in x.shape])
-    return x.view(shape, unflatten(offset_of(place, dense_strides(shape)), x.shape))
+    """Sizes that stay at either end keep their indices, whatever the symbols between them are."""
+    old, new = ([extent for extent in sizes if extent != 1] for sizes in (x.shape, shape))
+    place, head = [index for index in indices_of(shape) if index != 0], _common_start(old, new)
+    tail = _common_start(old[head:][::-1], new[head:][::-1])
+    changed = slice(head, len(new) - tail)
+    position = offset_of(place[changed], dense_strides(new[changed]))
+    place[changed] = unflatten(position, old[head : len(old) - tail])
+    moving = iter(place)
+    return x.view(shape, [ZERO if extent == 1 else next(moving) for extent in x.shape])
+
+
+def _common_start(first: Sequence[Expr], second: Sequence[Expr]) -> int:
+    pairs = zip(first, second, strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 view(
