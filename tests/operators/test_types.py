@@ -221,3 +221,14 @@ def test_dropout_draws_from_torchs_generator(device):
     assert torch.equal(draws[0], draws[1]) and not torch.equal(draws[0], draws[2])
     assert torch.equal(draws[0].unique().cpu(), torch.tensor([0, 1 / 0.75]))
     assert 0.22 < (draws[0] == 0).float().mean() < 0.28
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int8, torch.uint8])
+def test_narrow_integers_divide_exactly(device, dtype):
+    def fn(a, b):
+        return a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc")
+
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    values = torch.tensor([low + 1, low // 3, -7, -2, -1, 1, 2, 3, 7, high // 3, high - 1, high])
+    values = values.to(dtype)
+    check(fn, values[:, None], values[values != 0], device=device, kernels=1)

@@ -17,6 +17,11 @@ def _integer_division(site: Site, a: Term, b: Term) -> tuple[Term, Term]:
     if site.on_cpu:
         a = a + b.eq(0).to(torch.int64).checked(1).to(a.dtype)
     negates = b.eq(-1)
+    if site.on_cpu and a.dtype.itemsize <= 4 and isinstance(site.fake_arguments[1], torch.Tensor):
+        # Only floats have a vector division, and an f64's is exact for these.
+        safe = (negates | b.eq(0)).where(1, b)
+        quotient = (a.to(torch.float64) / safe.to(torch.float64)).to(a.dtype)
+        return negates.where(-a, quotient), a - quotient * safe
     safe = negates.where(1, b)
     return negates.where(-a, a.op("arith.divsi", safe)), a.op("arith.remsi", safe)
 
