@@ -5,23 +5,44 @@ The public surface is what `__all__` names, the options, and the two commands.
 
 from typing import TYPE_CHECKING, Any
 
-from mlirfuse.errors import CompileError, FallbackWarning, MismatchError, MlirfuseError, OptionError
+from mlirfuse.errors import (
+    CompileError,
+    ExportError,
+    FallbackWarning,
+    InputError,
+    LoadError,
+    MismatchError,
+    MlirfuseError,
+    OptionError,
+)
 
 if TYPE_CHECKING:
     from mlirfuse.driver.api import compile
+    from mlirfuse.driver.export.export import export
+    from mlirfuse.runtime.exported.model import load
     from mlirfuse.tools.explain.explain import explain
 
 __all__ = [
     "CompileError",
+    "ExportError",
     "FallbackWarning",
+    "InputError",
+    "LoadError",
     "MismatchError",
     "MlirfuseError",
     "OptionError",
     "compile",
     "explain",
+    "export",
+    "load",
 ]
 
-_LAZY = {"compile": "mlirfuse.driver.api", "explain": "mlirfuse.tools.explain.explain"}
+_LAZY = {
+    "compile": "mlirfuse.driver.api",
+    "explain": "mlirfuse.tools.explain.explain",
+    "export": "mlirfuse.driver.export.export",
+    "load": "mlirfuse.runtime.exported.model",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -25,6 +25,18 @@ class MismatchError(MlirfuseError):
     """Under the `check` option, a region's result differs from eager's."""
 
 
+class ExportError(MlirfuseError):
+    """A model cannot be written to a file."""
+
+
+class LoadError(MlirfuseError):
+    """An exported file is damaged, too new or too large, or cannot run on this machine."""
+
+
+class InputError(MlirfuseError, ValueError):
+    """An exported model was called with other inputs than it was exported for."""
+
+
 class DumpError(MlirfuseError):
     """A dump folder cannot be read, or lacks what was asked for."""
 

@@ -2,6 +2,8 @@
 
 Each host function is a CPython builtin. It reaches torch through the builtins of torch's own
 bindings, so errors, the profiler and dispatch modes see what they would in eager.
+
+Exported code finds a field by its position, so a new field goes last.
 """
 
 import enum

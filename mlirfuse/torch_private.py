@@ -13,6 +13,7 @@ _NAMES = {
         "_cuda_endAllocateToPool _cuda_exchangeDevice _cuda_getCurrentRawStream "
         "_cuda_isCurrentStreamCapturing _cuda_maybeExchangeDevice _cuda_releasePool "
         "_get_cudnn_deterministic _get_deterministic_algorithms _get_fp32_precision_getter "
+        "_DisableAutocast _dispatch_keys _is_any_autocast_enabled "
         "_has_storage _is_alias_of _len_torch_dispatch_stack _storage_id "
         "_tensors_data_ptrs_at_indices_equal"
     ),
@@ -33,16 +34,17 @@ _NAMES = {
     "torch._functorch": "partitioners",
     "torch._functorch._aot_autograd": "runtime_wrappers",
     "torch._functorch._aot_autograd.descriptors": "InputMutationAOTOutput",
+    "torch._functorch.aot_autograd": "aot_module_simplified",
     "torch._functorch.compile_utils": "fx_graph_cse",
     "torch._functorch.partitioners": "min_cut_rematerialization_partition",
-    "torch._guards": "CompileContext TracingContext",
+    "torch._guards": "CompileContext TracingContext tracing",
     "torch._higher_order_ops.wrap": "tag_activation_checkpoint",
     "torch._inductor.compile_fx": "cudagraphify get_static_input_idxs",
     "torch._inductor.cudagraph_trees": "get_manager",
     "torch._inductor.cudagraph_utils": "get_placeholder_info",
     "torch._inductor.utils": "ALIGNMENT count_tangents get_first_incompatible_cudagraph_node",
     "torch._logging._internal": "LazyTraceHandler trace_log trace_structured",
-    "torch._ops": "OpOverload OperatorBase",
+    "torch._ops": "HigherOrderOperator OpOverload OperatorBase",
     "torch._prims_common": (
         "ELEMENTWISE_TYPE_PROMOTION_KIND compute_elementwise_output_logical_to_physical_perm "
         "elementwise_dtypes is_contiguous_or_false is_non_overlapping_and_dense_or_false "
@@ -54,10 +56,10 @@ _NAMES = {
     "torch.fx.experimental.proxy_tensor": "get_proxy_mode maybe_handle_decomp",
     "torch.fx.experimental.symbolic_shapes": (
         "ShapeEnv free_symbols free_unbacked_symbols guard_or_false has_free_symbols "
-        "statically_known_true sym_eq"
+        "DimDynamic statically_known_true sym_eq"
     ),
     "torch.nn.utils.stateless": "_reparametrize_module",
-    "torch.utils._pytree": "tree_leaves tree_map_only",
+    "torch.utils._pytree": "SUPPORTED_NODES keystr tree_leaves tree_leaves_with_path tree_map_only",
     "torch.utils._sympy.functions": "Max",
     "torch.utils._sympy.printers": "PythonPrinter",
 }

@@ -5,13 +5,12 @@ Torch's own operators still choose the branch and run the loop, so those behave 
 
 import copy
 import operator
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable
 
 from torch import fx
 
 from mlirfuse.frontend.partition.support import tensors_in
-from mlirfuse.runtime.program import Program
+from mlirfuse.runtime.program import Body, Program
 from mlirfuse.torch_private import OperatorBase
 
 _OPERATORS = {
@@ -30,16 +29,6 @@ def is_control_flow(node: fx.Node) -> bool:
     return any(isinstance(op, OperatorBase) and op.name() in _OPERATORS for op in callees)
 
 
-class Body:
-    """A compiled graph that takes and gives values as its module does."""
-
-    def __init__(self, program: Program, pack: Callable[[Sequence[Any]], Any]) -> None:
-        self.program, self.pack = program, pack
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.pack(self.program(list(arguments)))
-
-
 class Bodies:
     """Those of one graph. Equal ones compile once. `compile_graph` also takes a body's name."""
 
@@ -56,7 +45,7 @@ class Bodies:
         """The work on one tensor of a list."""
         if module not in self._compiled:
             program = self.compile_graph(module, f"list_{len(self._compiled)}")
-            self._compiled[module] = Body(program, tuple)
+            self._compiled[module] = Body(program, gives_one=False)
         return self._compiled[module].program
 
     def named_by(self, node: fx.Node) -> Body | None:
@@ -71,7 +60,7 @@ class Bodies:
             is_single = not isinstance(results, (list, tuple))
             output.args = ((results,) if is_single else results,)
             program = self.compile_graph(fx.GraphModule(module, graph), node.target)
-            self._compiled[key] = Body(program, operator.itemgetter(0) if is_single else tuple)
+            self._compiled[key] = Body(program, gives_one=is_single)
         return self._compiled[key]
 
 

@@ -6,13 +6,13 @@ import re
 import torch
 from torch import fx
 
-from mlirfuse.driver.calls.lazy_tensors import is_lazy
 from mlirfuse.driver.graph import BoxedCall, boxed
 from mlirfuse.driver.session import Session
 from mlirfuse.errors import CompileError
 from mlirfuse.frontend.partition.support import fake, tensors_in
 from mlirfuse.frontend.rewrites.aliases import updated_inputs
 from mlirfuse.runtime.cuda_device import CudaDevice
+from mlirfuse.runtime.lazy_tensors import is_lazy
 from mlirfuse.runtime.program import Program
 from mlirfuse.runtime.replay.policy import Replayer
 from mlirfuse.torch_private import OperatorBase, free_symbols, is_non_overlapping_and_dense_or_false
@@ -73,7 +73,9 @@ def replayed(module: fx.GraphModule, run: Program, session: Session) -> BoxedCal
     inputs = module.graph.find_nodes(op="placeholder")
     values = [node.meta.get("val") for node in inputs]
     tensors = {n: value for n, value in enumerate(values) if isinstance(value, torch.Tensor)}
-    if run.launches < FEWEST_LAUNCHES or not any(tensor.is_cuda for tensor in tensors.values()):
+    if run.artifact.launches < FEWEST_LAUNCHES or not any(
+        tensor.is_cuda for tensor in tensors.values()
+    ):
         return run
     if reason := capture_objection(module):
         log.debug("a graph runs without a CUDA graph: %s", reason)

@@ -1,6 +1,7 @@
-"""Runs a region's nodes one by one, through ATen."""
+"""Writes a region's nodes as calls of ATen, for the arguments that its kernels cannot take."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -10,52 +11,46 @@ from torch import fx
 from mlirfuse.frontend.importer.symbols import evaluator, sympy_of
 from mlirfuse.frontend.partition.partitioner import Region
 from mlirfuse.frontend.partition.support import is_number, is_update
+from mlirfuse.runtime.eager_graph import EagerGraph, EagerGraphBuilder, Slot, with_strides
 
 
-def eager_runner(
+def eager_region(
     region: Region, sizes: Sequence[sympy.Symbol], numbers: Sequence[fx.Node], *, wide: bool = False
-) -> Callable[..., tuple[torch.Tensor, ...]]:
-    """A function with the signature of the compiled region: sizes, inputs, then `numbers`.
+) -> EagerGraph:
+    """It has the signature of the compiled region: sizes, inputs, then `numbers`.
 
     With `wide`, float64 replaces every floating-point type that a node names.
     """
+    graph = EagerGraphBuilder(len(sizes) + len(region.inputs) + len(numbers))
+    given_sizes, given = graph.arguments[: len(sizes)], graph.arguments[len(sizes) :]
+    values = dict(zip(region.inputs, given, strict=False))
+    by_value = zip(numbers, given[len(region.inputs) :], strict=True)
+    known = {sympy_of(node.meta["val"]): slot for node, slot in by_value}
 
-    def run(*arguments: Any) -> tuple[torch.Tensor, ...]:
-        given = arguments[len(sizes) :]
-        values = dict(zip(region.inputs, given, strict=False))
-        by_value = {
-            sympy_of(n.meta["val"]): v
-            for n, v in zip(numbers, given[len(region.inputs) :], strict=True)
-        }
+    def value_of(node: fx.Node) -> Slot:
+        if not is_number(node):
+            return values[node]
+        if (number := sympy_of(node.meta["val"])) not in known:
+            computed = graph.call(evaluator([number], sizes), *given_sizes)
+            known[number] = graph.call(operator.getitem, computed, 0)
+        return known[number]
 
-        def value_of(node: fx.Node) -> Any:
-            if not is_number(node):
-                return values[node]
-            number = sympy_of(node.meta["val"])
-            return (
-                by_value[number]
-                if number in by_value
-                else evaluator([number], sizes)(*arguments[: len(sizes)])[0]
-            )
-
-        def as_traced(result: torch.Tensor, node: fx.Node) -> torch.Tensor:
-            """Whoever takes a view of the result counts on its strides."""
-            traced = list(map(sympy_of, node.meta["val"].stride()))
+    def as_traced(node: fx.Node) -> Slot:
+        """Whoever takes a view of the result counts on its strides."""
+        strides = node.meta["val"].stride()
+        if not all(type(stride) is int for stride in strides):
+            traced = list(map(sympy_of, strides))
             if not all(stride.free_symbols <= set(sizes) for stride in traced):
-                return result
-            strides = tuple(evaluator(traced, sizes)(*arguments[: len(sizes)]))
-            if result.stride() == strides:
-                return result
-            return result.new_empty_strided(result.shape, strides).copy_(result)
+                return values[node]
+            strides = graph.call(evaluator(traced, sizes), *given_sizes)
+        return graph.call(with_strides, values[node], strides)
 
-        for node in sorted(region.nodes, key=is_update):  # updates come after all reads
-            positional, keywords = fx.node.map_arg((node.args, node.kwargs), value_of)
-            if wide:
-                positional, keywords = fx.node.map_aggregate((positional, keywords), _wide)
-            values[node] = node.target(*positional, **keywords)
-        return tuple(as_traced(values[node], node) for node in region.outputs)
-
-    return run
+    for node in sorted(region.nodes, key=is_update):  # updates come after all reads
+        positional, keywords = fx.node.map_arg((node.args, node.kwargs), value_of)
+        if wide:
+            positional, keywords = fx.node.map_aggregate((positional, keywords), _wide)
+        values[node] = graph.call(node.target, *positional, **keywords)
+    return graph.finish(tuple(map(as_traced, region.outputs)))
 
 
 def _wide(value: Any) -> Any:

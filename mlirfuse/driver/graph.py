@@ -11,7 +11,6 @@ import sympy
 import torch
 from torch import fx
 
-from mlirfuse.driver.calls.lazy_tensors import materialized
 from mlirfuse.driver.control_flow import Bodies, is_control_flow
 from mlirfuse.driver.debugging.recording import open_record
 from mlirfuse.driver.host_code import compile_host
@@ -50,9 +49,10 @@ from mlirfuse.frontend.rewrites.repeats import drop_small_repeats
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.views.graph import read_graph
 from mlirfuse.records import Fallback, GraphRecord, Stage
-from mlirfuse.runtime.artifact import GraphArtifact
+from mlirfuse.runtime.artifact import BodyArtifact, GraphArtifact
 from mlirfuse.runtime.device import reinterpreted
-from mlirfuse.runtime.program import Program, load
+from mlirfuse.runtime.lazy_tensors import materialized
+from mlirfuse.runtime.program import Body, Program, link
 from mlirfuse.targets import host_cpu
 from mlirfuse.torch_private import OpOverload, ShapeEnv
 
@@ -85,33 +85,46 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Progra
         }
     try:
         assembler = _Assembler(module, session, record, kind)
-        program = _compiled(assembler.assemble(), module, assembler.regions, assembler.called)
-        program.launches = assembler.launches
+        program = _compiled(assembler.assemble(), assembler)
     finally:
         if record is not None:  # a failure's stages are the ones most wanted
             record.changed(record)
     return program
 
 
-def _compiled(
-    program: fx.Graph, owner: fx.GraphModule, regions: RegionCompiler, called: dict[str, Compiled]
-) -> Program:
+def _compiled(program: fx.Graph, assembler: "_Assembler") -> Program:
+    regions, called = assembler.regions, assembler.called
     with mlir_context():
         start = time.perf_counter()
-        function, objects = import_graph(program, owner, regions.module)
+        function, objects = import_graph(program, assembler.module, regions.module)
         if regions.record is not None and regions.session.keeps_stages:
             observe = stage_observer(regions.record.stages)
             observe("graph", regions.module, time.perf_counter() - start)
         steps = read_graph(function)
         code = compile_host(function, steps.outline, host_cpu())
+    bodies = {name: body for name, body in objects.items() if isinstance(body, (Body, Program))}
+    callees = {name: region.run for name, region in called.items()} | bodies
     others = {
         name: value
         for name, value in objects.items()
-        if name not in called and not isinstance(value, OpOverload)
+        if name not in callees and not isinstance(value, OpOverload)
     }
-    artifacts = {name: region.artifact for name, region in called.items()}
-    runs = {name: region.run for name, region in called.items()}
-    return load(GraphArtifact(code, steps.constants, artifacts, others), runs)
+    artifact = GraphArtifact(
+        code,
+        steps.constants,
+        regions={name: region.artifact for name, region in called.items()},
+        objects=others,
+        bodies={name: _artifact_of(body) for name, body in bodies.items()},
+        launches=assembler.launches,
+        has_failures=regions.has_failures,
+    )
+    return link(artifact, callees)
+
+
+def _artifact_of(body: Body | Program) -> BodyArtifact:
+    if isinstance(body, Program):
+        return BodyArtifact(body.artifact, is_boxed=True)
+    return BodyArtifact(body.program.artifact, is_boxed=False, gives_one=body.gives_one)
 
 
 def boxed(run: BoxedCall) -> BoxedCall:
@@ -213,11 +226,11 @@ class _Assembler:
         chain = [node]
         while chain[-1] not in self.values and chain[-1] in self.partitioner.views:
             chain += tensor_inputs(chain[-1])
-        for link in reversed(chain):
-            if link not in self.values:
-                if is_size_query(link) and link.args[0] not in self.values:
-                    return self._size(sympy_of(link.meta["val"]))
-                self.values[link] = self.graph.node_copy(link, self._value)
+        for view in reversed(chain):
+            if view not in self.values:
+                if is_size_query(view) and view.args[0] not in self.values:
+                    return self._size(sympy_of(view.meta["val"]))
+                self.values[view] = self.graph.node_copy(view, self._value)
         return self.values[node]
 
     def _base_with_known_layout(self, node: fx.Node) -> fx.Node | None:
@@ -248,7 +261,7 @@ class _Assembler:
             return emit(torch.flatten, (emit(torch.permute, (value, memory_order(tensor))),))
 
         results = emit(operator.call, (program, [*length, *fx.node.map_arg(node.args, flat)]))
-        self.launches += program.launches
+        self.launches += program.artifact.launches
         for item in node.users:
             value, tensor = emit(operator.getitem, (results, item.args[1])), item.meta["val"]
             if tensor.dim() > 1:

@@ -13,7 +13,7 @@ from mlirfuse.codegen.math.formats import FORMATS
 from mlirfuse.ir.builders.values import Value, apply, constant, mlir_type, select, smaller
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.passes.manager.pipeline import Pipeline
-from mlirfuse.targets import host_processor
+from mlirfuse.targets import CPU_LEVELS
 
 # Each function's argument and result.
 SIGNATURES = {
@@ -33,14 +33,14 @@ def needed_by(code: bytes) -> tuple[bytes, ...]:
 
 @functools.cache
 def object_code(name: str) -> bytes:
-    """One of `SIGNATURES`, for this processor."""
+    """One of `SIGNATURES`, for any processor of this family, as exported code may call it."""
     source, target = SIGNATURES[name]
     convert = _widened if source == "f16" else _narrowed
     with mlir_context():
         module = _module(name, source, target, convert)
         Pipeline.named("lower-cpu").run(module)
         llvm_ir = machine_code.llvm_ir(module)
-    return machine_code.cpu_object(llvm_ir, *host_processor())
+    return machine_code.cpu_object(llvm_ir, *CPU_LEVELS["portable"])
 
 
 def _module(

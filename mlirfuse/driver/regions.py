@@ -15,7 +15,7 @@ from torch_mlir import ir
 
 from mlirfuse.driver.debugging.checking import checked
 from mlirfuse.driver.debugging.reproducer import write_reproducer
-from mlirfuse.driver.eager import eager_runner
+from mlirfuse.driver.eager import eager_region
 from mlirfuse.driver.host_code import compile_host
 from mlirfuse.driver.session import Session
 from mlirfuse.driver.variants.binaries import stage_observer
@@ -37,7 +37,14 @@ from mlirfuse.ir.views.kernel_reader import kernels_in
 from mlirfuse.passes.manager.pipeline import Pipeline
 from mlirfuse.progress import compiling
 from mlirfuse.records import GraphRecord, KernelRecord, RegionRecord
-from mlirfuse.runtime.artifact import Expected, RegionArtifact, Signature
+from mlirfuse.runtime.artifact import (
+    Expected,
+    Line,
+    RegionArtifact,
+    Signature,
+    SizeRange,
+    region_at,
+)
 from mlirfuse.runtime.region import CompiledRegion
 
 log = logging.getLogger(__name__)
@@ -93,6 +100,7 @@ class RegionCompiler:
     def __init__(self, session: Session, shape_env: Any, record: GraphRecord | None) -> None:
         self.session, self.shape_env, self.record = session, shape_env, record
         self._compiled: dict[Hashable, Compiled | None] = {}
+        self.has_failures = False
         with mlir_context():
             self.module = ir.Module.create()  # the whole graph's
 
@@ -124,17 +132,13 @@ class RegionCompiler:
         """Raise under `strict`, or for the user's own mistake. Otherwise warn."""
         if isinstance(error, OptionError):
             raise error
-        file, line = next((place for place in map(user_line, region.nodes) if place[0]), (None, 0))
-        where = f"the region at {file}:{line}" if file else "a region"
-        message = f"mlirfuse could not compile {where}: {type(error).__name__}: {error}"
+        self.has_failures = True
         try:
             script = write_reproducer(region, error, self.session.options, sizes or {})
-            message += f"\nTo reproduce it: python {script}"
+            advice = f"To reproduce it: python {script}"
         except Exception as second:  # which must not hide the first
-            message += f"\nNo reproducer could be written: {second}"
-        if self.session.options.strict:
-            raise CompileError(message) from error
-        warnings.warn(f"{message}\nIt runs eagerly instead.", FallbackWarning, stacklevel=1)
+            advice = f"No reproducer could be written: {second}"
+        report_failure(_line_of(region), error, advice, strict=self.session.options.strict)
 
     def _compile(self, region: Region, name: str) -> Compiled:
         options, device = self.session.options, self.session.device_for(region.device)
@@ -172,14 +176,17 @@ class RegionCompiler:
         signature = Signature(
             of_sizes, tensors, dtypes, tuple(symbols.extents), bool(region.updates)
         )
-        eager = eager_runner(region, sizes, imported.numbers)
+        eager = eager_region(region, sizes, imported.numbers)
         failed = _once(functools.partial(self.report, region), sizes)
         program = read_host(host)
         code, own = (
             compile_host(host, program.outline, device.target),
             [k.artifact for k in kernels],
         )
-        artifact = RegionArtifact(name, region.device, code, program, signature, own)
+        ranges = [SizeRange(symbols.hint(size), *symbols.bounds(size)) for size in sizes]
+        artifact = RegionArtifact(
+            name, region.device, code, program, signature, own, eager, ranges, _line_of(region)
+        )
         compiled = CompiledRegion(artifact, kernels, device, eager, failed)
         for refusal in program.refusals:
             log.debug("%s: not fused: %s", name, refusal)
@@ -188,7 +195,7 @@ class RegionCompiler:
         self._compile_ahead(compiled, {size: symbols.hint(size) for size in sizes})
         run = compiled.run
         if options.check:
-            exact = eager_runner(region, sizes, imported.numbers, wide=True)
+            exact = eager_region(region, sizes, imported.numbers, wide=True)
             run = checked(f"{name} ({names})", region, len(sizes), run, eager, exact)
         by_value = tuple(map(numbers.index, imported.numbers))
         peak = program.peak_bytes([s.expected for s in host.symbols[: len(symbols.values)]])
@@ -235,6 +242,18 @@ class RegionCompiler:
         assert self.record is not None
         region.kernels.append(kernel)
         self.record.changed(self.record)
+
+
+def _line_of(region: Region) -> Line:
+    return next(((file, n) for file, n in map(user_line, region.nodes) if file), ("", 0))
+
+
+def report_failure(line: Line, error: Exception, advice: str, *, strict: bool) -> None:
+    cause = f"{type(error).__name__}: {error}"
+    message = f"mlirfuse could not compile {region_at(line)}: {cause}\n{advice}"
+    if strict:
+        raise CompileError(message) from error
+    warnings.warn(f"{message}\nIt runs eagerly instead.", FallbackWarning, stacklevel=1)
 
 
 def _once(

@@ -1,18 +1,15 @@
 """Links a graph's artifact into something to call."""
 
 import functools
-import operator
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from mlirfuse.errors import CompileError
 from mlirfuse.host_abi import ENTRY, Named
 from mlirfuse.runtime.artifact import GraphArtifact, RegionArtifact
 from mlirfuse.runtime.cpu_loader import load_builtin
-from mlirfuse.runtime.devices import device_for
-from mlirfuse.runtime.kernel import Kernel
+from mlirfuse.runtime.names import named
 from mlirfuse.runtime.region import MOST_SHAPES, CompiledRegion
 from mlirfuse.size_function import SizeFunction
 from mlirfuse.torch_private import OpOverload
@@ -30,31 +27,36 @@ class Program(functools.partial[Any]):
 
     _boxed_call = True  # tells AOTAutograd of that convention
     artifact: GraphArtifact
-    launches = 0  # of kernels and libraries
 
 
-def load(
-    artifact: GraphArtifact, regions: Mapping[str, Callable[..., Any]] | None = None
-) -> Program:
-    """The driver gives its own `regions`, which compile for new sizes and fall back to eager."""
-    if regions is None:
-        regions = {name: _on_its_own(region) for name, region in artifact.regions.items()}
-    constants, code = _linked(artifact.constants, {**artifact.objects, **regions}), artifact.code
+class Body:
+    """A compiled graph that takes and gives values as its module does."""
+
+    def __init__(self, program: Program, *, gives_one: bool) -> None:
+        self.program, self.gives_one = program, gives_one
+
+    def __call__(self, *arguments: Any) -> Any:
+        results = self.program(list(arguments))
+        return results[0] if self.gives_one else results
+
+
+def link(artifact: GraphArtifact, callees: Mapping[str, Callable[..., Any]]) -> Program:
+    """`callees` has what runs each of its regions and bodies."""
+    constants, code = _linked(artifact.constants, {**artifact.objects, **callees}), artifact.code
     program = Program(load_builtin(code.function, ENTRY, constants, (code.routines,)))
     program.artifact = artifact
     return program
 
 
-def _on_its_own(artifact: RegionArtifact) -> Callable[..., Any]:
-    def eager(*_: object) -> NoReturn:
-        raise CompileError(f"the kernels of {artifact.name} cannot run on these arguments")
-
-    def failed(error: Exception, _: object) -> NoReturn:
-        raise error
-
-    device = device_for(artifact.place)
-    kernels = [Kernel(kernel, device, artifact.code.routines) for kernel in artifact.kernels]
-    return CompiledRegion(artifact, kernels, device, eager, failed).run
+def link_all(
+    artifact: GraphArtifact, region_of: Callable[[RegionArtifact], CompiledRegion]
+) -> Program:
+    """For a graph that was stored."""
+    callees = {name: region_of(region).run for name, region in artifact.regions.items()}
+    for name, body in artifact.bodies.items():
+        program = link_all(body.graph, region_of)
+        callees[name] = program if body.is_boxed else Body(program, gives_one=body.gives_one)
+    return link(artifact, callees)
 
 
 def _linked(constant: Any, objects: Mapping[str, Any]) -> Any:
@@ -64,14 +66,9 @@ def _linked(constant: Any, objects: Mapping[str, Any]) -> Any:
     if not isinstance(constant, Named):
         return constant
     name = constant.name
-    found = objects[name] if name in objects else _operator(name)
+    found = objects[name] if name in objects else named(name)
     if isinstance(found, SizeFunction):
         return functools.lru_cache(MOST_SHAPES, typed=True)(found)
     if constant.is_called and type(found) is OpOverload:
         return _BINDINGS.get(name, found._op)
     return found
-
-
-def _operator(name: str) -> Any:
-    _, namespace, packet, overload = [*name.split("."), "default"][:4]
-    return operator.attrgetter(f"{namespace}.{packet}.{overload}")(torch.ops)

@@ -3,14 +3,14 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from mlirfuse import host_abi, torch_private
 from mlirfuse.dtypes import size_of
-from mlirfuse.host_program import Allocation, Call, Chain
+from mlirfuse.host_program import Allocation, Call, Chain, HostProgram
 from mlirfuse.runtime.artifact import RegionArtifact
 from mlirfuse.runtime.chain import ChainRequest
 from mlirfuse.runtime.cpu_loader import load_builtin
@@ -129,20 +129,8 @@ class CompiledRegion:
     def _requests(
         self, at: Sequence[int], misaligned: Container[int], target: Target, *, adopts: bool = True
     ) -> tuple[list[int], list[Any]]:
-        """All symbols, and a request for each call. Those that count partial results start at 1."""
-        symbols, requests = list(self.signature.symbols(*at)), list[Any]()
-        symbols += [1] * (self.program.symbol_count - len(symbols))
-        for call in (step for step in self.program.steps if isinstance(step, Call)):
-            if isinstance(call, Chain):
-                requests.append(ChainRequest.of(call, self.kernels, symbols, target, adopts=adopts))
-                continue
-            kernel, own = self.kernels[call.kernel], [symbols[number] for number in call.symbols]
-            buffers = enumerate(call.values[len(kernel.artifact.scalars) :])
-            odd = {position for position, value in buffers if value in misaligned}
-            requests.append(kernel.request_for(own, odd, target, adopts=adopts))
-            for number, value in zip(call.symbols, requests[-1].sizes, strict=False):
-                symbols[number] = value
-        return symbols, requests
+        symbols = self.signature.symbols(*at)
+        return requests_of(self.program, self.kernels, symbols, misaligned, target, adopts=adopts)
 
     def _unbound(self, *arguments: Any) -> Outputs:
         """An ATen operator may give another layout than its meta function promised."""
@@ -163,6 +151,30 @@ class CompiledRegion:
     def _recover(self, *arguments: object) -> Outputs:
         self.eager(*arguments)  # raises eager's own error
         raise IndexError("an index is out of range, or an integer is divided by zero")
+
+
+def requests_of(
+    program: HostProgram,
+    kernels: Mapping[str, Kernel],
+    given: Sequence[int],
+    misaligned: Container[int],
+    target: Target,
+    *,
+    adopts: bool,
+) -> tuple[list[int], list[Any]]:
+    """All symbols, and a request for each call. Those that count partial results start at 1."""
+    symbols, requests = [*given, *[1] * (program.symbol_count - len(given))], list[Any]()
+    for call in (step for step in program.steps if isinstance(step, Call)):
+        if isinstance(call, Chain):
+            requests.append(ChainRequest.of(call, kernels, symbols, target, adopts=adopts))
+            continue
+        kernel, own = kernels[call.kernel], [symbols[number] for number in call.symbols]
+        buffers = enumerate(call.values[len(kernel.artifact.scalars) :])
+        odd = {position for position, value in buffers if value in misaligned}
+        requests.append(kernel.request_for(own, odd, target, adopts=adopts))
+        for number, value in zip(call.symbols, requests[-1].sizes, strict=False):
+            symbols[number] = value
+    return symbols, requests
 
 
 def _named(launch: Launcher, name: str) -> Launcher:

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
-from mlirfuse.driver.calls.overlap import OverlapCheck
+from mlirfuse.runtime.overlap import Operands, OverlapCheck
 
 library = torch.library.Library("aliasing_test", "DEF")
 library.define("transposed(Tensor x) -> Tensor")
@@ -267,6 +267,6 @@ def test_the_check_misses_no_shared_byte():
         views, updated = [view() for _ in range(3)], random.sample(range(3), random.choice([1, 2]))
         everything = [address for t in views for address in addresses(t)]
         shared = any(everything.count(a) > 1 for n in updated for a in addresses(views[n]))
-        verdicts.add((shared, OverlapCheck(views, updated)(views)))
+        verdicts.add((shared, OverlapCheck(Operands.of(views, updated))(views)))
     assert (True, False) not in verdicts
     assert {(True, True), (False, False)} <= verdicts

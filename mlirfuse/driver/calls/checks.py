@@ -10,12 +10,12 @@ from torch import fx
 from torch.autograd import forward_ad
 
 from mlirfuse import torch_private
-from mlirfuse.driver.calls.lazy_tensors import materialized
-from mlirfuse.driver.calls.overlap import OverlapCheck
 from mlirfuse.driver.graph import BoxedCall, boxed
 from mlirfuse.frontend.dynamo.eager import eager_function
 from mlirfuse.frontend.partition.support import mutates
 from mlirfuse.frontend.rewrites.aliases import may_leave_graph, updated_inputs
+from mlirfuse.runtime.lazy_tensors import materialized
+from mlirfuse.runtime.overlap import Operands, OverlapCheck
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def with_overlap_check(module: fx.GraphModule, run: BoxedCall) -> BoxedCall:
     if not updated:
         return run
     written = {position for position, node in enumerate(inputs) if node in updated}
-    overlaps = OverlapCheck([node.meta.get("val") for node in inputs], written)
+    overlaps = OverlapCheck(Operands.of([node.meta.get("val") for node in inputs], written))
     # AOTAutograd writes these after it has saved tensors, whose version counter they may share.
     late = [n for n in written if not any(map(mutates, inputs[n].users))]
     saved = [

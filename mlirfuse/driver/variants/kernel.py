@@ -60,7 +60,7 @@ class FusedKernel(Kernel):
             None,
         )
         artifact = KernelArtifact(
-            self.name, facts_of(kernel), self.scalars, len(self.buffers), pinned
+            self.name, facts_of(kernel), self.scalars, len(self.buffers), pinned, source=self.source
         )
         super().__init__(artifact, device, routines())
 

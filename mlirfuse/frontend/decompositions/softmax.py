@@ -1,21 +1,15 @@
 """Softmax as reductions and pointwise work, also along a size that may turn out to be zero."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from mlirfuse import own_operators
 from mlirfuse.frontend.importer.terms import at_least_f32
 from mlirfuse.frontend.partition.support import is_statically_empty
 from mlirfuse.torch_private import decomposition_table, guard_or_false
-
-
-def _peak_through_aten(x: torch.Tensor, dim: int) -> torch.Tensor:
-    if x.shape[dim]:
-        return x.amax(dim, keepdim=True)
-    return x.sum(dim, keepdim=True).fill_(-math.inf)
 
 
 @functools.cache
@@ -24,7 +18,7 @@ def _peak_operator() -> Callable[..., torch.Tensor]:
     define = torch.library.custom_op(
         "mlirfuse::peak", mutates_args=(), schema="(Tensor x, int dim) -> Tensor"
     )
-    operator = define(_peak_through_aten)
+    operator = define(own_operators.peak)
     operator.register_fake(lambda x, dim: x.sum(dim, keepdim=True))
     return operator
 

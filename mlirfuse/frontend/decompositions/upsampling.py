@@ -27,6 +27,7 @@ from mlirfuse.frontend.decompositions.windows import (
     weighted_runs,
 )
 from mlirfuse.frontend.importer.terms import computation_type
+from mlirfuse.own_operators import upsample, upsampled_format
 from mlirfuse.torch_private import (
     guard_or_false,
     statically_known_true,
@@ -40,7 +41,6 @@ aten = torch.ops.aten
 # Beyond this extent or this whole scale, a position in f32 may be off by a pixel.
 _LONGEST, _LARGEST_SCALE = 1 << 21, 8
 # The gradients that are channels-last if their operand is. The others are always contiguous.
-_KEEP_THEIR_FORMAT = ("nearest2d", "nearest_exact2d", "bilinear2d", "trilinear3d")
 
 
 @dataclass(frozen=True)
@@ -160,30 +160,18 @@ def _cubic(x: torch.Tensor, size: Any, align_corners: bool, *scales: Any) -> Any
     return upsample_bicubic2d_default(x, size, align_corners, *scales)
 
 
-def _format(x: torch.Tensor, kernel: str) -> torch.memory_format:
-    keeps = "backward" not in kernel or any(name in kernel for name in _KEEP_THEIR_FORMAT)
-    return suggest_memory_format(x) if keeps else torch.contiguous_format
-
-
-def _call_kernel(
-    x: torch.Tensor, kernel: str, shape: list[int], align: bool | None, scales: list[float]
-) -> torch.Tensor:
-    sizes = (x.shape[2:], shape) if "backward" in kernel else (shape[2:],)
-    settings = scales if align is None else [align, *scales]
-    result: torch.Tensor = getattr(aten, kernel)(x, *sizes, *settings)
-    return result.contiguous(memory_format=_format(x, kernel))
-
-
 @functools.cache
 def _kernel_operator() -> Callable[..., torch.Tensor]:
     """ATen's kernels, most of which torch can only trace at static sizes."""
     schema = "(Tensor x, str kernel, SymInt[] shape, bool? align, float[] scales) -> Tensor"
     define = torch.library.custom_op("mlirfuse::upsample", mutates_args=(), schema=schema)
-    operator = define(_call_kernel)
+    operator = define(upsample)
 
     @operator.register_fake
     def _(x: torch.Tensor, kernel: str, shape: list[int], *_: Any) -> torch.Tensor:
-        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_format(x, kernel))
+        return torch.empty(
+            shape, dtype=x.dtype, device=x.device, memory_format=upsampled_format(x, kernel)
+        )
 
     return operator
 
@@ -268,7 +256,7 @@ def _backward(kernel: str, gradient: torch.Tensor, size: Any, shape: Any, *setti
             result = _nearest_backward(gradient, axes)
     if result is None:
         return _left_to_aten(kernel, gradient, size, shape, *settings)
-    return result.to(gradient.dtype).contiguous(memory_format=_format(gradient, kernel))
+    return result.to(gradient.dtype).contiguous(memory_format=upsampled_format(gradient, kernel))
 
 
 def _with_explicit_size(operator: Any, x: torch.Tensor, size: Any, *settings: Any) -> Any:

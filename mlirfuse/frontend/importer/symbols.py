@@ -122,13 +122,11 @@ class SymbolTable:
         except ZeroDivisionError:  # the user's hint is a size that the graph cannot have
             return None
 
-    def symbols(self) -> list[Symbol]:
-        def described(value: sympy.Expr) -> Symbol:
-            bounds = self.shape_env.bound_sympy(value)
-            lowest = max(0, int(bounds.lower)) if bounds.lower.is_Integer else 0
-            highest = (
-                int(bounds.upper) if bounds.upper.is_Integer and bounds.upper < 1 << 62 else None
-            )
-            return Symbol(self._hinted(value), lowest, highest)
+    def bounds(self, value: sympy.Expr) -> tuple[int, int | None]:
+        bounds = self.shape_env.bound_sympy(value)
+        lowest = max(0, int(bounds.lower)) if bounds.lower.is_Integer else 0
+        is_bounded = bounds.upper.is_Integer and bounds.upper < 1 << 62
+        return lowest, int(bounds.upper) if is_bounded else None
 
-        return [described(value) for value in self.values]
+    def symbols(self) -> list[Symbol]:
+        return [Symbol(self._hinted(value), *self.bounds(value)) for value in self.values]

@@ -2,36 +2,46 @@
 
 import functools
 import operator
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-
-from mlirfuse.torch_private import has_free_symbols
 
 # The bytes of an element, the shape, and the strides.
 _Layout = tuple[int, tuple[int, ...], tuple[int, ...]]
 _Placed = tuple[int, _Layout]  # with its start in bytes
 
 
-class OverlapCheck:
-    """`traced` has the fake value of each argument, and `updated` the positions that are written.
+@dataclass(frozen=True)
+class Operands:
+    """A graph's tensor arguments by position: their layouts if static, and which it writes."""
 
-    Dynamo's guards fix the static sizes and strides. So a call mostly reads addresses and sorts
-    them, and looks closer only where two address ranges meet.
+    layouts: Mapping[int, _Layout | None]
+    updated: frozenset[int]
+
+    @staticmethod
+    def of(traced: Sequence[Any], updated: Collection[int]) -> "Operands":
+        """`traced` has the fake value of each argument."""
+
+        def layout(fake: torch.Tensor) -> _Layout | None:
+            is_static = all(type(number) is int for number in (*fake.shape, *fake.stride()))
+            return (fake.itemsize, tuple(fake.shape), fake.stride()) if is_static else None
+
+        tensors = {n: fake for n, fake in enumerate(traced) if isinstance(fake, torch.Tensor)}
+        layouts = {n: layout(fake) for n, fake in tensors.items() if fake.layout == torch.strided}
+        return Operands(layouts, frozenset(updated))
+
+
+class OverlapCheck:
+    """Guards fix the static sizes and strides.
+
+    So a call mostly reads addresses and sorts them, and looks closer only where two ranges meet.
     """
 
-    def __init__(self, traced: Sequence[Any], updated: Collection[int]) -> None:
-        static: dict[int, _Layout] = {}
-        self._dynamic = []
-        for position, fake in enumerate(traced):
-            if not isinstance(fake, torch.Tensor) or fake.layout != torch.strided:
-                continue
-            if has_free_symbols((*fake.shape, *fake.stride())):
-                self._dynamic.append(position)
-            else:
-                shape, strides = tuple(map(int, fake.shape)), tuple(map(int, fake.stride()))
-                static[position] = fake.itemsize, shape, strides
+    def __init__(self, operands: Operands) -> None:
+        static = {n: layout for n, layout in operands.layouts.items() if layout is not None}
+        self._dynamic, updated = [n for n in operands.layouts if n not in static], operands.updated
         self._positions, self._static = [*self._dynamic, *static], list(static.values())
         self._static_spans = list(map(_span, self._static))
         self._updated = {n for n, position in enumerate(self._positions) if position in updated}

@@ -1,0 +1,1 @@
+"""Compiles a model ahead of time, for a file."""

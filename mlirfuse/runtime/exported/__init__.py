@@ -1,0 +1,1 @@
+"""The file that `mlirfuse.export` writes, and what runs it."""

@@ -1,0 +1,47 @@
+"""Chooses among the variants that a file holds, whatever today's planner would prefer."""
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+from mlirfuse.errors import CompileError
+from mlirfuse.runtime.kernel import Kernel
+from mlirfuse.schedule.choices import choose_variant
+from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.legality import objection
+from mlirfuse.schedule.size_class import Variant
+from mlirfuse.targets import Target
+
+
+class ExportedKernel(Kernel):
+    """The planner may be of a later release, and the device may not be the one of the export."""
+
+    def choose(
+        self, symbols: Sequence[int], misaligned: Container[int], target: Target
+    ) -> tuple[Variant, Sizes]:
+        artifact, sizes = self.artifact, self.artifact.facts.at(symbols, misaligned)
+        if (preferred := choose_variant(sizes, target)) in artifact.extents:
+            return preferred, sizes
+
+        def distance(variant: Variant) -> float:
+            own = _logarithms(sizes.extents)
+            return min(math.dist(own, _logarithms(other)) for other in artifact.extents[variant])
+
+        for variant in sorted(artifact.extents, key=distance):
+            if _serves(variant, sizes, target):
+                return variant, sizes
+        if artifact.general and not objection(artifact.general.plan, sizes, target):
+            return artifact.general, sizes
+        raise CompileError(f"no variant of {artifact.name} can run {sizes.extents} on {target}")
+
+
+def _logarithms(extents: Sequence[int]) -> list[float]:
+    return [math.log1p(extent) for extent in extents]
+
+
+def _serves(variant: Variant, sizes: Sizes, target: Target) -> bool:
+    """Whether its plan is legal at these sizes, and they are of its class."""
+    if objection(variant.plan, sizes, target):
+        return False
+    held, needed = variant.size_class, choose_variant(sizes, target, variant.plan).size_class
+    return held == replace(needed, index_bits=max(needed.index_bits, held.index_bits))
