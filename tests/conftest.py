@@ -1,7 +1,13 @@
 import gc
+import os
 
 import pytest
 import torch
+import torch._functorch.config
+
+# A test that watches or breaks the compiler needs it to run, in its subprocesses too.
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+torch._functorch.config.enable_autograd_cache = False
 
 
 @pytest.fixture(autouse=True)

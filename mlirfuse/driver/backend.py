@@ -1,5 +1,6 @@
 """The `torch.compile` backend."""
 
+import contextlib
 import functools
 import logging
 import re
@@ -9,14 +10,14 @@ from typing import Any
 
 from torch import fx
 
-from mlirfuse.driver.calls.checks import (
-    with_eager_fallback,
-    with_gradient_check,
-    with_overlap_check,
-)
-from mlirfuse.driver.cuda_graphs import replayed
+from mlirfuse.driver.cache.graphs import graph_cache, is_cached, is_precompiling
+from mlirfuse.driver.cache.stored_graph import StoredGraph
+from mlirfuse.driver.calls.checks import GradientCheck, UpdateCheck, with_eager_fallback
+from mlirfuse.driver.calls.wrappers import Wrappers
+from mlirfuse.driver.cuda_graphs import replay_of
 from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.graph import BoxedCall, compile_graph
+from mlirfuse.driver.precompiled import Precompiled
 from mlirfuse.driver.session import Session
 from mlirfuse.frontend.decompositions import decompositions
 from mlirfuse.frontend.decompositions.composites import replace_composites
@@ -62,15 +63,22 @@ def compile_captured(
 
         trees = TreeReplayer()
 
+    is_stored = is_precompiling() or is_cached(session)
+
     def compiler(kind: str, graph: fx.GraphModule, _: Sequence[Any]) -> BoxedCall:
         with without_collections():
             program = compile_graph(graph, session, kind)
-        run: BoxedCall = program
+        replay: Any = replay_of(graph, program, session) if cuda_graphs is None else None
         if trees is not None:
-            run = trees.replayed(graph, run, kind)
-        elif cuda_graphs is None:
-            run = replayed(graph, program, session)
-        return (with_gradient_check if kind == "backward" else with_overlap_check)(graph, run)
+            replay = trees.replay_of(graph, kind)
+        wrappers = Wrappers(
+            replay, (GradientCheck if kind == "backward" else UpdateCheck).of(graph)
+        )
+        return (
+            StoredGraph(program, wrappers, session.options)
+            if is_stored
+            else wrappers.around(program)
+        )
 
     compile_with_autograd = aot_autograd(
         fw_compiler=functools.partial(compiler, "forward"),
@@ -80,17 +88,20 @@ def compile_captured(
         partition_fn=forward_and_backward,
         keep_inference_input_mutations=True,
     )
+    cache = graph_cache(module, session) if is_stored else contextlib.nullcontext()
     try:
-        with without_collections(), updates_of_scalars_kept(module), inputs_kept_separate():
+        with without_collections(), updates_of_scalars_kept(module), inputs_kept_separate(), cache:
             compiled = compile_with_autograd(module, example_inputs)
     except RuntimeError as error:
         # AOTAutograd writes the whole input, where the user may have written one row of it.
         if not re.search("refers to a single memory location|has internal overlap", str(error)):
             raise
         return _left_to_eager(module, "it updates a tensor that overlaps itself")
+    if is_precompiling():
+        return Precompiled(module, compiled)
     return with_eager_fallback(module, compiled, example_inputs)
 
 
 def _left_to_eager(module: fx.GraphModule, reason: str) -> Callable[..., Any]:
     log.debug("a graph runs eagerly, as %s", reason)
-    return eager_function(module)
+    return Precompiled(module, None) if is_precompiling() else eager_function(module)

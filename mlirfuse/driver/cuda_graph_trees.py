@@ -6,7 +6,8 @@ that are not static. A result lives in the pool, so the next call overwrites it.
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -18,6 +19,7 @@ from mlirfuse.frontend.partition.support import tensors_in
 from mlirfuse.frontend.rewrites.aliases import updated_inputs
 from mlirfuse.runtime.cuda_device import CudaDevice
 from mlirfuse.runtime.devices import device_for
+from mlirfuse.runtime.program import Program
 from mlirfuse.torch_private import (
     ALIGNMENT,
     count_tangents,
@@ -48,37 +50,57 @@ def capture_objection(module: fx.GraphModule) -> str | None:
     return None
 
 
+@dataclass(frozen=True)
+class TreeReplay:
+    """`settings` are for `cudagraphify`. With none, a backward graph only ends its step."""
+
+    place: torch.device
+    settings: Mapping[str, Any] | None = None
+
+    def around(self, program: Program) -> BoxedCall:
+        if self.settings is None:
+            return _ending_step(program, self.place)
+        return _recorded(program, self.place, self.settings)
+
+
 class TreeReplayer:
     """Serves one forward graph and its backward graph."""
 
     def __init__(self) -> None:
         self._forward_place: torch.device | None = None
 
-    def replayed(self, module: fx.GraphModule, run: BoxedCall, kind: str) -> BoxedCall:
-        """`run`, as a CUDA graph where that is safe."""
+    def replay_of(self, module: fx.GraphModule, kind: str) -> TreeReplay | None:
+        """How to run it as a CUDA graph, where that is safe."""
         reason = capture_objection(module)
         if kind == "backward" and self._forward_place is None:
             reason = "its forward graph has none"  # so the saved tensors move from call to call
         if reason is None:
             (self._forward_place,) = _places(module)
-            return _recorded(module, run, kind, self._forward_place)
+            return TreeReplay(self._forward_place, _settings(module, kind))
         log.debug("the %s graph runs without a CUDA graph: %s", kind, reason)
-        return run if self._forward_place is None else _ending_step(run, self._forward_place)
+        return None if self._forward_place is None else TreeReplay(self._forward_place)
 
 
 def _places(module: fx.GraphModule) -> set[torch.device]:
     return {t.device for node in module.graph.nodes for t in tensors_in(node.meta.get("val"))}
 
 
-def _recorded(module: fx.GraphModule, run: BoxedCall, kind: str, place: torch.device) -> BoxedCall:
-    inputs = module.graph.find_nodes(op="placeholder")
-    written = updated_inputs(module.graph)
-    updated = [number for number, node in enumerate(inputs) if node in written]
+def _settings(module: fx.GraphModule, kind: str) -> dict[str, Any]:
+    inputs, written = module.graph.find_nodes(op="placeholder"), updated_inputs(module.graph)
     static = range(count_tangents(module)) if kind == "backward" else get_static_input_idxs(0)
-    constants = [
-        fx.graph_module._get_attr(module, node.target)
-        for node in module.graph.find_nodes(op="get_attr")
-    ]
+    return {
+        "static_input_idxs": list(static),
+        "stack_traces": get_stack_traces(module),
+        "is_backward": kind == "backward",
+        "is_inference": kind == "inference",
+        "placeholders": tuple(get_placeholder_info(module.graph)),
+        "mutated_input_idxs": tuple(n for n, node in enumerate(inputs) if node in written),
+    }
+
+
+def _recorded(run: Program, place: torch.device, settings: Mapping[str, Any]) -> BoxedCall:
+    held, updated = run.artifact.objects.values(), settings["mutated_input_idxs"]
+    constants = tuple(value for value in held if isinstance(value, torch.Tensor))
 
     def run_leaving_nothing(arguments: list[Any]) -> Sequence[Any]:
         """The trees insist that only the results stay alive in their pool."""
@@ -88,17 +110,9 @@ def _recorded(module: fx.GraphModule, run: BoxedCall, kind: str, place: torch.de
         return results
 
     replay = cudagraphify(
-        run_leaving_nothing,
-        static_input_idxs=list(static),
-        device_index=place.index,
-        stack_traces=get_stack_traces(module),
-        is_backward=kind == "backward",
-        is_inference=kind == "inference",
-        constants=tuple(constants),
-        placeholders=tuple(get_placeholder_info(module.graph)),
-        mutated_input_idxs=tuple(updated),
+        run_leaving_nothing, device_index=place.index, constants=constants, **settings
     )
-    plain = _ending_step(run, place) if kind == "backward" else run
+    plain = _ending_step(run, place) if settings["is_backward"] else run
 
     def replay_if_aligned(arguments: list[Any]) -> Any:
         """The trees would update an aligned copy, and not the input."""

@@ -2,6 +2,9 @@
 
 import logging
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -12,6 +15,7 @@ from mlirfuse.errors import CompileError
 from mlirfuse.frontend.partition.support import fake, tensors_in
 from mlirfuse.frontend.rewrites.aliases import updated_inputs
 from mlirfuse.runtime.cuda_device import CudaDevice
+from mlirfuse.runtime.devices import device_for
 from mlirfuse.runtime.lazy_tensors import is_lazy
 from mlirfuse.runtime.program import Program
 from mlirfuse.runtime.replay.policy import Replayer
@@ -68,24 +72,35 @@ def _objection(node: fx.Node) -> str | None:
     return None
 
 
-def replayed(module: fx.GraphModule, run: Program, session: Session) -> BoxedCall:
-    """`run`, as a CUDA graph wherever that is safe and saves time."""
+@dataclass(frozen=True)
+class Replay:
+    """A `Replayer`'s device and positions."""
+
+    place: torch.device
+    positions: Mapping[str, Any]
+
+    def around(self, program: Program) -> BoxedCall:
+        return boxed(Replayer(program, cast(CudaDevice, device_for(self.place)), **self.positions))
+
+
+def replay_of(module: fx.GraphModule, run: Program, session: Session) -> Replay | None:
+    """How to run it as a CUDA graph, if that is safe and may save time."""
     inputs = module.graph.find_nodes(op="placeholder")
     values = [node.meta.get("val") for node in inputs]
     tensors = {n: value for n, value in enumerate(values) if isinstance(value, torch.Tensor)}
     if run.artifact.launches < FEWEST_LAUNCHES or not any(
         tensor.is_cuda for tensor in tensors.values()
     ):
-        return run
+        return None
     if reason := capture_objection(module):
         log.debug("a graph runs without a CUDA graph: %s", reason)
-        return run
+        return None
     try:
-        device = session.device_for(next(iter(tensors.values())).device)
+        device = session.device_for(place := next(iter(tensors.values())).device)
     except CompileError:  # its regions run eagerly, and have said so
-        return run
+        return None
     if not isinstance(device, CudaDevice):
-        return run
+        return None
     numbers = [n for n in range(len(inputs)) if n not in tensors]
     passed = free_symbols([values[n] for n in numbers])
     updated = updated_inputs(module.graph)
@@ -101,13 +116,5 @@ def replayed(module: fx.GraphModule, run: Program, session: Session) -> BoxedCal
         for n, tensor in tensors.items()
         if inputs[n].name.startswith("tangents") or not free_symbols(tensor) <= passed
     ]
-    return boxed(
-        Replayer(
-            run,
-            device,
-            numbers=numbers,
-            unguarded=unguarded,
-            tensors=list(tensors),
-            copyable=copyable,
-        )
-    )
+    positions = {"numbers": numbers, "unguarded": unguarded, "tensors": list(tensors)}
+    return Replay(place, positions | {"copyable": copyable})

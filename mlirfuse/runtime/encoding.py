@@ -17,6 +17,7 @@ import torch
 from mlirfuse.errors import ExportError, LoadError
 from mlirfuse.runtime.names import name_of, named
 from mlirfuse.sizes import Expr
+from mlirfuse.torch_private import unset_fake_temporarily
 
 # Reading makes no objects but the dataclasses, named tuples and enumerations of these modules.
 _MODULES = """
@@ -52,8 +53,26 @@ def _fields(kind: type) -> Sequence[str] | None:
 def encode(value: Any) -> tuple[Table, list[Section]]:
     """The table's last entry holds the value. Raises `ExportError` for what has no encoding."""
     encoder = _Encoder()
-    encoder.table.append(["tuple", encoder.item(value)])
+    with unset_fake_temporarily():
+        encoder.table.append(["tuple", encoder.item(value)])
     return encoder.table, encoder.sections
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    """A value in a form that can be pickled."""
+
+    table: Table
+    sections: list[bytes]
+
+    @staticmethod
+    def of(value: Any) -> "Encoded":
+        table, sections = encode(value)
+        return Encoded(table, list(map(bytes, sections)))
+
+    def decoded(self) -> Any:
+        with unset_fake_temporarily():
+            return decode(self.table, self.sections)
 
 
 class _Encoder:

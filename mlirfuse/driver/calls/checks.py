@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,10 +13,14 @@ from torch.autograd import forward_ad
 from mlirfuse import torch_private
 from mlirfuse.driver.graph import BoxedCall, boxed
 from mlirfuse.frontend.dynamo.eager import eager_function
+from mlirfuse.frontend.partition.donation import donated_arguments
 from mlirfuse.frontend.partition.support import mutates
 from mlirfuse.frontend.rewrites.aliases import may_leave_graph, updated_inputs
+from mlirfuse.runtime.eager_graph import EagerGraph, eager_graph_of
+from mlirfuse.runtime.encoding import Encoded
 from mlirfuse.runtime.lazy_tensors import materialized
 from mlirfuse.runtime.overlap import Operands, OverlapCheck
+from mlirfuse.torch_private import TracingContext
 
 log = logging.getLogger(__name__)
 
@@ -54,29 +59,45 @@ def _own_list(argument: Any) -> Any:
     return list(argument) if isinstance(argument, list) else argument
 
 
-def with_overlap_check(module: fx.GraphModule, run: BoxedCall) -> BoxedCall:
-    """For a forward or inference graph, inside `with_eager_fallback`."""
-    inputs, updated = module.graph.find_nodes(op="placeholder"), updated_inputs(module.graph)
-    if not updated:
-        return run
-    written = {position for position, node in enumerate(inputs) if node in updated}
-    overlaps = OverlapCheck(Operands.of([node.meta.get("val") for node in inputs], written))
-    # AOTAutograd writes these after it has saved tensors, whose version counter they may share.
-    late = [n for n in written if not any(map(mutates, inputs[n].users))]
-    saved = [
-        n
-        for n, node in enumerate(inputs)
-        if late and _is_tensor(node) and may_leave_graph(node) and n not in written
-    ]
+@dataclass(frozen=True)
+class UpdateCheck:
+    """For a forward or inference graph, inside `with_eager_fallback`.
 
-    def run_if_separate(arguments: list[Any]) -> Any:
-        if overlaps(arguments) or (
-            saved and _storages(arguments, late) & _storages(arguments, saved)
-        ):
-            raise _OverlapError
-        return run(arguments)
+    AOTAutograd writes the `late` arguments after it has saved the `saved` ones, whose version
+    counter they may share.
+    """
 
-    return boxed(run_if_separate)
+    operands: Operands
+    late: list[int]
+    saved: list[int]
+
+    @staticmethod
+    def of(module: fx.GraphModule) -> "UpdateCheck | None":
+        inputs, updated = module.graph.find_nodes(op="placeholder"), updated_inputs(module.graph)
+        if not updated:
+            return None
+        written = {position for position, node in enumerate(inputs) if node in updated}
+        late = [n for n in written if not any(map(mutates, inputs[n].users))]
+        saved = [
+            n
+            for n, node in enumerate(inputs)
+            if late and _is_tensor(node) and may_leave_graph(node) and n not in written
+        ]
+        return UpdateCheck(
+            Operands.of([node.meta.get("val") for node in inputs], written), late, saved
+        )
+
+    def around(self, run: BoxedCall) -> BoxedCall:
+        overlaps, late, saved = OverlapCheck(self.operands), self.late, self.saved
+
+        def run_if_separate(arguments: list[Any]) -> Any:
+            if overlaps(arguments) or (
+                saved and _storages(arguments, late) & _storages(arguments, saved)
+            ):
+                raise _OverlapError
+            return run(arguments)
+
+        return boxed(run_if_separate)
 
 
 def _storages(arguments: list[Any], positions: list[int]) -> set[int]:
@@ -84,23 +105,49 @@ def _storages(arguments: list[Any], positions: list[int]) -> set[int]:
     return set(map(torch_private._storage_id, tensors))
 
 
-def with_gradient_check(module: fx.GraphModule, run: BoxedCall) -> BoxedCall:
-    """For a backward graph. No guard covers the gradients that autograd passes to it."""
-    gradients = [
-        position
-        for position, node in enumerate(module.graph.find_nodes(op="placeholder"))
-        if node.name.startswith("tangents") and _is_tensor(node)
-    ]
+@dataclass(frozen=True)
+class GradientCheck:
+    """For a backward graph. No guard covers the gradients that autograd passes to it.
 
-    def run_on_plain_gradients(arguments: list[Any]) -> Any:
-        if any(_is_transformed(arguments[position]) for position in gradients):
-            log.debug("a backward graph runs eagerly, as a gradient is batched or dual")
-            return fx.Interpreter(module).boxed_run(arguments)
-        for position in gradients:
-            arguments[position] = materialized(arguments[position])
-        return run(arguments)
+    Nor does one cover `retain_graph`, under which it must spare the `donated` arguments.
+    """
 
-    return boxed(run_on_plain_gradients)
+    gradients: list[int]
+    donated: list[int]
+    eager: EagerGraph | Encoded
+
+    @staticmethod
+    def of(module: fx.GraphModule) -> "GradientCheck":
+        inputs = list(enumerate(module.graph.find_nodes(op="placeholder")))
+        gradients = [n for n, x in inputs if x.name.startswith("tangents") and _is_tensor(x)]
+        metadata, donated = TracingContext.get().fw_metadata, donated_arguments(module.graph.nodes)
+        if metadata.bw_donated_idxs:  # or AOTAutograd would refuse to retain the graph
+            metadata.bw_donated_idxs = []
+        return GradientCheck(
+            gradients, [n for n, x in inputs if x in donated], eager_graph_of(module)
+        )
+
+    def around(self, run: BoxedCall) -> BoxedCall:
+        gradients, donated, stored = self.gradients, self.donated, self.eager
+        eager = functools.cache(lambda: stored.decoded() if isinstance(stored, Encoded) else stored)
+
+        def run_on_plain_gradients(arguments: list[Any]) -> Any:
+            if any(_is_transformed(arguments[position]) for position in gradients):
+                log.debug("a backward graph runs eagerly, as a gradient is batched or dual")
+                return eager()(*arguments)
+            for position in gradients:
+                arguments[position] = materialized(arguments[position])
+            if donated and torch_private._get_current_graph_task_keep_graph():
+                for position in donated:
+                    arguments[position] = _copy(arguments[position])
+            return run(arguments)
+
+        return boxed(run_on_plain_gradients)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    memory = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _is_transformed(gradient: torch.Tensor | None) -> bool:

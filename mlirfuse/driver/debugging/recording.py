@@ -11,13 +11,21 @@ from mlirfuse.torch_private import CompileContext, LazyTraceHandler, trace_log, 
 Listener = Callable[[GraphRecord], None]
 
 
+def is_recorded(session: Session) -> bool:
+    return bool(session.new_record or session.options.dump_dir is not None or _is_traced())
+
+
+def _is_traced() -> bool:
+    """Torch has removed this handler by now, unless TORCH_TRACE is set."""
+    return any(isinstance(handler, LazyTraceHandler) for handler in trace_log.handlers)
+
+
 def open_record(session: Session, kind: str) -> GraphRecord | None:
     """None if nobody listens, and then no stage is ever printed."""
     listeners: list[Listener] = []
     if session.options.dump_dir is not None:
         listeners.append(DumpWriter(session.options.dump_dir))
-    # torch has removed this handler by now, unless TORCH_TRACE is set.
-    if any(isinstance(handler, LazyTraceHandler) for handler in trace_log.handlers):
+    if _is_traced():
         listeners.append(_TraceWriter())
     if not listeners:
         return session.new_record(kind) if session.new_record else None

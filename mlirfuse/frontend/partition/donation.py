@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import fx
@@ -32,11 +32,11 @@ _TRUSTED = {
 }
 
 
-def _donated_arguments(partitioner: Partitioner) -> set[fx.Node]:
+def donated_arguments(nodes: Iterable[fx.Node]) -> set[fx.Node]:
     """Saved tensors, if AOTAutograd sees to it that this backward pass is their only one."""
     metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
     donated = set(getattr(metadata, "bw_donated_idxs", None) or ())
-    arguments = (node for node in partitioner.nodes if node.op == "placeholder")
+    arguments = (node for node in nodes if node.op == "placeholder")
     return {node for n, node in enumerate(arguments) if n in donated and node.meta.get(PRIVATE)}
 
 
@@ -45,7 +45,7 @@ def donations(
 ) -> dict[int, tuple[int, ...]]:
     """For each region's number among the steps, the positions of its inputs that die there."""
     # These may lie in an argument, which no result may: a CUDA graph could not hand that out.
-    borrowed = _donated_arguments(partitioner) if is_backward else set()
+    borrowed = donated_arguments(partitioner.nodes) if is_backward else set()
     owned, last_use = set(borrowed), dict[fx.Node, int]()
     for number, step in enumerate(steps):
         if isinstance(step, Region):

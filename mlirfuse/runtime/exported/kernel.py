@@ -28,7 +28,8 @@ class ExportedKernel(Kernel):
             return min(math.dist(own, _logarithms(other)) for other in artifact.extents[variant])
 
         for variant in sorted(artifact.extents, key=distance):
-            if _serves(variant, sizes, target):
+            is_accurate = variant.plan.levels >= preferred.plan.levels
+            if is_accurate and _serves(variant, sizes, target):
                 return variant, sizes
         if artifact.general and not objection(artifact.general.plan, sizes, target):
             return artifact.general, sizes
