@@ -1,8 +1,10 @@
 """What our own operators compute through ATen. A stored graph calls these with no frontend."""
 
 import math
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from mlirfuse import torch_private
 
@@ -29,4 +31,12 @@ def upsample(
     return result.contiguous(memory_format=upsampled_format(x, kernel))
 
 
-IMPLEMENTATIONS = {"peak": peak, "upsample": upsample}
+def attention(order: list[int], *operands: Any) -> torch.Tensor:
+    """Its result's dimensions lie in memory in that order, whichever kernel torch chooses."""
+    *positional, scale, enable_gqa = operands
+    result = F.scaled_dot_product_attention(*positional, scale=scale, enable_gqa=enable_gqa)
+    inverse = sorted(range(len(order)), key=order.__getitem__)
+    return result.permute(order).contiguous().permute(inverse)
+
+
+IMPLEMENTATIONS = {"attention": attention, "peak": peak, "upsample": upsample}

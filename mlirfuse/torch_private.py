@@ -62,6 +62,7 @@ _NAMES = {
         "suggest_memory_format"
     ),
     "torch._subclasses.fake_tensor": "FakeTensor FakeTensorMode unset_fake_temporarily",
+    "torch._subclasses.functional_tensor": "FunctionalTensor",
     "torch.autograd": "_get_sequence_nr",
     "torch.cuda": "_sleep",
     "torch.fx.experimental": "_config",

@@ -200,6 +200,20 @@ def test_a_gpu_is_targeted_from_the_cpu(tmp_path, monkeypatch):
     assert (chosen[0][0] != kernel.general, chosen[-1][0]) == (True, kernel.general)
 
 
+def test_pools_and_attention_are_traced_for_an_absent_gpu(tmp_path, monkeypatch):
+    def fn(image):
+        x = F.max_pool2d(image, 2).transpose(1, 2)
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True).transpose(1, 2).flatten(2)
+
+    mlirfuse.export(fn, (image := numbers(1, 3, 4, 16) / 4,), tmp_path / "gpu", target="sm_80")
+    monkeypatch.setitem(encoding._READERS, "device", lambda _: torch.device("cpu"))
+    monkeypatch.setattr(machine, "_gpu", lambda *_: EmulatedGpu("sm_80:sms=4"))
+    result, called = profiled(lambda: mlirfuse.load(tmp_path / "gpu")(image))
+    torch.testing.assert_close(result, fn(image))
+    assert "aten::scaled_dot_product_attention" in called
+    assert "aten::maximum" not in called
+
+
 def test_what_cannot_be_exported(tmp_path):
     class Shared(torch.nn.Module):
         def __init__(self):

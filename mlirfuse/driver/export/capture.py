@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from mlirfuse.driver.export.absent_gpu import keep_attention_whole
 from mlirfuse.driver.export.dimensions import describe_inputs
 from mlirfuse.errors import ExportError
 from mlirfuse.frontend.dynamo.untraceable import tracing_objection
@@ -137,6 +138,7 @@ def _prepare(module: fx.GraphModule, place: Placement) -> None:
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
             node.graph.erase_node(node)  # the check of the inputs covers it
         else:
+            keep_attention_whole(node, place)
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), placed)
     for part in parts:
         part.recompile()

@@ -14,12 +14,14 @@ from mlirfuse.runtime.exported.inputs import Condition, DynamicSize, Input, Inpu
 from mlirfuse.size_function import SizeFunction
 from mlirfuse.torch_private import (
     PythonPrinter,
+    is_contiguous_or_false,
     is_non_overlapping_and_dense_or_false,
     keystr,
     tree_leaves_with_path,
 )
 
 Shape = Sequence[sympy.Expr]
+_LONG = 1 << 62  # stands for a stride that depends on data
 
 
 def describe_inputs(
@@ -82,9 +84,14 @@ def _sources(nodes: Sequence[fx.Node], shapes: Sequence[Shape]) -> dict[sympy.Sy
 def _order(node: fx.Node, tensor: torch.Tensor) -> tuple[int, ...]:
     if tensor.layout != torch.strided or tensor.is_nested or hasattr(tensor, "__tensor_flatten__"):
         raise ExportError(f"the input {node.name} is not a plain dense tensor")
-    if tensor.is_contiguous() or not is_non_overlapping_and_dense_or_false(tensor):
+    return dimension_order(tensor)
+
+
+def dimension_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """From the outermost in memory."""
+    if is_contiguous_or_false(tensor) or not is_non_overlapping_and_dense_or_false(tensor):
         return tuple(range(tensor.dim()))
-    strides = [n if isinstance(n, int) else n.node.hint for n in tensor.stride()]
+    strides = [n if isinstance(n, int) else n.node.hint or _LONG for n in tensor.stride()]
     return tuple(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
 
 

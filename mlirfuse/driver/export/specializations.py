@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch import fx
 
+from mlirfuse.driver.export.absent_gpu import cuda_traceable
 from mlirfuse.driver.export.capture import Captured
 from mlirfuse.driver.export.dimensions import predicate
 from mlirfuse.driver.export.samples import LARGEST_SIZE, samples
@@ -93,7 +94,7 @@ def _specialized(captured: Captured, at: Sequence[int], session: Session) -> Spe
         compiled.extend((program.artifact, operands, len(metadata.tokens)))
         return program
 
-    with torch.no_grad(), tracing(TracingContext(mode)), inputs_kept_separate():
+    with torch.no_grad(), tracing(TracingContext(mode)), inputs_kept_separate(), cuda_traceable():
         aot_module_simplified(
             _with_symbols(captured.module, len(symbols)),
             arguments,
