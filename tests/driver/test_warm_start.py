@@ -190,6 +190,7 @@ def update(x, y, weight):
     return ((x * y) @ weight).tanh()
 
 
+@torch._dynamo.config.patch(enable_aot_compile=True)
 def test_aot_compile(compiled, tmp_path, monkeypatch):
     def results(fn, overlaps):
         x, weight = X.clone(), WEIGHT.clone().requires_grad_()

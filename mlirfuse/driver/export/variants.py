@@ -46,7 +46,10 @@ class _Survey(Kernel):
         super().__init__(replace(artifact, binaries={}), device, region.code.routines)
         self.extents: dict[Variant, list[tuple[int, ...]]] = {}
         self.general: Variant | None = None
-        self.is_static = not region.sizes
+        # The number of partial results, and a chain's block of rows, follow the machine.
+        self.is_static = not region.sizes and all(
+            axis.bound.constant for axis in artifact.facts.axes
+        )
 
     def binary(self, variant: Variant) -> Binary:
         artifact = self.artifact

@@ -28,7 +28,8 @@ class ExportedKernel(Kernel):
             return min(math.dist(own, _logarithms(other)) for other in artifact.extents[variant])
 
         for variant in sorted(artifact.extents, key=distance):
-            is_accurate = variant.plan.levels >= preferred.plan.levels
+            was_chosen = sizes.extents in artifact.extents[variant]
+            is_accurate = was_chosen or variant.plan.levels >= preferred.plan.levels
             if is_accurate and _serves(variant, sizes, target):
                 return variant, sizes
         if artifact.general and not objection(artifact.general.plan, sizes, target):
