@@ -270,3 +270,14 @@ def test_the_check_misses_no_shared_byte():
         verdicts.add((shared, OverlapCheck(Operands.of(views, updated))(views)))
     assert (True, False) not in verdicts
     assert {(True, True), (False, False)} <= verdicts
+
+
+def test_an_update_beside_an_operator_with_effects():
+    def fn(x, y):
+        return torch.linalg.inv(x) + y.add_(1)
+
+    x, y = torch.eye(3) * 2, torch.zeros(3)
+    compiled = Compiled(fn)
+    assert torch.equal(compiled(x, y), x / 4 + 1)
+    assert y.tolist() == [1, 1, 1]
+    assert compiled.kernels

@@ -175,17 +175,17 @@ def test_loops_lists_and_sizes_that_depend_on_data(tmp_path):
 
 
 def test_effects_and_random_numbers(tmp_path):
-    def fn(x):
-        return F.dropout(torch.linalg.inv(x) + 1)
+    def fn(x, calls):
+        return F.dropout(torch.linalg.inv(x) + calls.add_(1))
 
-    loaded = round_trip(fn, (x := torch.eye(3) * 2,), tmp_path)
+    loaded = round_trip(fn, (x := torch.eye(3) * 2, calls := torch.zeros(3)), tmp_path)
     torch.manual_seed(0)
-    expected = fn(x)
+    expected = fn(x, calls.clone())
     torch.manual_seed(0)
-    assert torch.equal(run_on_kernels(loaded, x), expected)
+    assert torch.equal(run_on_kernels(loaded, x, calls), expected)
     if _get_effect(torch.ops.aten._linalg_check_errors.default):  # or torch's tracing drops it
         with pytest.raises(torch.linalg.LinAlgError):
-            loaded(x * 0)
+            loaded(x * 0, calls)
 
 
 def test_a_gpu_is_targeted_from_the_cpu(tmp_path, monkeypatch):

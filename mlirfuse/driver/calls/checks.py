@@ -78,14 +78,14 @@ class UpdateCheck:
             return None
         written = {position for position, node in enumerate(inputs) if node in updated}
         late = [n for n in written if not any(map(mutates, inputs[n].users))]
+        tokens = len(TracingContext.get().fw_metadata.tokens)  # a call passes None for each
+        traced = [None] * tokens + [node.meta.get("val") for node in inputs[tokens:]]
         saved = [
             n
-            for n, node in enumerate(inputs)
+            for n, node in enumerate(inputs[tokens:], tokens)
             if late and _is_tensor(node) and may_leave_graph(node) and n not in written
         ]
-        return UpdateCheck(
-            Operands.of([node.meta.get("val") for node in inputs], written), late, saved
-        )
+        return UpdateCheck(Operands.of(traced, written), late, saved)
 
     def around(self, run: BoxedCall) -> BoxedCall:
         overlaps, late, saved = OverlapCheck(self.operands), self.late, self.saved

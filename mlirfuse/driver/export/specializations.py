@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch import fx
 
+from mlirfuse.driver.calls.checks import UpdateCheck
 from mlirfuse.driver.export.absent_gpu import cuda_traceable
 from mlirfuse.driver.export.capture import Captured
 from mlirfuse.driver.export.dimensions import predicate
@@ -23,7 +24,6 @@ from mlirfuse.driver.session import Session
 from mlirfuse.errors import ExportError, MlirfuseError
 from mlirfuse.frontend.decompositions import decompositions
 from mlirfuse.frontend.dynamo.separate_inputs import inputs_kept_separate
-from mlirfuse.frontend.rewrites.aliases import updated_inputs
 from mlirfuse.runtime.exported.program import Specialization
 from mlirfuse.runtime.overlap import Operands
 from mlirfuse.size_function import SizeFunction
@@ -81,15 +81,10 @@ def _specialized(captured: Captured, at: Sequence[int], session: Session) -> Spe
         arguments = [*symbols, *_fakes(captured, symbols)]
 
     def compiler(graph: fx.GraphModule, _: Sequence[Any]) -> Any:
-        metadata, inputs = (
-            TracingContext.get().fw_metadata,
-            graph.graph.find_nodes(op="placeholder"),
-        )
+        metadata, updates = TracingContext.get().fw_metadata, UpdateCheck.of(graph)
         if metadata.num_mutated_inp_runtime_indices:
             raise ExportError("the model changes the shape or the memory of an input or a buffer")
-        updated = updated_inputs(graph.graph)
-        written = [number for number, node in enumerate(inputs) if node in updated]
-        operands = Operands.of([node.meta.get("val") for node in inputs], written)
+        operands = updates.operands if updates else Operands.of((), ())
         program = compile_graph(graph, session, "inference")
         compiled.extend((program.artifact, operands, len(metadata.tokens)))
         return program

@@ -1,6 +1,5 @@
 """`mlirfuse.load`."""
 
-import contextlib
 import functools
 import logging
 import os
@@ -95,8 +94,7 @@ class LoadedModel:
             log.debug("the model runs eagerly, as no graph is for the sizes %s", symbols)
         if len(self._runs) >= MOST_SHAPES:
             self._runs.clear()
-        with contextlib.suppress(RuntimeError):
-            self._runs[tuple(map(_kind_of, leaves))] = run
+        self._runs[tuple(map(_kind_of, leaves))] = run
         return run
 
     def _run_eagerly(self, leaves: Sequence[Any]) -> Sequence[Any]:
