@@ -13,7 +13,7 @@ from torch._higher_order_ops.effects import _get_effect
 from torch.export import Dim
 
 import mlirfuse
-from mlirfuse.driver.export import variants
+from mlirfuse.driver.export import specializations, variants
 from mlirfuse.host_program import Chain
 from mlirfuse.runtime import encoding
 from mlirfuse.runtime.exported import machine
@@ -76,6 +76,7 @@ def test_a_chain_and_partial_sums_run_on_a_machine_of_another_size(tmp_path, mon
 
 def test_a_saved_program_keeps_its_relations_and_its_guards(tmp_path, monkeypatch):
     monkeypatch.setattr(variants, "MOST_VARIANTS", 1)
+    monkeypatch.setattr(specializations, "MOST_TRACES", 1)
 
     class Pairs(torch.nn.Module):
         def forward(self, x, *rest, count):
@@ -85,7 +86,7 @@ def test_a_saved_program_keeps_its_relations_and_its_guards(tmp_path, monkeypatc
     auto, n = Dim.AUTO, Dim("n", min=3, max=99)
     example = (numbers(12), numbers(6)), {"count": 5}
     program = torch.export.export(Pairs(), *example, dynamic_shapes=({0: auto}, ({0: auto},), auto))
-    torch.export.save(program.run_decompositions({}), saved := io.BytesIO())
+    torch.export.save(program, saved := io.BytesIO())
     loaded = round_trip(torch.export.load(saved), None, tmp_path)
     x, y = numbers(18), numbers(9)
     assert torch.equal(run_on_kernels(loaded, x, y, count=7), Pairs()(x, y, count=7))
