@@ -36,7 +36,7 @@ _NAMES = {
     "torch._dynamo.exc": "TensorifyScalarRestartAnalysis",
     "torch._dynamo.source": "LocalSource",
     "torch._dynamo.symbolic_convert": "InstructionTranslator TensorifyState",
-    "torch._functorch": "partitioners",
+    "torch._functorch": "partitioners predispatch",
     "torch._functorch._aot_autograd": "autograd_cache graph_compile runtime_wrappers",
     "torch._functorch._aot_autograd.autograd_cache": (
         "AOTAutogradCache BypassAOTAutogradCache check_node_safe should_bundle_autograd_cache "

@@ -12,7 +12,7 @@ from mlirfuse.own_operators import IMPLEMENTATIONS
 from mlirfuse.runtime.device import reinterpreted
 from mlirfuse.runtime.eager_graph import with_strides
 from mlirfuse.runtime.lazy_tensors import materialized
-from mlirfuse.torch_private import HigherOrderOperator, OpOverload
+from mlirfuse.torch_private import HigherOrderOperator, OpOverload, predispatch
 
 _FIXED = {
     "list": list,
@@ -29,6 +29,7 @@ _HOMES = {
     "math": math,
     "torch": torch,
     "Tensor": torch.Tensor,
+    "predispatch": predispatch,  # `vmap`, as an exported program spells it
     "higher_order": torch.ops.higher_order,
 }
 _CONSTANTS = torch.dtype, torch.layout, torch.memory_format
@@ -45,7 +46,7 @@ def name_of(thing: Any) -> str | None:
     if fixed := next((name for name, known in _FIXED.items() if known is thing), None):
         return fixed
     own = getattr(thing, "__name__", "")
-    homes = ("operator", "math", "torch", "Tensor")
+    homes = ("operator", "math", "torch", "Tensor", "predispatch")
     return next((f"{h}:{own}" for h in homes if getattr(_HOMES[h], own, None) is thing), None)
 
 

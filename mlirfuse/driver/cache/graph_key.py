@@ -80,8 +80,9 @@ def _attribute(value: Any) -> Iterator[object]:
 
 def _callee(node: fx.Node) -> str:
     target = node.target
-    if isinstance(target, types.FunctionType) and target.__module__.startswith("mlirfuse."):
-        return target.__qualname__
+    is_plain = isinstance(target, types.FunctionType) and target.__closure__ is None
+    if is_plain and target.__module__.startswith("mlirfuse."):  # the fingerprint covers it
+        return f"{target.__module__}.{target.__qualname__}"
     if not is_control_flow(node):  # whose bodies are all in the graph
         check_node_safe(node)
     if node.op == "call_method" or isinstance(target, HigherOrderOperator):

@@ -23,6 +23,7 @@ from mlirfuse.driver.graph import compile_graph
 from mlirfuse.driver.session import Session
 from mlirfuse.errors import ExportError, MlirfuseError
 from mlirfuse.frontend.decompositions import decompositions
+from mlirfuse.frontend.decompositions.composites import replace_composites
 from mlirfuse.frontend.dynamo.separate_inputs import inputs_kept_separate
 from mlirfuse.runtime.exported.program import Specialization
 from mlirfuse.runtime.overlap import Operands
@@ -129,7 +130,8 @@ def _with_symbols(module: fx.GraphModule, count: int) -> fx.GraphModule:
     for number in range(count):
         graph.placeholder(f"size_{number}")
     graph.output(graph.graph_copy(module.graph, {}))
-    return fx.GraphModule(module, graph)
+    replace_composites(copy := fx.GraphModule(module, graph))
+    return copy
 
 
 def _guard(shape_env: Any, names: Sequence[sympy.Symbol], at: Sequence[int]) -> SizeFunction:

@@ -12,7 +12,7 @@ Scores = collections.namedtuple("Scores", "probabilities total")
 
 
 class Sample(torch.nn.Module):
-    """Has a library call, a gather, reductions, half types, a branch and a buffer's update."""
+    """Has a library call, a gather, a chain, half types, a branch and a buffer's update."""
 
     def __init__(self):
         super().__init__()
@@ -21,17 +21,18 @@ class Sample(torch.nn.Module):
 
     def forward(self, ids, *, scale):
         self.calls += 1
-        logits = (self.table[ids] * scale) @ self.table.t()
+        logits = (rows := self.table[ids] * scale) @ self.table.t()
+        best = (rows @ self.table.repeat(103, 1).t()).amax(-1)
         total = torch.cond(scale > 0, lambda x: x.sum(), lambda x: x.amax(), (logits,))
-        return {"scores": Scores(logits.softmax(-1), total), "half": logits.half()}
+        return {"scores": Scores(logits.softmax(-1), total), "half": best.half()}
 
 
 if __name__ == "__main__":
     mlirfuse.export(
         Sample(),
-        (torch.arange(6),),
+        (torch.arange(1024) % 10,),
         Path(__file__).with_name(f"version-{VERSION}.mlirfuse"),
         kwargs={"scale": torch.tensor(0.5)},
-        dynamic_shapes={"ids": {0: torch.export.Dim("count", min=3, max=1 << 16)}, "scale": None},
+        dynamic_shapes={"ids": {0: torch.export.Dim("count", min=3, max=8192)}, "scale": None},
         target="cpu:isa=portable,cores=2,cache=524288",
     )

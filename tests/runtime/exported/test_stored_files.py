@@ -32,7 +32,7 @@ pytestmark = [
 ]
 
 
-def assert_runs_as_the_model(loaded, counts=(3, 6, 1001, 1 << 16)):
+def assert_runs_as_the_model(loaded, counts=(3, 6, 1001, 8192)):
     model = Sample().requires_grad_(False)
     for count in counts:
         ids, scale = torch.arange(count) % 10, torch.tensor(0.25 * (-1) ** count)
@@ -206,7 +206,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
         ([torch.arange(4, device="meta")], {}, "ids must be on cpu, not on meta"),
         ([torch.arange(4).view(2, 2)], {}, r"the shape \[ids.shape\[0\]\], not \[2, 2\]"),
         ([torch.arange(2)], {}, r"exported for ids.shape\[0\] >= 3, but ids.shape\[0\] is 2"),
-        ([torch.arange(1 << 17)], {}, "<= 65536"),
+        ([torch.arange(1 << 17)], {}, "<= 8192"),
         ([torch.arange(4).to_sparse()], {}, "ids must be a plain tensor"),
         ([[1, 2, 3]], {}, "ids must be a tensor, not list"),
         ([4], {}, "ids must be a tensor, not int"),
