@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
-from mlirfuse.driver.calls.overlap import OverlapCheck
+from mlirfuse.runtime.overlap import Operands, OverlapCheck
 
 library = torch.library.Library("aliasing_test", "DEF")
 library.define("transposed(Tensor x) -> Tensor")
@@ -267,6 +267,17 @@ def test_the_check_misses_no_shared_byte():
         views, updated = [view() for _ in range(3)], random.sample(range(3), random.choice([1, 2]))
         everything = [address for t in views for address in addresses(t)]
         shared = any(everything.count(a) > 1 for n in updated for a in addresses(views[n]))
-        verdicts.add((shared, OverlapCheck(views, updated)(views)))
+        verdicts.add((shared, OverlapCheck(Operands.of(views, updated))(views)))
     assert (True, False) not in verdicts
     assert {(True, True), (False, False)} <= verdicts
+
+
+def test_an_update_beside_an_operator_with_effects():
+    def fn(x, y):
+        return torch.linalg.inv(x) + y.add_(1)
+
+    x, y = torch.eye(3) * 2, torch.zeros(3)
+    compiled = Compiled(fn)
+    assert torch.equal(compiled(x, y), x / 4 + 1)
+    assert y.tolist() == [1, 1, 1]
+    assert compiled.kernels
