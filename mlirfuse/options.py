@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from mlirfuse import inductor_options
 from mlirfuse.errors import OptionError
 
 MODES: dict[str, dict[str, bool]] = {
@@ -14,6 +15,15 @@ MODES: dict[str, dict[str, bool]] = {
     "max-autotune": {"autotune": True, "cuda_graphs": True},
     "max-autotune-no-cudagraphs": {"autotune": True, "cuda_graphs": False},
 }
+
+
+def _set_by(mode: str | None) -> Mapping[str, bool]:
+    if (mode := mode or "default") in MODES:
+        return MODES[mode]
+    if not inductor_options.is_inductors_mode(mode):
+        raise OptionError(f"unknown mode {mode!r}: the modes are {', '.join(MODES)}")
+    inductor_options.warn_of_ignoring(f"mode '{mode}'")
+    return MODES["default"]
 
 
 def _option(default: object, kinds: type | tuple[type, ...], text: str) -> Any:
@@ -69,24 +79,26 @@ class Options:
 
     @staticmethod
     def of(mode: str | None, given: Mapping[str, Any] | None) -> "Options":
-        """Raises `OptionError` on anything unknown or ill-typed."""
-        if (mode or "default") not in MODES:
-            raise OptionError(f"unknown mode {mode!r}: the modes are {', '.join(MODES)}")
+        """Raises `OptionError` on anything ill-typed, or unknown to us and to Inductor."""
         known = {option.name: option for option in fields(Options)}
-        for name, value in (given or {}).items():
-            if name not in known:
-                close = difflib.get_close_matches(str(name), known, n=1)
+        ours = {name: value for name, value in (given or {}).items() if name in known}
+        others = {name: value for name, value in (given or {}).items() if name not in known}
+        for name in others:
+            if not inductor_options.is_inductors_option(name):
+                names = [*known, *inductor_options.COUNTERPARTS]
+                close = difflib.get_close_matches(str(name), names, n=1)
                 advice = f"did you mean '{close[0]}'? " if close else ""
                 raise OptionError(
                     f"unknown option {name!r}: {advice}the options are {', '.join(known)}"
                 )
+        for name, value in ours.items():
             if value is not known[name].default and not isinstance(
                 value, known[name].metadata["kinds"]
             ):
                 raise OptionError(
                     f"the option '{name}' cannot be {value!r}. {known[name].metadata['help']}"
                 )
-        settings: dict[str, Any] = {**MODES[mode or "default"], **(given or {})}
+        settings: dict[str, Any] = {**_set_by(mode), **inductor_options.translated(others), **ours}
         options = Options(**settings)
         options._check_hints()
         options._check_plans()

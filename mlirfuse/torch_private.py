@@ -48,6 +48,7 @@ _NAMES = {
     "torch._functorch.partitioners": "min_cut_rematerialization_partition",
     "torch._guards": "CompileContext TracingContext tracing",
     "torch._higher_order_ops.wrap": "tag_activation_checkpoint",
+    "torch._inductor": "list_mode_options list_options",
     "torch._inductor.codecache": "sha256_hash",
     "torch._inductor.compile_fx": "cudagraphify get_static_input_idxs",
     "torch._inductor.cudagraph_trees": "get_manager",
