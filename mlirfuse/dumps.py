@@ -6,12 +6,20 @@ import os
 import threading
 import warnings
 from collections import Counter
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from mlirfuse.errors import DumpError
-from mlirfuse.records import Fallback, GraphRecord, KernelRecord, RegionRecord, Stage, stages_of
+from mlirfuse.records import (
+    Fallback,
+    GraphRecord,
+    Interruption,
+    KernelRecord,
+    RegionRecord,
+    Stage,
+    stages_of,
+)
 
 # Raised by any change that an older reader would misread.
 FORMAT = 1
@@ -76,9 +84,7 @@ def _number(folder: Path) -> int:
 def _plain(value: Any, files: dict[int, str]) -> Any:
     if isinstance(value, Stage):
         return {"name": value.name, "file": files[id(value)], "seconds": value.seconds}
-    if isinstance(value, Fallback):
-        return asdict(value)
-    if isinstance(value, (GraphRecord, RegionRecord, KernelRecord)):
+    if isinstance(value, (GraphRecord, RegionRecord, KernelRecord, Fallback, Interruption)):
         stored = (field.name for field in fields(value) if field.compare)
         return {name: _plain(getattr(value, name), files) for name in stored}
     return [_plain(item, files) for item in value] if isinstance(value, (list, tuple)) else value
@@ -107,12 +113,33 @@ def _read_graph(folder: Path) -> GraphRecord:
             inputs_of={node: tuple(inputs) for node, inputs in data["inputs_of"].items()},
             stages=_read_stages(folder, data),
             regions=[_read_region(folder, region) for region in data["regions"]],
-            fallbacks=[Fallback(f["op"], f["reason"], f["node"]) for f in data["fallbacks"]],
+            fallbacks=list(map(_read_fallback, data["fallbacks"])),
+            graph_breaks=list(map(_read_interruption, data.get("graph_breaks", ()))),
+            recompiles=list(map(_read_interruption, data.get("recompiles", ()))),
         )
     except OSError as error:
         raise DumpError(f"cannot read '{error.filename}': {error.strerror}") from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DumpError(f"the dump in '{folder}' is damaged: {error!r}") from None
+
+
+def _read_fallback(data: dict[str, Any]) -> Fallback:
+    """The earliest dumps of this format have only the first three fields."""
+    return Fallback(
+        op=str(data["op"]),
+        reason=str(data["reason"]),
+        node=str(data["node"]),
+        shapes=str(data.get("shapes", "")),
+        lines=tuple((str(file), int(line)) for file, line in data.get("lines", ())),
+        code=tuple(map(str, data.get("code", ()))),
+        bytes_moved=int(data.get("bytes_moved", 0)),
+        operations=int(data.get("operations", 0)),
+        only_copies=bool(data.get("only_copies")),
+    )
+
+
+def _read_interruption(data: dict[str, Any]) -> Interruption:
+    return Interruption(str(data["reason"]), str(data["file"]), int(data["line"]))
 
 
 def _read_region(folder: Path, data: dict[str, Any]) -> RegionRecord:
@@ -128,6 +155,7 @@ def _read_region(folder: Path, data: dict[str, Any]) -> RegionRecord:
             bytes_saved=int(kernel["bytes_saved"]),
             stages=tuple(_read_stages(folder, kernel)),
             code=tuple(map(str, kernel["code"])),
+            only_copies=bool(kernel.get("only_copies")),
         )
         for kernel in data["kernels"]
     ]

@@ -17,7 +17,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Timing:
-    """`floor` is the seconds that a plain copy takes to move as many bytes."""
+    """`floor` is the seconds of a plain copy of as many bytes, or of as large a square product."""
 
     seconds: float
     floor: float
@@ -40,6 +40,7 @@ class KernelRecord:
     bytes_saved: int
     stages: tuple[Stage, ...]
     code: tuple[str, ...] = ()  # the text of `lines`
+    only_copies: bool = False
     measure: Callable[[], Timing] | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -49,11 +50,30 @@ class KernelRecord:
 
 @dataclass(frozen=True)
 class Fallback:
-    """An operator that runs as an ATen call. `node` is its name in the FX graph."""
+    """An operator that runs as an ATen call. `node` is its name in the FX graph.
+
+    The figures are for the sizes that were traced, and 0 where data decides those.
+    """
 
     op: str
     reason: str
     node: str
+    shapes: str = ""
+    lines: tuple[tuple[str, int], ...] = ()
+    code: tuple[str, ...] = ()
+    bytes_moved: int = 0
+    operations: int = 0  # of a matrix product, a convolution or attention
+    only_copies: bool = False
+    measure: Callable[[], Timing | None] | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Interruption:
+    """Why Dynamo ended a graph there, or compiled the function there again."""
+
+    reason: str
+    file: str
+    line: int
 
 
 @dataclass
@@ -65,6 +85,8 @@ class RegionRecord:
     stages: list[Stage] = field(default_factory=list)
     kernels: list[KernelRecord] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
+    # Of each kernel at each size, if the run was profiled.
+    launches: Counter[KernelRecord] | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass
@@ -76,6 +98,9 @@ class GraphRecord:
     stages: list[Stage] = field(default_factory=list)
     regions: list[RegionRecord] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    graph_breaks: list[Interruption] = field(default_factory=list)
+    recompiles: list[Interruption] = field(default_factory=list)
+    calls: int | None = field(default=None, compare=False)  # if the run was profiled
     changed: Callable[["GraphRecord"], None] = field(
         default=lambda _: None, repr=False, compare=False
     )

@@ -24,7 +24,7 @@ _NAMES = {
     "torch._decomp.decompositions": (
         "apply_loss_reduction upsample_bicubic2d_default upsample_compute_output_size"
     ),
-    "torch._dynamo": "pgo",
+    "torch._dynamo": "convert_frame pgo",
     "torch._dynamo._trace_wrapped_higher_order_op": "TransformGetItemToIndex",
     "torch._dynamo.aot_compile_types": (
         "BundledAOTAutogradSerializableCallable GraphModuleSerializableCallable "
@@ -35,7 +35,8 @@ _NAMES = {
     "torch._dynamo.eval_frame": "OptimizedModule innermost_fn reset_code",
     "torch._dynamo.exc": "TensorifyScalarRestartAnalysis",
     "torch._dynamo.source": "LocalSource",
-    "torch._dynamo.symbolic_convert": "InstructionTranslator TensorifyState",
+    "torch._dynamo.symbolic_convert": "InstructionTranslator TensorifyState tls",
+    "torch._dynamo.utils": "get_metrics_context",
     "torch._functorch": "partitioners predispatch",
     "torch._functorch._aot_autograd": "autograd_cache graph_compile runtime_wrappers",
     "torch._functorch._aot_autograd.autograd_cache": (
@@ -73,6 +74,7 @@ _NAMES = {
         "DimDynamic statically_known_true sym_eq"
     ),
     "torch.nn.utils.stateless": "_reparametrize_module",
+    "torch.utils._dtype_abbrs": "dtype_abbrs",
     "torch.utils._pytree": "SUPPORTED_NODES keystr tree_leaves tree_leaves_with_path tree_map_only",
     "torch.utils._sympy.functions": "Max",
     "torch.utils._sympy.printers": "PythonPrinter",

@@ -12,6 +12,8 @@ import torch
 from torch import fx
 
 from mlirfuse.driver.control_flow import Bodies, is_control_flow
+from mlirfuse.driver.debugging.counting import counting_calls
+from mlirfuse.driver.debugging.library_calls import described
 from mlirfuse.driver.debugging.recording import open_record
 from mlirfuse.driver.host_code import compile_host
 from mlirfuse.driver.products import why_library
@@ -51,7 +53,7 @@ from mlirfuse.frontend.rewrites.lone import leave_lone_functions
 from mlirfuse.frontend.rewrites.repeats import drop_small_repeats
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.views.graph import read_graph
-from mlirfuse.records import Fallback, GraphRecord, Stage
+from mlirfuse.records import GraphRecord, Stage
 from mlirfuse.runtime.artifact import BodyArtifact, GraphArtifact
 from mlirfuse.runtime.device import reinterpreted
 from mlirfuse.runtime.lazy_tensors import materialized
@@ -95,7 +97,7 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Progra
     finally:
         if record is not None:  # a failure's stages are the ones most wanted
             record.changed(record)
-    return program
+    return counting_calls(program, record) if record is not None and session.profiles else program
 
 
 def _compiled(program: fx.Graph, assembler: "_Assembler") -> Program:
@@ -325,7 +327,8 @@ class _Assembler:
             if computes and not is_control_flow(node):
                 log.debug("%s stays with ATen: %s", node.target, reason)
                 if self.record is not None:
-                    self.record.fallbacks.append(Fallback(str(node.target), reason, node.name))
+                    session, shape_env = self.regions.session, self.regions.shape_env
+                    self.record.fallbacks.append(described(node, reason, session, shape_env))
 
 
 def _is_arithmetic(node: fx.Node) -> bool:

@@ -14,6 +14,7 @@ from torch import fx
 from torch_mlir import ir
 
 from mlirfuse.driver.debugging.checking import checked
+from mlirfuse.driver.debugging.counting import counting_launches
 from mlirfuse.driver.debugging.reproducer import write_reproducer
 from mlirfuse.driver.eager import eager_region
 from mlirfuse.driver.host_code import compile_host
@@ -194,6 +195,8 @@ class RegionCompiler:
             record.refusals += program.refusals
         self._compile_ahead(compiled, {size: symbols.hint(size) for size in sizes})
         run = compiled.run
+        if record is not None and self.session.profiles:
+            run = counting_launches(compiled, kernels, record)
         if options.check:
             exact = eager_region(region, sizes, imported.numbers, wide=True)
             run = checked(f"{name} ({names})", region, len(sizes), run, eager, exact)

@@ -20,4 +20,5 @@ class Session:
     device_for: Callable[[torch.device], Device] = lambda place: devices.device_for(place)
     new_record: Callable[[str], GraphRecord] | None = None
     keeps_stages: bool = True  # whether records also get each kernel's text after each pass
+    profiles: bool = False  # whether records also count calls, and can time ATen's
     user_hints: Mapping[sympy.Symbol, int] = field(default_factory=dict)

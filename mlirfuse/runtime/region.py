@@ -78,6 +78,9 @@ class CompiledRegion:
         with contextlib.suppress(Exception):
             self._requests(sizes, (), self.device.target, adopts=adopts)
 
+    def forget_shapes(self) -> None:
+        self._bindings.clear()
+
     def bind(self, key: Key) -> Binding:
         """For a key of `host_abi.Region`, which the host function did not find.
 

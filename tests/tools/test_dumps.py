@@ -47,6 +47,17 @@ def test_a_dump_reads_back_as_it_was(original):
     assert read_dumps(original[0]) == list(original[1].graphs.values())
 
 
+def test_so_does_one_with_a_library_call_a_copy_and_a_break(tmp_path):
+    def fn(x):
+        y = (x @ x).t().contiguous()
+        torch._dynamo.graph_break()
+        return y
+
+    graphs = list(mlirfuse.explain(fn, torch.ones(8, 8), dump_dir=tmp_path).graphs.values())
+    assert read_dumps(tmp_path) == graphs
+    assert [cost.kind for cost in Report(read_dumps(tmp_path)).costs] == ["call", "copy"]
+
+
 def test_files_are_numbered_from_fx_to_assembly(folder):
     names = sorted(path.name for path in folder.rglob("[0-9]*.*"))
     assert (names[0], names[-1][3:]) == ("00-fx.py", "asm.s")
@@ -114,7 +125,12 @@ def test_a_folder_that_cannot_be_written_costs_only_a_warning(tmp_path):
 
 def test_summary_list_stage_and_difference(inspect, original):
     report = original[1]
-    assert inspect() == (0, f"{report}\n", "")
+    status, summary, errors = inspect()
+    assert (status, errors) == (0, "")
+    # Only what needs the running process is missing.
+    untimed = [line for line in str(report).splitlines() if not line.startswith("    time")]
+    assert summary.splitlines()[5:] == untimed[5:]
+    assert summary.splitlines()[3].split()[3:] == untimed[3].split()[5:]
     assert [line.split()[-1] for line in inspect("--list")[1].splitlines()] == list(report.stages)
     assert inspect("--stage", "region_0/asm") == (0, report.kernels[0].asm, "")
     added = [

@@ -1,6 +1,7 @@
 """`mlirfuse.explain`."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounter
 
 import mlirfuse
+from mlirfuse.dumps import read_dumps
 from mlirfuse.errors import OptionError
 from mlirfuse.targets import parse_target
+from mlirfuse.tools.explain.report import Report
 
 
 def attention(x, w):
@@ -45,6 +48,13 @@ def test_measuring():
     report = mlirfuse.explain(lambda x: x.sum(-1), torch.ones(64, 512)).measure()
     assert list(report.timings) == report.kernels
     assert "times a copy's" in str(report)
+
+
+def test_keyword_inputs_are_copied_too():
+    x = torch.ones(8)
+    for fn in (lambda *, x, scale: x.mul_(scale), functools.partial(lambda x, scale: x * scale)):
+        assert mlirfuse.explain(fn, kwargs={"x": x, "scale": 3}).kernels[0].extents == (8,)
+    assert x.tolist() == [1] * 8
 
 
 def test_dynamic_sizes():
@@ -114,12 +124,83 @@ def test_graph_breaks_in_a_callee_are_covered_every_time():
             assert list(report.graphs) == ["inference", "inference.2"]
 
 
+def test_a_graph_break_and_a_recompile_have_their_reasons_and_lines(tmp_path):
+    def layer(x):
+        x = x.sin()
+        print(end="")
+        return x[1:]
+
+    def model(x):
+        for _ in range(2):
+            x = layer(x)
+        return x
+
+    torch.compile(model, backend="eager")(torch.ones(9))  # which is no reason to recompile
+    torch._dynamo.eval_frame.reset_code(model.__code__)
+    start = layer.__code__.co_firstlineno
+    for _ in range(2):
+        report = mlirfuse.explain(model, torch.ones(9), dump_dir=tmp_path)
+        ending, given_up = report.graph_breaks
+        assert (ending.file, ending.line, given_up.line) == (__file__, start + 2, start + 2)
+        assert "`print`" in ending.reason
+        assert given_up.reason.startswith("all of `model` runs eagerly")
+        recompile = report.recompiles[0]
+        assert (recompile.file, recompile.line) == (__file__, start)
+        assert "`layer` failed the guard: tensor 'x' size mismatch" in recompile.reason
+    dumped = Report(read_dumps(tmp_path))
+    for text in (ending.reason, recompile.reason):
+        assert text in str(report)
+        assert text in str(dumped)
+
+
+def test_a_function_that_gives_no_graph_says_why():
+    def search(x):
+        while x.sum() > 1:
+            x = x / 2
+
+    (found, *_) = mlirfuse.explain(search, torch.ones(4)).graph_breaks
+    assert "Data-dependent" in found.reason
+    assert found.line == search.__code__.co_firstlineno + 1
+
+
+def library_calls(fn, *arguments, **settings):
+    report = mlirfuse.explain(fn, *arguments, strict=True, **settings)
+    return {cost.name: cost.shapes for cost in report.costs if cost.kind == "call"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind"), [(torch.bfloat16, "flash"), (torch.float32, "efficient")]
+)
+def test_a_gpu_has_its_own_attention(dtype, kind):
+    def attend(q):
+        return F.scaled_dot_product_attention(q, q.detach(), q.detach(), dropout_p=0.5)
+
+    q, name = torch.ones(1, 2, 8, 16, dtype=dtype), f"aten._scaled_dot_product_{kind}_attention"
+    assert set(library_calls(attend, q.requires_grad_(), target="sm_90")) == {
+        name,
+        f"{name}_backward",
+    }
+    with torch.inference_mode():
+        assert set(library_calls(attend, q, target="sm_90")) == {name}
+    if kind == "efficient":
+        assert "aten.bmm" in library_calls(attend, q.detach())
+
+
+def test_a_gpu_adds_a_convolutions_bias_in_a_kernel():
+    arguments = torch.ones(1, 2, 8, 8), torch.ones(4, 2, 3, 3), torch.ones(4)
+    shapes = "f32[1, 2, 8, 8], f32[4, 2, 3, 3]"
+    assert library_calls(F.conv2d, *arguments, target="sm_90") == {"aten.convolution": shapes}
+    assert library_calls(F.conv2d, *arguments) == {"aten.convolution": f"{shapes}, f32[4]"}
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"target": "gpu"}, "use 'cpu', or a GPU from 'sm_80' on"),
         ({"strcit": True}, "did you mean 'strict'"),
         ({"mode": "fast"}, "the modes are default, reduce-overhead"),
+        ({"kwargs": [1]}, "kwargs must map names to inputs"),
+        ({"mask": torch.ones(2)}, "give inputs as kwargs={'mask'"),
         ({"dump_dir": 3}, "'dump_dir' cannot be 3"),
     ],
 )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from mlirfuse.driver.session import Session
 from mlirfuse.dumps import DumpWriter
+from mlirfuse.frontend.dynamo.interruptions import of_current_graph
 from mlirfuse.records import GraphRecord, stages_of
 from mlirfuse.torch_private import CompileContext, LazyTraceHandler, trace_log, trace_structured
 
@@ -27,9 +28,11 @@ def open_record(session: Session, kind: str) -> GraphRecord | None:
         listeners.append(DumpWriter(session.options.dump_dir))
     if _is_traced():
         listeners.append(_TraceWriter())
-    if not listeners:
-        return session.new_record(kind) if session.new_record else None
+    if not listeners and session.new_record is None:
+        return None
     record = (session.new_record or GraphRecord)(kind)
+    if kind in ("forward", "inference"):
+        record.graph_breaks, record.recompiles = of_current_graph()
     record.changed = functools.partial(_tell, [record.changed, *listeners])
     return record
 

@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import linecache
 import logging
+from collections import Counter
 from collections.abc import Callable, Container, Sequence
 
 import torch
@@ -19,7 +20,7 @@ from mlirfuse.ir.locations import lines_at
 from mlirfuse.ir.views.host import SAVED_BYTES
 from mlirfuse.ir.views.kernel import OPS
 from mlirfuse.ir.views.kernel_reader import read_kernel
-from mlirfuse.ir.views.nodes import has_matmul
+from mlirfuse.ir.views.nodes import has_matmul, only_copies
 from mlirfuse.options import Options
 from mlirfuse.passes.scheduling.kernel_facts import facts_of
 from mlirfuse.progress import compiling
@@ -37,7 +38,9 @@ log = logging.getLogger(__name__)
 
 
 class FusedKernel(Kernel):
-    """`record` is told of each variant that is compiled."""
+    """`record` is told of each variant that is compiled. `launches` counts each request."""
+
+    launches: Counter[KernelRecord] | None = None
 
     def __init__(
         self,
@@ -59,6 +62,7 @@ class FusedKernel(Kernel):
         self.in_background = options.background_compile
         self._ordered: set[Variant] = set()  # from the background
         self._failed: set[Variant] = set()
+        self.only_copies = record is not None and only_copies(kernel.nodes)
         pins = (options.plans or {}).items()
         plans = (parse_plan(plan) for name, plan in pins if fnmatch.fnmatchcase(self.name, name))
         # A pattern such as "*" with a plan of loops is not meant for matrix products.
@@ -88,13 +92,15 @@ class FusedKernel(Kernel):
             with compiling(self.name), without_collections():
                 self._announce(variant, sizes, symbols)
                 self.artifact.binaries[variant] = self.binary(variant)
+        if self.launches is not None:
+            self.launches[self._described(variant, sizes, symbols, ())] += 1
         return self.request(variant, sizes, symbols, target)
 
     def _announce(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> None:
         plan = format_plan(variant.plan)
         log.debug("%s at %s: %s, as %s", self.name, sizes.extents, plan, variant.reason)
         if self.record is not None:
-            self.record(self._described(variant, sizes, symbols))
+            self.record(self._described(variant, sizes, symbols, self._stages(variant)))
 
     def _stand_in(self, variant: Variant, sizes: Sizes, target: Target) -> Variant | None:
         must_wait = torch.are_deterministic_algorithms_enabled() or variant in self._failed
@@ -116,10 +122,15 @@ class FusedKernel(Kernel):
             self._announce(variant, sizes, symbols)
             compile_later((self.name, self.source, variant, self.device.target), adopt)
 
-    def _described(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> KernelRecord:
+    def _stages(self, variant: Variant) -> tuple[Stage, ...]:
         stages: list[Stage] = []
         if self.keeps_stages:  # afresh, as the cache has only the binary
             compile_kernel(self.source, variant, self.device.target, stages)
+        return tuple(stages)
+
+    def _described(
+        self, variant: Variant, sizes: Sizes, symbols: Sequence[int], stages: tuple[Stage, ...]
+    ) -> KernelRecord:
         moved = sum(
             sizes.traffic(pattern) for pattern in sizes.patterns if pattern.facts.buffer is not None
         )
@@ -142,7 +153,8 @@ class FusedKernel(Kernel):
             lines=self.lines,
             bytes_moved=moved,
             bytes_saved=self.saved_bytes,
-            stages=tuple(stages),
+            stages=stages,
             code=tuple(linecache.getline(*place).strip() for place in self.lines),
+            only_copies=self.only_copies,
             measure=measure if self.device.runs_kernels and not self.checks_indices else None,
         )

@@ -1,5 +1,6 @@
 """Times kernels on made-up buffers, since the real ones may be updated in place."""
 
+import contextlib
 import functools
 import statistics
 from collections.abc import Callable, Sequence
@@ -10,8 +11,10 @@ from mlirfuse.dtypes import size_of
 from mlirfuse.ir.views.nodes import Buffer
 from mlirfuse.records import Timing
 from mlirfuse.runtime.device import Device, Launcher
+from mlirfuse.units import padded
 
 ROUNDS = 9
+_PRODUCT_TILE = 64  # a library is at its best on whole tiles
 _FLOATS = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -26,6 +29,12 @@ def made_up(
         if buffer.dtype in _FLOATS:
             raw.view(_FLOATS[buffer.dtype]).uniform_(0.5, 1, generator=torch.Generator(raw.device))
     return tensors
+
+
+def random_state_restored() -> contextlib.AbstractContextManager[None]:
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    forked: contextlib.AbstractContextManager[None] = torch.random.fork_rng(gpus)
+    return forked
 
 
 def trial(launch: Launcher, scalars: int, tensors: Sequence[torch.Tensor]) -> Callable[[], object]:
@@ -44,3 +53,11 @@ def against_floor(device: Device, run: Callable[[], object], bytes_moved: int) -
     words = max(1, bytes_moved // (2 * torch.float32.itemsize))
     source, copy = (device.allocate((words,), (1,), torch.float32).fill_(1) for _ in range(2))
     return Timing(*median_seconds(device, [run, lambda: copy.copy_(source)]))
+
+
+def product_seconds(device: Device, operations: int, dtype: torch.dtype) -> float:
+    """For that much arithmetic, at the rate of torch's product of square matrices as large."""
+    side = padded(round((operations / 2) ** (1 / 3)), _PRODUCT_TILE)
+    a, b = (device.allocate((side, side), (side, 1), dtype).fill_(1) for _ in range(2))
+    (seconds,) = median_seconds(device, [lambda: a @ b])
+    return seconds * operations / (2 * side**3)

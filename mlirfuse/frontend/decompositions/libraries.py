@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from mlirfuse.frontend.decompositions.depthwise import depthwise, depthwise_backward
+from mlirfuse.frontend.stand_ins import is_for_gpu
 from mlirfuse.torch_private import suggest_memory_format
 
 aten = torch.ops.aten
@@ -87,7 +88,7 @@ def _aligned_addmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **scale
 
 def _on_cuda(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     def decomposed(first: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-        return decomposition(first, *arguments, **keywords) if first.is_cuda else NotImplemented
+        return decomposition(first, *arguments, **keywords) if is_for_gpu(first) else NotImplemented
 
     return decomposed
 

@@ -25,6 +25,7 @@ from mlirfuse.frontend.decompositions.windows import (
     weighted_runs,
 )
 from mlirfuse.frontend.importer.terms import computation_type
+from mlirfuse.frontend.stand_ins import is_for_gpu
 from mlirfuse.torch_private import (
     get_proxy_mode,
     statically_known_true,
@@ -70,14 +71,14 @@ def _do_tile(x: torch.Tensor, windows: Sequence[Window]) -> bool:
 def _gathers_quickly(gradient: torch.Tensor, x: torch.Tensor, windows: Sequence[Window]) -> bool:
     """A CPU that fills its vectors element by element takes longer than eager's scatter."""
     along_rows = windows[-1].stride == 1 and has_dense_rows(x) and has_dense_rows(gradient)
-    return x.is_cuda or along_rows or (fills_vectors(x) and fills_vectors(gradient))
+    return is_for_gpu(x) or along_rows or (fills_vectors(x) and fills_vectors(gradient))
 
 
 def _averages(x: torch.Tensor, rank: int) -> bool:
     """Eager transposes a channels-last volume, and has no half types for volumes on the CPU."""
     if not takes(x, rank):
         return False
-    return rank == 2 or (not has_channels_last(x) and (x.is_cuda or x.dtype.itemsize > 2))
+    return rank == 2 or (not has_channels_last(x) and (is_for_gpu(x) or x.dtype.itemsize > 2))
 
 
 def _like(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
@@ -163,7 +164,7 @@ def _adaptive(rank: int, gradient: torch.Tensor | None, x: torch.Tensor, size: A
         return _average(rank, gradient, x, [old // new for old, new in pairs])
     if any(_longest_run(max(pair), min(pair)) > MOST_TAPS // 2 for pair in pairs):
         return NotImplemented
-    if not x.is_cuda and has_channels_last(x):  # eager's one pass is faster
+    if not is_for_gpu(x) and has_channels_last(x):  # eager's one pass is faster
         return NotImplemented
 
     def apply(image: torch.Tensor, dim: int, own: int) -> Any:
@@ -233,7 +234,7 @@ def _max_pool_backward(gradient: torch.Tensor, x: torch.Tensor, *arguments: Any)
         return NotImplemented
     offsets, windows, sizes = found
     is_same = statically_known_true(sym_eq(sizes, _sizes(x, indices)))
-    is_near = x.is_cuda or math.prod(len(w.shifts) for w in windows) <= _MOST_SEARCHED
+    is_near = is_for_gpu(x) or math.prod(len(w.shifts) for w in windows) <= _MOST_SEARCHED
     if not (is_same and is_near and _gathers_quickly(gradient, x, windows)):
         return NotImplemented
     terms = []

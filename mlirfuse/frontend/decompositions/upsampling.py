@@ -28,6 +28,7 @@ from mlirfuse.frontend.decompositions.windows import (
 )
 from mlirfuse.frontend.importer.terms import computation_type
 from mlirfuse.own_operators import upsample, upsampled_format
+from mlirfuse.frontend.stand_ins import is_for_gpu
 from mlirfuse.torch_private import (
     guard_or_false,
     statically_known_true,
@@ -86,7 +87,7 @@ def _nearest(kernel: str, x: torch.Tensor, size: Sequence[Any], *scales: float |
     if x.dtype not in (*FLOATS, torch.uint8):
         return NotImplemented
     axes, exact = _axes(x, size, scales), "exact" in kernel
-    if not x.is_cuda and not all(_cpu_kernels_agree(x, axis, exact) for axis in axes):
+    if not is_for_gpu(x) and not all(_cpu_kernels_agree(x, axis, exact) for axis in axes):
         return _left_to_aten(kernel, x, size, [*x.shape[:2], *size], *scales)
 
     def pixels(axis: _Axis) -> torch.Tensor:
@@ -134,7 +135,7 @@ def _linear(x: torch.Tensor, size: Sequence[Any], align_corners: bool, *scales: 
     if _is_copied(x, axes := _axes(x, size, scales)):
         return x.clone(memory_format=suggest_memory_format(x))
     neighbours = [_neighbours(x, axis, align_corners) for axis in axes]
-    if not x.is_cuda and not fills_vectors(x):  # only the first pass reads element by element
+    if not is_for_gpu(x) and not fills_vectors(x):  # only the first pass reads element by element
         result = x.to(computation_type(x.dtype))
         for dim in range(-1, -len(axes) - 1, -1):
             result = total(result.index_select(dim, i) * along(w, dim) for i, w in neighbours[dim])
@@ -235,7 +236,7 @@ def _linear_backward(gradient: torch.Tensor, axes: Sequence[_Axis], align_corner
     readers = [0 if axis.is_unchanged() else _readers(axis, align_corners) for axis in axes]
     # A CPU scatters faster where the image shrank, or where a few channels lie innermost.
     is_slow = max(readers) <= 2 or has_channels_last(gradient) != fills_vectors(gradient)
-    if not all(readers) or (is_slow and not gradient.is_cuda):
+    if not all(readers) or (is_slow and not is_for_gpu(gradient)):
         return None
     return in_passes(
         gradient,

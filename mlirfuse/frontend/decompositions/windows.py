@@ -15,6 +15,7 @@ import torch
 
 from mlirfuse.frontend.importer.terms import computation_type
 from mlirfuse.frontend.partition.support import is_statically_empty
+from mlirfuse.frontend.stand_ins import is_for_gpu
 from mlirfuse.torch_private import free_unbacked_symbols, statically_known_true
 
 aten = torch.ops.aten
@@ -127,7 +128,7 @@ def tiles(x: torch.Tensor, sizes: Sequence[int]) -> tuple[torch.Tensor, list[int
 def tile_sums(x: torch.Tensor, sizes: Sequence[int]) -> Any:
     """In the type of computation. A CPU adds a few taps faster than it loops over them."""
     view, within = tiles(x.to(computation_type(x.dtype)), sizes)
-    if x.is_cuda or math.prod(sizes) > MOST_TAPS:
+    if is_for_gpu(x) or math.prod(sizes) > MOST_TAPS:
         return view.sum(within)
     view = view.movedim(within, list(range(len(sizes))))
     return total(view[place] for place in itertools.product(*map(range, sizes)))

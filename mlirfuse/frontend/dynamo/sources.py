@@ -1,6 +1,7 @@
 """Where a node comes from in the user's program."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -12,8 +13,11 @@ _OWN_SOURCES = f"{Path(__file__).parents[2]}/"
 
 
 def user_line(node: fx.Node) -> tuple[str | None, int]:
-    """The innermost line of the node's trace that is neither torch's nor ours."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return innermost_of_user(_FRAME.findall(node.meta.get("stack_trace") or ""))
+
+
+def innermost_of_user(frames: Sequence[tuple[str, int | str]]) -> tuple[str | None, int]:
+    """The innermost line of a stack that is neither torch's nor ours."""
     frames = [frame for frame in frames if not frame[0].startswith(_OWN_SOURCES)]
     file, line = next(
         (f for f in reversed(frames) if not f[0].startswith(_TORCH_SOURCES)),

@@ -254,6 +254,21 @@ def has_thin_product(nodes: Iterable[Node]) -> bool:
     return any(isinstance(node, Reduction) and node.combiner.contracts for node in nodes)
 
 
+def only_copies(nodes: Sequence[Node]) -> bool:
+    """Whether all that is stored was loaded by position, or is a constant between such pieces."""
+
+    def is_moved(node: Node) -> bool:
+        if isinstance(node, Scalar) and node.name == "arith.select":
+            condition, *pieces = node.operands
+            is_by_position = not any(isinstance(n, (Load, Random)) for n in in_order([condition]))
+            return is_by_position and all(map(is_moved, pieces))
+        return isinstance(node, (Load, Constant)) and not node.operands
+
+    stores = [node for node in nodes if isinstance(node, Store)]
+    are_plain = all(type(store) is Store and all(map(is_moved, store.operands)) for store in stores)
+    return are_plain and any(isinstance(node, Load) for node in nodes)
+
+
 N = TypeVar("N", bound=Node)
 
 

@@ -1,20 +1,27 @@
 """Lays a graph out in rows, with a box for each input, region and ATen call."""
 
 import graphlib
+import itertools
+import operator
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from mlirfuse.records import GraphRecord
+from mlirfuse.tools.explain.figures import counted
 
 # In pixels, for the page's 12-pixel monospace font.
 CHARACTER, LINE, PADDING, GAP = 7.3, 16, 7, 26
 _LONGEST_LABEL = 36
+# A graph of more steps has its repeated layers drawn once, and its many weights left out.
+_MOST_STEPS = 40
+_FEWEST_FOLDED = 8
 
 
 @dataclass(eq=False)
 class Box:
-    """`kind` is "end", "region" or "aten". `x` is the centre, and `y` the top."""
+    """`kind` is "end", "region", "aten" or "repeat". `x` is the centre, and `y` the top."""
 
     kind: str
     labels: list[str]
@@ -72,6 +79,9 @@ def _connected_boxes(graph: GraphRecord) -> list[Box]:
             members[Box("region", names, ", ".join(nodes), region.name)] = nodes
     for call in graph.fallbacks:
         members[Box("aten", [call.op.removesuffix(".default")], call.reason)] = (call.node,)
+    is_large = len(members) > _MOST_STEPS
+    if is_large:
+        members = _repeats_folded(members, graph)
     if graph.inputs_of:
         members[Box("end", ["results"])] = (next(reversed(graph.inputs_of)),)
     owners = {node: box for box, nodes in reversed(members.items()) for node in nodes}
@@ -83,9 +93,42 @@ def _connected_boxes(graph: GraphRecord) -> list[Box]:
             seen.add(node)
             if node not in owners and graph.inputs_of.get(node):  # a view or a size
                 pending += graph.inputs_of[node]
+            elif node not in owners and is_large:
+                continue
             elif (source := owners.setdefault(node, Box("end", [node]))) not in box.sources:
                 box.sources.append(source)
     return list(dict.fromkeys([*members, *owners.values()]))
+
+
+def _repeats_folded(
+    members: dict[Box, tuple[str, ...]], graph: GraphRecord
+) -> dict[Box, tuple[str, ...]]:
+    """Of each run of equal layers, the first stays and one box stands for the others."""
+    position = {node: number for number, node in enumerate(graph.inputs_of)}
+    steps = sorted(
+        members.items(), key=lambda step: max(position.get(n, 0) for n in ("", *step[1]))
+    )
+    while True:
+        start, period, more = _longest_repeat([(box.region, *box.labels) for box, _ in steps])
+        if more * period < _FEWEST_FOLDED:
+            return dict(steps)
+        folded = slice(start + period, start + period * (1 + more))
+        label = f"the last {counted(period, 'step')}, {more} more times"
+        nodes = tuple(node for _, own in steps[folded] for node in own)
+        steps[folded] = [(Box("repeat", [label]), nodes)]
+
+
+def _longest_repeat(items: Sequence[object]) -> tuple[int, int, int]:
+    """The start and the length of the run whose repeats cover the most, and how many those are."""
+    best = 0, 0, 0
+    for period in range(1, len(items) // 3 + 1):
+        start = 0
+        for is_equal, run in itertools.groupby(map(operator.eq, items, items[period:])):
+            more = (length := len(list(run))) // period
+            if is_equal and more >= 2 and more * period > best[1] * best[2]:
+                best = start, period, more
+            start += length
+    return best
 
 
 def _in_rows(boxes: list[Box]) -> list[Box]:

@@ -8,9 +8,10 @@ import jinja2
 from markupsafe import Markup
 
 from mlirfuse.records import GraphRecord, Stage
-from mlirfuse.tools.explain import drawing
+from mlirfuse.tools.explain import drawing, figures
+from mlirfuse.tools.explain.costs import shapes_text
 from mlirfuse.tools.explain.listings import difference, highlighted, highlighting_styles, readable
-from mlirfuse.tools.explain.report import Report, extents_text, timing_text, traffic_text
+from mlirfuse.tools.explain.report import Report
 
 # Colours take some five times a text's size. After this many characters of a large model's
 # stages the rest stay plain, so that its page still opens.
@@ -65,11 +66,20 @@ def render_page(report: Report) -> str:
     environment.filters |= {
         "calls": _calls,
         "drawn": drawing.draw,
-        "extents": extents_text,
+        "cells": figures.cells,
+        "shapes": shapes_text,
         "highlighted": highlighted,
         "listings": _Lister(),
-        "timing": timing_text,
-        "traffic": traffic_text,
+        "timing": figures.timing_text,
+        "traffic": figures.traffic_text,
     }
     page = environment.get_template("report.html")
-    return page.render(report=report, colours=highlighting_styles(), drawing=drawing, zip=zip)
+    return page.render(
+        report=report,
+        costs=report.costs,
+        timings=report.timings,
+        colours=highlighting_styles(),
+        drawing=drawing,
+        figures=figures,
+        zip=zip,
+    )

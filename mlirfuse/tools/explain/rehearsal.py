@@ -5,8 +5,7 @@ import contextlib
 import copy
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -16,11 +15,11 @@ from torch.autograd.graph import GradientEdge
 from mlirfuse import torch_private
 from mlirfuse.driver.api import compile_in
 from mlirfuse.driver.session import Session
-from mlirfuse.records import GraphRecord
+from mlirfuse.driver.variants.trials import random_state_restored
 from mlirfuse.torch_private import (
-    InstructionTranslator,
     OptimizedModule,
     _reparametrize_module,
+    convert_frame,
     innermost_fn,
     pgo,
     reset_code,
@@ -30,37 +29,35 @@ from mlirfuse.torch_private import (
 
 
 def rehearse(
-    session: Session, fn: Callable[..., Any], arguments: Sequence[Any], *, dynamic: bool | None
+    session: Session,
+    fn: Callable[..., Any],
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+    *,
+    dynamic: bool | None,
 ) -> None:
     """Run forward, and backward if a result requires gradients."""
     fn = fn._orig_mod if isinstance(fn, OptimizedModule) else innermost_fn(fn)
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with _frames_forgotten(session) as watched, _buffers_copied(fn), torch.random.fork_rng(gpus):
-        arguments = _copies(arguments)
+    with _frames_forgotten(), _buffers_copied(fn), random_state_restored():
+        arguments, keywords = _copies((arguments, dict(keywords)))
         first_node = torch_private._get_sequence_nr()
-        results = compile_in(watched, _twin(fn), dynamic=dynamic, fullgraph=False)(*arguments)
-        _run_backward(results, first_node)
+        compiled = compile_in(session, _twin(fn), dynamic=dynamic, fullgraph=False)
+        _run_backward(compiled(*arguments, **keywords), first_node)
 
 
 @contextlib.contextmanager
-def _frames_forgotten(session: Session) -> Iterator[Session]:
+def _frames_forgotten() -> Iterator[None]:
     """Dynamo notes the sizes that it saw, and keeps graphs on each frame that it entered."""
-    frames: list[types.CodeType] = []
-
-    def new_record(kind: str) -> GraphRecord:
-        assert session.new_record is not None
-        if kind != "backward":
-            frames.append(InstructionTranslator.current_tx().f_code)
-        return session.new_record(kind)
-
+    entered = convert_frame.Tracker()
     try:
         with (
             mock.patch.object(pgo, "_CODE_STATE", collections.defaultdict(pgo.CodeState)),
+            mock.patch.object(convert_frame, "input_codes", entered),
             torch_private._dynamo.config.patch(recompile_limit=sys.maxsize),
         ):
-            yield replace(session, new_record=new_record)
+            yield
     finally:
-        for code in frames:
+        for code in filter(None, [reference() for reference in entered.seen]):
             reset_code(code)
 
 
@@ -73,8 +70,8 @@ def _twin(fn: Callable[..., Any]) -> Callable[..., Any]:
         module.forward = types.MethodType(_twin(fn.forward.__func__), module)
         return module
 
-    def call(*arguments: Any) -> Any:
-        return fn(*arguments)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return fn(*arguments, **keywords)
 
     function = fn if _is_users(fn) else call
     twin = types.FunctionType(

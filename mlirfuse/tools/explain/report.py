@@ -1,20 +1,50 @@
 """What the compiler did to some graphs, for a terminal or a notebook."""
 
-import collections
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from html import escape
 
 from mlirfuse import records
-from mlirfuse.records import Fallback, GraphRecord, KernelRecord, RegionRecord, Stage, Timing
+from mlirfuse.records import (
+    Fallback,
+    GraphRecord,
+    Interruption,
+    KernelRecord,
+    RegionRecord,
+    Stage,
+    Timing,
+)
+from mlirfuse.tools.explain import terminal
+from mlirfuse.tools.explain.costs import Cost, Work, likeness, ranked
+from mlirfuse.tools.explain.figures import counted
 
 
 class Report:
-    """`explain` and `mlirfuse-inspect` both give one."""
+    """`explain` and `mlirfuse-inspect` both give one. `breaks` adds those that ended no graph."""
 
-    def __init__(self, graphs: Sequence[GraphRecord]) -> None:
+    def __init__(self, graphs: Sequence[GraphRecord], breaks: Sequence[Interruption] = ()) -> None:
         names = records.distinct([graph.name for graph in graphs])
         self.graphs = dict(zip(names, graphs, strict=True))
-        self.timings: dict[KernelRecord, Timing] = {}
+        endings = (ending for graph in graphs for ending in graph.graph_breaks)
+        self.graph_breaks = list(dict.fromkeys([*endings, *breaks]))
+        self.recompiles = [recompile for graph in graphs for recompile in graph.recompiles]
+        self._timings: dict[Hashable, Timing | None] = {}
+
+    @property
+    def costs(self) -> list[Cost]:
+        """The dearest first. What can run here is timed when it is first asked for."""
+        return ranked(self.graphs, self._timed)
+
+    @property
+    def timings(self) -> dict[KernelRecord, Timing]:
+        """Of the kernels that have been timed."""
+        timed = ((kernel, self._timings.get(likeness(kernel))) for kernel in self.kernels)
+        return {kernel: timing for kernel, timing in timed if timing}
+
+    def _timed(self, work: Work) -> Timing | None:
+        if (key := likeness(work)) not in self._timings:
+            self._timings[key] = work.measure() if work.measure else None
+        return self._timings[key]
 
     @property
     def regions(self) -> list[RegionRecord]:
@@ -45,15 +75,30 @@ class Report:
         }
 
     def measure(self) -> "Report":
-        """Time each kernel that can run here against the memory floor, into `timings`."""
-        self.timings = {kernel: kernel.measure() for kernel in self.kernels if kernel.measure}
+        """Time afresh each kernel and ATen call that can run here, and its floor."""
+        self._timings.clear()
+        everything: list[Work] = [*self.kernels, *self.fallbacks]
+        for work in everything:
+            self._timed(work)
         return self
 
     @property
     def headline(self) -> str:
         nouns = "graph", "kernel", "ATen call", "refused fusion"
         counts = map(len, (self.graphs, self.kernels, self.fallbacks, self.refusals))
-        return ", ".join(map(counted, counts, nouns))
+        rare = {"graph break": self.graph_breaks, "recompile": self.recompiles}
+        more = (counted(len(found), noun) for noun, found in rare.items() if found)
+        return ", ".join([*map(counted, counts, nouns), *more])
+
+    @property
+    def interruptions(self) -> list[tuple[str, Interruption, int]]:
+        """The breaks, and the first recompile of each function with the count of all of them."""
+        counts = Counter((found.file, found.line) for found in self.recompiles)
+        first = {(found.file, found.line): found for found in reversed(self.recompiles)}
+        return [
+            *(("graph break", found, 1) for found in self.graph_breaks),
+            *(("recompile", first[place], count) for place, count in counts.items()),
+        ]
 
     def html(self) -> str:
         """One page that needs no other file."""
@@ -67,51 +112,4 @@ class Report:
         return f'<iframe srcdoc="{escape(page)}" style="width:100%;height:40em;border:0"></iframe>'
 
     def __repr__(self) -> str:
-        lines = [f"mlirfuse: {self.headline}"]
-        for name, graph in self.graphs.items():
-            lines += ["", name]
-            for region in graph.regions:
-                for kernel in region.kernels:
-                    lines += self._kernel_lines(kernel, len(region.uses))
-                lines += [f"  not fused: {refusal}" for refusal in region.refusals]
-            calls = collections.Counter((f.op, f.reason) for f in graph.fallbacks)
-            lines += [f"  ATen {op}{_times(n)}: {reason}" for (op, reason), n in calls.items()]
-        return "\n".join(lines)
-
-    def _kernel_lines(self, kernel: KernelRecord, uses: int) -> Iterator[str]:
-        yield f"  kernel {kernel.name} over {extents_text(kernel)}{_times(uses)}"
-        yield f"    ops     {', '.join(kernel.ops)}"
-        yield from (f"    source  {file}:{line}" for file, line in kernel.lines)
-        yield f"    plan    {kernel.plan}"
-        yield f"    reason  {kernel.reason}"
-        yield f"    memory  {traffic_text(kernel)}"
-        if kernel in self.timings:
-            yield f"    time    {timing_text(self.timings[kernel])}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def extents_text(kernel: KernelRecord) -> str:
-    return " x ".join(map(str, kernel.extents)) or "one point"
-
-
-def traffic_text(kernel: KernelRecord) -> str:
-    return f"{_bytes(kernel.bytes_moved)} moved, {_bytes(kernel.bytes_saved)} saved by fusion"
-
-
-def timing_text(timing: Timing) -> str:
-    ratio = timing.seconds / timing.floor
-    return f"{timing.seconds * 1e6:.1f} us, {ratio:.2f} times a copy's {timing.floor * 1e6:.1f} us"
-
-
-def _times(count: int) -> str:
-    return f" ({count} times)" if count > 1 else ""
-
-
-def _bytes(count: int) -> str:
-    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} B"
+        return "\n".join(terminal.lines(self))
