@@ -17,6 +17,7 @@ from mlirfuse.driver.calls.wrappers import Wrappers
 from mlirfuse.driver.cuda_graphs import replay_of
 from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.graph import BoxedCall, compile_graph
+from mlirfuse.driver.platforms import can_run
 from mlirfuse.driver.precompiled import Precompiled
 from mlirfuse.driver.session import Session
 from mlirfuse.frontend.decompositions import decompositions
@@ -53,6 +54,8 @@ def compile_captured(
     """Compile a graph from Dynamo: its forward pass now, and its backward pass on first use."""
     hints = hinted_symbols(module, session.options.hints or {}, names_checked=names_checked)
     session = replace(session, user_hints=hints)
+    if not can_run(module, session):
+        return _left_to_eager(module, "the platform cannot run our code")
     if reason := tracing_objection(module, example_inputs):
         return _left_to_eager(module, reason)
     replace_composites(module)

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from mlirfuse.errors import CompileError
 from mlirfuse.host_abi import LAUNCH_ON_CPU, RUN_CHAIN, CpuLaunch
 from mlirfuse.launch import THREADS
 from mlirfuse.runtime.chain import ChainRequest
-from mlirfuse.runtime.cpu_loader import has_sleef, load_builtin, load_object
+from mlirfuse.runtime.cpu_loader import has_openmp, has_sleef, load_builtin, load_object
 from mlirfuse.runtime.device import Device, Launcher, Request, saturates_e4m3
 from mlirfuse.targets import CpuTarget, host_cpu
 
@@ -36,6 +37,8 @@ class CpuDevice(Device):
     target: CpuTarget
 
     def __init__(self, target: CpuTarget | None = None) -> None:
+        if not has_openmp():
+            raise CompileError("CPU kernels need a torch that is built with OpenMP")
         target = target or host_cpu()
         sleef = int(target.sleef and has_sleef())
         self.target = replace(target, saturate_e4m3=saturates_e4m3("cpu"), sleef=sleef)

@@ -80,6 +80,11 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
+def has_openmp() -> bool:
+    """Whether this build of torch has a pool of threads that kernels can run on."""
+    return all(map(_address_in_torch, _OPENMP_FUNCTIONS))
+
+
 def has_sleef() -> bool:
     """Whether this build of torch exports SLEEF's functions for AVX2 and AVX-512."""
     return all(map(_address_in_torch, ("Sleef_sind4_u10avx2", "Sleef_sind8_u10avx512f")))

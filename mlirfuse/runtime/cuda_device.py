@@ -100,6 +100,8 @@ class CudaDevice(GpuDevice):
     loads_in_background = True
 
     def __init__(self, index: int) -> None:
+        if torch.version.hip:
+            raise CompileError("kernels need an NVIDIA GPU, and this torch is built for ROCm")
         driver, properties = _driver(), torch.cuda.get_device_properties(index)
         arch = 10 * properties.major + properties.minor
         if arch < OLDEST_GPU:

@@ -14,7 +14,7 @@ from harness import Compiled
 import mlirfuse
 from mlirfuse.driver import regions
 from mlirfuse.driver.variants import kernel
-from mlirfuse.runtime import cuda_device
+from mlirfuse.runtime import cuda_device, devices
 
 # A region compiles with its graph, and a kernel at the first call that needs it.
 STEPS = {"region": (regions, "import_region"), "kernel": (kernel, "cached_binary")}
@@ -73,6 +73,36 @@ def test_a_failed_graph_is_dumped_beside_its_reproducer(broken, tmp_path):
 def test_an_unknown_option_of_torch_compile():
     with pytest.raises(Exception, match="unknown option 'chek': did you mean 'check'"):
         torch.compile(lambda x: x + 1, backend="mlirfuse", options={"chek": True})(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "cause"),
+    [
+        ("platform.system", "Darwin", "it needs Linux, and this is Darwin"),
+        ("mlirfuse.runtime.cpu_device.has_openmp", False, "built with OpenMP"),
+    ],
+)
+def test_a_platform_that_cannot_work_gets_one_message(monkeypatch, name, answer, cause):
+    def two_graphs(x):
+        x = (x.relu() @ x).exp()
+        torch._dynamo.graph_break()
+        return x + 1
+
+    monkeypatch.setattr(name, lambda: answer)
+    monkeypatch.setattr(devices, "device_for", devices.device_for.__wrapped__)
+    x = torch.rand(4, 4)
+    with pytest.warns(mlirfuse.FallbackWarning) as caught:
+        assert torch.equal(mlirfuse.compile(two_graphs)(x), two_graphs(x))
+    (warning,) = (w for w in caught if w.category is mlirfuse.FallbackWarning)
+    assert re.fullmatch(f"mlirfuse cannot run here: .*{cause}. The graphs.*", str(warning.message))
+    with pytest.raises(Exception, match=f"CompileError: mlirfuse cannot run here: .*{cause}"):
+        mlirfuse.compile(two_graphs, strict=True)(x)
+
+
+def test_rocm_is_not_taken_for_cuda(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    with pytest.raises(mlirfuse.CompileError, match="built for ROCm"):
+        cuda_device.CudaDevice(0)
 
 
 def test_a_missing_cuda_extra(monkeypatch):
