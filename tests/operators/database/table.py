@@ -22,7 +22,7 @@ python tests/operators/run.py --device {device} --jobs 16 --table docs/{file}
 rest. The tables say what the run behind this page covered. [numerics.md](numerics.md) has the
 tolerances. An entry that only makes a view is followed by a copy, so that a kernel reads through
 it. An entry whose eager run calls an operator that has no route is counted as a fallback without
-being compiled. [testing.md](testing.md) explains any fault.
+being compiled.
 """
 
 
@@ -118,6 +118,11 @@ def page(records, device):
         for number, verdict, why, _ in r["verdicts"]
         if verdict in FAULTS
     ]
+    known = [
+        [f"`{name}`", _tally(group)["expected"], why]
+        for name, group in entries.items()
+        for why in {w for r in group for _, v, w, _ in r["verdicts"] if v == "expected"}
+    ]
     heads = ["Entry", "Compiled in", "Samples compiled", "Fallbacks", "Faults", "Left to ATen"]
     return "\n".join(
         [
@@ -135,6 +140,8 @@ def page(records, device):
             _table(["Entry", "Device", "Mode", "dtype", "Sample", "What"], faults)
             if faults
             else "None.\n",
+            "## Expected differences\n",
+            _table(["Entry", "Samples", "Why it misses the bound"], known) if known else "None.\n",
             "## Entries that compile\n",
             _table(heads, [_entry_row(name, group) for name, group in ours.items()]),
             "## Entries with no compiled sample\n",

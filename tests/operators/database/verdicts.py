@@ -6,6 +6,7 @@ import warnings
 
 import harness
 import torch
+from operators.database.expected import difference_for
 from operators.database.programs import DynamicPrograms, StaticPrograms
 from operators.database.samples import calls
 from operators.database.ties import OPEN_TIES, StableTies
@@ -22,6 +23,7 @@ VERDICTS = {
     "empty": "a tensor has no elements, so ATen ran; the result is eager's",
     "fallback": "ATen ran some of it, or there was nothing to compute",
     "torch": "PyTorch's own tracing fails in the same way, or eager's result is unspecified",
+    "expected": "our kernels ran, and the result has a known difference in rounding",
     "wrong": "a value, dtype, shape, stride or input differs from eager's",
     "failed": "compiling or running raised an exception",
     "crashed": "the process died or hung",
@@ -86,7 +88,7 @@ def _observe(fn, tensors, widen=False):
     return results + inputs
 
 
-def _compare(got, eager, exact, elementwise):
+def _compare(got, eager, exact, elementwise, distance):
     if not isinstance(eager, torch.Tensor):
         assert got == eager, f"{got} is not {eager}"
         return
@@ -104,6 +106,7 @@ def _compare(got, eager, exact, elementwise):
     ulps = info.eps * (1 if got.dtype.itemsize < 4 else 8)
     a, b = got.detach().double(), eager.detach().double()
     near = torch.isclose(a, b, rtol=ulps, atol=info.tiny, equal_nan=True)
+    near |= (a - b).abs() <= distance
     if near.all():
         return
     c = exact()
@@ -122,7 +125,7 @@ def _compare(got, eager, exact, elementwise):
         raise AssertionError("element {}: {} where eager has {} and f64 {}".format(at, *values))
 
 
-def _fault(task, fn, compiled, tensors, expected):
+def _fault(task, fn, compiled, tensors, expected, distance=0):
     """The verdict and its reason if `compiled` does not do what eager does, and otherwise None."""
 
     @functools.cache
@@ -142,7 +145,7 @@ def _fault(task, fn, compiled, tensors, expected):
     elementwise = isinstance(task.op, (UnaryUfuncInfo, BinaryUfuncInfo)) and not task.differentiates
     for number, (ours, eagers) in enumerate(zip(got, expected, strict=True)):
         try:
-            _compare(ours, eagers, lambda number=number: exact()[number], elementwise)
+            _compare(ours, eagers, lambda number=number: exact()[number], elementwise, distance)
         except AssertionError as error:
             return "wrong", f"result {number}: {' '.join(str(error).split())[:300]}"
     return None
@@ -197,6 +200,9 @@ def _judge(task, call, programs):
     if fault:
         if task.device == "cuda" and fault[0] == "wrong" and _divides_by_zero(call):
             return "torch", "an integer is divided by zero"
+        known = difference_for(task, tensors)
+        if known and not _fault(task, fn, compiled, tensors, expected, known.distance):
+            return "expected", known.reason
         theirs = _fault(task, fn, programs.of_torch_alone(fn), tensors, expected)
         is_theirs = theirs is not None and (
             theirs == fault or (not graphs and theirs[0] == "failed")

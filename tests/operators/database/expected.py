@@ -1,0 +1,58 @@
+"""The samples that are known to miss the bound by rounding alone, with how far and why."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Difference:
+    """In the gradients of a sample whose first tensors have these `shapes`.
+
+    `distance` is how far from eager's an element may lie. Any more is a fault again.
+    """
+
+    entries: tuple[str, ...]
+    device: str
+    dtype: str
+    shapes: tuple[tuple[int, ...], ...]
+    distance: float
+    reason: str
+
+
+DIFFERENCES = (
+    Difference(
+        ("native_layer_norm", "nn.functional.layer_norm"),
+        "cpu",
+        "f64",
+        ((1,),),
+        2e-13,
+        "The gradient of a row of one element is 0, and eager's own error makes it 1e-13",
+    ),
+    Difference(
+        ("nn.functional.linear_cross_entropy.chunked_none",),
+        "cpu",
+        "f16",
+        ((8, 8), (8, 8), (8, 8)),
+        0.004,
+        "One gradient is 1.5 ulp from float64, and eager's 0.5. Eager's half `log_softmax` rounds "
+        "inside, and ours only at the end. Here eager's errors happen to cancel",
+    ),
+    Difference(
+        ("pow",),
+        "cuda",
+        "f32",
+        ((10, 5), ()),
+        0.05,
+        "The exponent's gradient is 27 ulp from float64, and eager's 5. It is a sum of 50 terms "
+        "that cancel 70-fold, which are as accurate as eager's and are added in another order",
+    ),
+)
+
+
+def difference_for(task, tensors):
+    shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+    for known in DIFFERENCES:
+        sample = task.device, task.dtype, shapes[: len(known.shapes)]
+        is_listed = task.differentiates and task.entry in known.entries
+        if is_listed and sample == (known.device, known.dtype, known.shapes):
+            return known
+    return None
