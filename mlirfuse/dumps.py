@@ -155,6 +155,7 @@ def _read_region(folder: Path, data: dict[str, Any]) -> RegionRecord:
             bytes_saved=int(kernel["bytes_saved"]),
             stages=tuple(_read_stages(folder, kernel)),
             code=tuple(map(str, kernel["code"])),
+            operations=int(kernel.get("operations", 0)),
             only_copies=bool(kernel.get("only_copies")),
         )
         for kernel in data["kernels"]

@@ -40,6 +40,7 @@ class KernelRecord:
     bytes_saved: int
     stages: tuple[Stage, ...]
     code: tuple[str, ...] = ()  # the text of `lines`
+    operations: int = 0  # of a matrix product
     only_copies: bool = False
     measure: Callable[[], Timing] | None = field(default=None, repr=False, compare=False)
 

@@ -41,6 +41,8 @@ class _Bindings(dict[object, Binding]):
 class CompiledRegion:
     """`run` is the entry. `failed` hears why a shape has to run eagerly, and may raise."""
 
+    on_requests: Callable[[list[Any]], None] | None = None  # hears what each new shape launches
+
     def __init__(
         self,
         artifact: RegionArtifact,
@@ -120,6 +122,8 @@ class CompiledRegion:
             return (), True
         misaligned = {number for number, flag in zip(layouts, fields, strict=False) if flag}
         symbols, requests = self._requests(sizes, misaligned, target)
+        if self.on_requests is not None:
+            self.on_requests(requests)
         dtypes = dict(zip(program.results, self.signature.result_dtypes, strict=True))
         launchers, bound = map(self.device.launcher, requests), list[object]()
         for step in program.steps:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import Compiled
 
 import mlirfuse
 
@@ -62,8 +63,18 @@ def test_a_copy_of_a_whole_cache_outweighs_its_update():
         cache.index_copy_(0, position, new)
 
     arguments = torch.ones(4096, 64), torch.tensor([5]), torch.ones(1, 64)
-    assert costs(step, *arguments)[0].bytes_moved >= 2 * arguments[0].nbytes
+    dearest = costs(step, *arguments)[0]
+    assert (dearest.kind, dearest.bytes_moved) == ("copy", 2 * arguments[0].nbytes)
     assert sum(cost.bytes_moved for cost in costs(step_in_place, *arguments)) < 4096
+
+
+def test_autotuning_makes_up_no_indices_either():
+    def step(cache, position, new):
+        return cache.index_copy_(0, position, new).sum()
+
+    compiled, cache = Compiled(step, autotune=True), torch.zeros(64, 4096)
+    assert compiled(cache, torch.tensor([5]), torch.ones(1, 4096)) == cache[5].sum() == 4096
+    assert not compiled.fallbacks
 
 
 def test_a_graph_that_runs_again_counts_again():
@@ -85,6 +96,15 @@ def test_a_kernel_that_a_list_shares_has_a_row_for_each_length():
     table = costs(lambda tensors: torch._foreach_sqrt(tensors), tensors)
     rows = {(cost.shapes, cost.calls, cost.bytes_moved) for cost in table}
     assert rows == {("5000", 2, 80_000), ("7000", 1, 56_000)}
+
+
+def test_a_chain_counts_each_block_of_rows():
+    x, w = torch.ones(2048, 64), torch.ones(64, 512)
+    table = costs(lambda x, w: (x @ w).amax(1), x, w, target="cpu:cache=65536")
+    assert {cost.kind for cost in table} == {"kernel"}
+    assert min(cost.calls for cost in table) > 1
+    assert min(cost.seconds for cost in table) > 0
+    assert sum(cost.bytes_moved for cost in table) >= 2 * 4 * 2048 * 512
 
 
 def test_timing_runs_no_custom_operator_draws_no_number_and_survives_a_refusal():

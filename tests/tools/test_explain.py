@@ -47,7 +47,7 @@ def test_ptx_without_a_gpu():
 def test_measuring():
     report = mlirfuse.explain(lambda x: x.sum(-1), torch.ones(64, 512)).measure()
     assert list(report.timings) == report.kernels
-    assert "times a copy's" in str(report)
+    assert "times its floor" in str(report)
 
 
 def test_keyword_inputs_are_copied_too():
@@ -74,7 +74,7 @@ def test_a_module_is_covered_backward_and_left_as_it_was():
     net, x = Net(), torch.zeros(16, 8)
     state, random_state = copy.deepcopy(net.state_dict()), torch.get_rng_state()
     for module in (net, net.norm):
-        report = mlirfuse.explain(module, x, strict=True)
+        report = mlirfuse.explain(module, x, strict=True, eager_random=True)
         assert list(report.graphs) == ["forward", "backward"]
         assert all(graph.regions[0].kernels for graph in report.graphs.values())
     assert not any("rehearsal" in file for kernel in report.kernels for file, _ in kernel.lines)

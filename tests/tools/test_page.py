@@ -91,7 +91,7 @@ def test_in_a_browser(report, tmp_path):
     assert seen["colours"] >= 4
     kernel = report.kernels[1]
     expected = [kernel.plan, kernel.reason, "# the user's <comment>", f"because {MARKUP}"]
-    for text in (*expected, "linalg.generic", "What changed", "saved by fusion", "times a copy's"):
+    for text in (*expected, "linalg.generic", "What changed", "saved by fusion", "times its floor"):
         assert text in seen["text"]
 
 

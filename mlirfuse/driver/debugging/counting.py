@@ -1,11 +1,14 @@
 """Counts what a profiled run executes: each graph's calls, and each kernel's at each size."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlirfuse.driver.variants.kernel import FusedKernel
-from mlirfuse.records import GraphRecord, RegionRecord
+from mlirfuse.records import GraphRecord, KernelRecord, RegionRecord
+from mlirfuse.runtime.chain import ChainRequest
+from mlirfuse.runtime.device import Request
 from mlirfuse.runtime.program import Program
 from mlirfuse.runtime.region import CompiledRegion
 
@@ -24,11 +27,22 @@ def counting_launches(
     region: CompiledRegion, kernels: Sequence[FusedKernel], record: RegionRecord
 ) -> Callable[..., Any]:
     """A kernel hears only of shapes that its region does not know, so the region forgets them."""
-    record.launches = Counter()
+    launches, requested = Counter[KernelRecord](), list[KernelRecord]()
+
+    def count(requests: Sequence[Request | ChainRequest]) -> None:
+        repeats = (
+            [request.blocks] * len(request.stages) if isinstance(request, ChainRequest) else [1]
+            for request in requests
+        )
+        for kernel, times in zip(requested, itertools.chain(*repeats), strict=True):
+            launches[kernel] += times
+
+    record.launches, region.on_requests = launches, count
     for kernel in kernels:
-        kernel.launches = record.launches
+        kernel.on_request = requested.append
 
     def run(*arguments: Any) -> Any:
+        requested.clear()
         region.forget_shapes()
         return region.run(*arguments)
 

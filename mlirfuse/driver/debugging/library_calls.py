@@ -12,7 +12,7 @@ from torch import fx
 from torch.utils.flop_counter import flop_registry
 
 from mlirfuse.driver.session import Session
-from mlirfuse.driver.variants.trials import against_floor, product_seconds, random_state_restored
+from mlirfuse.driver.variants.trials import against_floor, random_state_restored
 from mlirfuse.frontend.dynamo.sources import user_line
 from mlirfuse.frontend.importer.symbols import SymbolTable, sympy_of
 from mlirfuse.frontend.partition.support import DEVICE_TYPES, NUMBERS, fake, is_opaque, mutates
@@ -151,11 +151,9 @@ def _timed(
     """None if the operator refuses made-up data, as a solver or an integer division may."""
     tensors = tree_map_only(_Operand, _Operand.made_up, (arguments, keywords))
     run = functools.partial(operator, *tensors[0], **tensors[1])
+    dtype = _operands(arguments)[0].dtype if call.operations else torch.float32
     try:
         with random_state_restored():
-            timing = against_floor(device, run, call.bytes_moved)
-        dtype = _operands(arguments)[0].dtype if call.operations else None
-        arithmetic = product_seconds(device, call.operations, dtype) if dtype else 0
+            return against_floor(device, run, call.bytes_moved, call.operations, dtype)
     except (RuntimeError, IndexError):
         return None
-    return replace(timing, floor=max(timing.floor, arithmetic))

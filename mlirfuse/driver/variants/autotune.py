@@ -34,7 +34,7 @@ def tuned(
     kernel: FusedKernel, default: Variant, sizes: Sizes, symbols: Sequence[int], target: Target
 ) -> Variant:
     """Sizes of one magnitude share a winner, as far as it is legal for them."""
-    if kernel.artifact.pinned or default.plan.product or kernel.checks_indices or not sizes.points:
+    if kernel.artifact.pinned or default.plan.product or kernel.indexes_by_data or not sizes.points:
         return default  # made-up indices could be out of range
     cache, magnitudes = DiskCache.default(), [extent.bit_length() for extent in sizes.extents]
     situation = repr((default.plan, default.size_class, magnitudes))

@@ -81,10 +81,23 @@ def describe(target: Target) -> str:
     return f"{target} {target.cpu} {target.llvm_features}"
 
 
+def _key(cache: DiskCache, source: str, variant: Variant, target: Target) -> str:
+    plan, size_class = repr(variant.plan), str(variant.size_class)
+    return cache.key("kernel", source, plan, size_class, describe(target))
+
+
+def kernel_stages(source: str, variant: Variant, target: Target) -> tuple[Stage, ...]:
+    """Compiled afresh, as the cache has only binaries. It gets this one, which is wanted next."""
+    cache, stages = DiskCache.default(), list[Stage]()
+    entry = b"\n".join(compile_kernel(source, variant, target, stages))
+    cache.put(_key(cache, source, variant, target), entry)
+    return tuple(stages)
+
+
 @functools.lru_cache(maxsize=_BINARIES_IN_MEMORY)
 def cached_binary(name: str, source: str, variant: Variant, target: Target) -> Binary:
     cache = DiskCache.default()
-    key = cache.key("kernel", source, repr(variant.plan), str(variant.size_class), describe(target))
+    key = _key(cache, source, variant, target)
     if (entry := cache.get(key)) is None:
         cache.put(key, entry := b"\n".join(compile_kernel(source, variant, target)))
     text, _, code = entry.partition(b"\n")

@@ -4,7 +4,6 @@ import contextlib
 import fnmatch
 import linecache
 import logging
-from collections import Counter
 from collections.abc import Callable, Container, Sequence
 
 import torch
@@ -13,7 +12,7 @@ from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.host_code import routines
 from mlirfuse.driver.variants.autotune import tuned
 from mlirfuse.driver.variants.background import compile_later
-from mlirfuse.driver.variants.binaries import cached_binary, compile_kernel
+from mlirfuse.driver.variants.binaries import cached_binary, kernel_stages
 from mlirfuse.driver.variants.trials import against_floor, made_up, trial
 from mlirfuse.ir.functions import Function
 from mlirfuse.ir.locations import lines_at
@@ -38,9 +37,9 @@ log = logging.getLogger(__name__)
 
 
 class FusedKernel(Kernel):
-    """`record` is told of each variant that is compiled. `launches` counts each request."""
+    """`record` is told of each variant that is compiled, and `on_request` of each request."""
 
-    launches: Counter[KernelRecord] | None = None
+    on_request: Callable[[KernelRecord], None] | None = None
 
     def __init__(
         self,
@@ -58,7 +57,7 @@ class FusedKernel(Kernel):
         self.saved_bytes: int = function.op.attributes[SAVED_BYTES].value
         self.source: str = function.op.get_asm(use_local_scope=True)
         self.buffers, self.scalars = kernel.buffers, kernel.parameters
-        self.checks_indices, self.is_tuned = kernel.checks_indices, options.autotune
+        self.indexes_by_data, self.is_tuned = kernel.indexes_by_data, options.autotune
         self.in_background = options.background_compile
         self._ordered: set[Variant] = set()  # from the background
         self._failed: set[Variant] = set()
@@ -92,8 +91,8 @@ class FusedKernel(Kernel):
             with compiling(self.name), without_collections():
                 self._announce(variant, sizes, symbols)
                 self.artifact.binaries[variant] = self.binary(variant)
-        if self.launches is not None:
-            self.launches[self._described(variant, sizes, symbols, ())] += 1
+        if self.on_request is not None:
+            self.on_request(self._described(variant, sizes, symbols, ()))
         return self.request(variant, sizes, symbols, target)
 
     def _announce(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> None:
@@ -123,10 +122,7 @@ class FusedKernel(Kernel):
             compile_later((self.name, self.source, variant, self.device.target), adopt)
 
     def _stages(self, variant: Variant) -> tuple[Stage, ...]:
-        stages: list[Stage] = []
-        if self.keeps_stages:  # afresh, as the cache has only the binary
-            compile_kernel(self.source, variant, self.device.target, stages)
-        return tuple(stages)
+        return kernel_stages(self.source, variant, self.device.target) if self.keeps_stages else ()
 
     def _described(
         self, variant: Variant, sizes: Sizes, symbols: Sequence[int], stages: tuple[Stage, ...]
@@ -134,6 +130,7 @@ class FusedKernel(Kernel):
         moved = sum(
             sizes.traffic(pattern) for pattern in sizes.patterns if pattern.facts.buffer is not None
         )
+        operations = 2 * sizes.points if variant.plan.product else 0
 
         def measure() -> Timing:
             with contextlib.ExitStack() as stack:
@@ -142,7 +139,7 @@ class FusedKernel(Kernel):
                 request = self.request(variant, sizes, symbols, self.device.target)
                 tensors = made_up(self.device, self.buffers, [request.sizes])
                 run = trial(self.device.launcher(request), len(self.scalars), tensors)
-                return against_floor(self.device, run, moved)
+                return against_floor(self.device, run, moved, operations)
 
         return KernelRecord(
             name=self.name,
@@ -155,6 +152,7 @@ class FusedKernel(Kernel):
             bytes_saved=self.saved_bytes,
             stages=stages,
             code=tuple(linecache.getline(*place).strip() for place in self.lines),
+            operations=operations,
             only_copies=self.only_copies,
-            measure=measure if self.device.runs_kernels and not self.checks_indices else None,
+            measure=measure if self.device.runs_kernels and not self.indexes_by_data else None,
         )

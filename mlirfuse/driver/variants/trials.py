@@ -48,14 +48,21 @@ def median_seconds(device: Device, runs: Sequence[Callable[[], object]]) -> list
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def against_floor(device: Device, run: Callable[[], object], bytes_moved: int) -> Timing:
-    """The floor is torch's plain copy, reading and writing as many bytes in all."""
+def against_floor(
+    device: Device,
+    run: Callable[[], object],
+    bytes_moved: int,
+    operations: int,
+    dtype: torch.dtype = torch.float32,
+) -> Timing:
+    """The floor is torch's plain copy of as many bytes in all, or its product with `operations`."""
     words = max(1, bytes_moved // (2 * torch.float32.itemsize))
     source, copy = (device.allocate((words,), (1,), torch.float32).fill_(1) for _ in range(2))
-    return Timing(*median_seconds(device, [run, lambda: copy.copy_(source)]))
+    seconds, floor = median_seconds(device, [run, lambda: copy.copy_(source)])
+    return Timing(seconds, max(floor, operations and _product_seconds(device, operations, dtype)))
 
 
-def product_seconds(device: Device, operations: int, dtype: torch.dtype) -> float:
+def _product_seconds(device: Device, operations: int, dtype: torch.dtype) -> float:
     """For that much arithmetic, at the rate of torch's product of square matrices as large."""
     side = padded(round((operations / 2) ** (1 / 3)), _PRODUCT_TILE)
     a, b = (device.allocate((side, side), (side, 1), dtype).fill_(1) for _ in range(2))

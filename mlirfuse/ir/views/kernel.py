@@ -153,6 +153,12 @@ class Kernel:
     def checks_indices(self) -> bool:
         return any(isinstance(n, Scalar) and n.name == CHECKED_INDEX for n in self.nodes)
 
+    @property
+    def indexes_by_data(self) -> bool:
+        """Also where an earlier kernel has checked the indices, and this one trusts them."""
+        indices = (index for n in self.nodes if isinstance(n, Access) for index in n.indices)
+        return self.checks_indices or any(isinstance(n, Load) for n in in_order(indices))
+
     @cached_property
     def row_stores(self) -> list[Store]:
         """Those that happen once for a row, after its sweeps."""

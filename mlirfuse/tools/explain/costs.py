@@ -104,8 +104,6 @@ def _name(work: Work) -> str:
 
 
 def _weight(work: Work) -> float:
-    if isinstance(work, KernelRecord):
-        return work.bytes_moved
-    is_half = work.shapes.startswith(("f16", "bf16", "f8"))
+    is_half = shapes_text(work).startswith(("f16", "bf16", "f8"))
     per_byte = _HALF_OPERATIONS_PER_BYTE if is_half else _OPERATIONS_PER_BYTE
     return max(work.bytes_moved, work.operations / per_byte)

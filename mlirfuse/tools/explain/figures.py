@@ -59,7 +59,7 @@ def traffic_text(kernel: KernelRecord) -> str:
 
 def timing_text(timing: Timing) -> str:
     ratio = timing.seconds / timing.floor
-    return f"{_seconds(timing.seconds)}, {ratio:.2f} times a copy's {_seconds(timing.floor)}"
+    return f"{_seconds(timing.seconds)}, {ratio:.2f} times its floor of {_seconds(timing.floor)}"
 
 
 def bytes_text(count: int) -> str:
