@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test lint demo bench docs
+.PHONY: test test-all lint demo bench docs
 
 # The workers fill the cores, so a thread that spins only holds another up.
-test: export OMP_WAIT_POLICY := passive
-test: lint
+test test-all: export OMP_WAIT_POLICY := passive
+test: SELECTION := -m 'not long'
+# The tests start a hundred processes, each of which would compile the sources where Python may not
+# write bytecode by itself.
+test test-all: lint
+	$(BIN)/python -m compileall -q mlirfuse
 	$(BIN)/lit --succinct --verbose --workers 2 tests
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(SELECTION)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

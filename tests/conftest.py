@@ -1,13 +1,19 @@
 import gc
+import logging
 import os
 
 import pytest
-import torch
+import torch._dynamo.guards
 import torch._functorch.config
+from slices import mark_the_rest_long
 
 # A test that watches or breaks the compiler needs it to run, in its subprocesses too.
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 torch._functorch.config.enable_autograd_cache = False
+# For a line of its log, Dynamo would empty the processor's caches after each compile.
+torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+# Or pytest gives this logger a handler, for which torch then prints every graph.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)
@@ -15,9 +21,21 @@ def _fresh_dynamo():
     """Dynamo counts the recompilations of all modules together, which would tie tests up."""
     yield
     torch._dynamo.reset_code_caches()
+    gc.collect()
+    gc.freeze()  # so that each collection walks only the objects of one test
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` deselects
+def pytest_collection_modifyitems(items):
+    mark_the_rest_long(items)
+
+
+def pytest_collection():
+    gc.disable()  # what is imported lives on
 
 
 def pytest_collection_finish():
     """Or the cycle collector walks all of torch's modules again and again."""
     gc.freeze()
     gc.set_threshold(50_000)
+    gc.enable()

@@ -9,10 +9,11 @@ import types
 from pathlib import Path
 
 import torch
-from emulator import EmulatedKernel
+from emulator import EmulatedKernel, lowered
 from guard_pages import guarded_bytes
 from torch.utils._pytree import tree_leaves, tree_map
 
+from mlirfuse.backends import machine_code
 from mlirfuse.driver.api import compile_in
 from mlirfuse.driver.session import Session
 from mlirfuse.driver.variants.binaries import emitted
@@ -53,6 +54,20 @@ def assemble(ptx, arch):
     return done.stderr
 
 
+def _noting_its_source(to_ptx):
+    def noted(llvm_ir, arch):
+        _latest_source.clear()
+        _latest_source[(ptx := to_ptx(llvm_ir, arch)).encode()] = llvm_ir
+        return ptx
+
+    return noted
+
+
+# The LLVM IR of the last PTX, so that the emulator need not schedule and lower that kernel again.
+_latest_source = {}
+machine_code.ptx = _noting_its_source(machine_code.ptx)
+
+
 class PoisoningCpu(CpuDevice):
     # Its kernels need no alignment, so the very next byte can fault.
     allocate = staticmethod(functools.partial(poisoned, alignment=1))
@@ -70,9 +85,10 @@ class EmulatedGpu(GpuDevice):
     def load(self, binary):
         if binary not in self.kernels:
             assemble(binary.code, self.target.arch_name)
-            with mlir_context():
-                module, name = emitted(*binary.origin, self.target)
-                self.kernels[binary] = EmulatedKernel(str(module), name)
+            if (llvm_ir := _latest_source.get(binary.code)) is None:
+                with mlir_context():
+                    llvm_ir = lowered(str(emitted(*binary.origin, self.target)[0]))
+            self.kernels[binary] = EmulatedKernel(llvm_ir, binary.name)
 
     def launcher_for(self, request, sized):
         launch, target = request.binary.launch, self.available()

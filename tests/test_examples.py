@@ -15,6 +15,7 @@ def test_demo_reports_one_kernel(capsys):
     assert "1 kernel" in output
 
 
+@pytest.mark.long
 def test_sentence_encoder_matches_eager_at_changing_sizes():
     pytest.importorskip("transformers")
     example = runpy.run_path(str(EXAMPLES / "sentence_similarity.py"))

@@ -94,6 +94,7 @@ def test_the_installed_backend_compiles_and_reports(site):
     assert "fused_softmax" in (site / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_git_url_installs_every_file(sources, tmp_path):
     """Under the project's ignore rules, which could hide a file that the package needs."""

@@ -60,6 +60,7 @@ def ptx_of(linalg, options):
         return result.read_text()
 
 
+@pytest.mark.sliced(most=5)
 @pytest.mark.parametrize("kind", GPU_PLANS)
 def test_every_kind_of_plan(kind):
     fn, shape, plan = GPU_PLANS[kind]

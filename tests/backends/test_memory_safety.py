@@ -35,6 +35,7 @@ def test_ragged_edges_stay_inside(name, device):
         check(GRAPHS[name], x, device=device, compiled=compiled)
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize("device", TARGETS)
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.float8_e5m2, torch.bfloat16])
 @pytest.mark.parametrize("width", [17, 33])

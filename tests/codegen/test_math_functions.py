@@ -101,6 +101,7 @@ def test_gelu_can_add_one_to_the_negative_tail(target, op, coarse):
     assert (result[x < -9.5] == -1).all()
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize("op", ["math.exp", "math.log", "math.erf", "math.sin", "math.tan"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_lane_ignores_its_neighbours_and_their_number(target, op):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from harness import DEVICES, check, numbers
 
-pytestmark = pytest.mark.parametrize("device", ["cpu:cores=4", *DEVICES[1:]])
+pytestmark = [pytest.mark.parametrize("device", ["cpu:cores=4", *DEVICES[1:]]), pytest.mark.sliced]
 
 SCANS = {
     "cumsum": lambda x, axis: (x * 2).cumsum(axis) + x,

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from mlirfuse.runtime.overlap import Operands, OverlapCheck
 
+pytestmark = pytest.mark.sliced
+
 library = torch.library.Library("aliasing_test", "DEF")
 library.define("transposed(Tensor x) -> Tensor")
 library.impl("transposed", lambda x: x.detach().t(), "CompositeExplicitAutograd")

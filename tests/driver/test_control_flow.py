@@ -9,6 +9,8 @@ from torch._higher_order_ops import scan
 import mlirfuse
 from mlirfuse.dumps import read_dumps
 
+pytestmark = pytest.mark.sliced
+
 
 def norm(x):
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1)
@@ -67,6 +69,7 @@ def test_a_body_on_a_gpu(fn, device):
     assert bodies(check(fn, numbers(5, 24), device=device))
 
 
+@pytest.mark.sliced(most=3)
 @pytest.mark.parametrize(("fn", "dynamic"), [*((fn, False) for fn in PROGRAMS), (repeated, True)])
 def test_gradients(fn, dynamic):
     compiled = check_backward(fn, numbers(5, 24).abs(), dynamic=dynamic)

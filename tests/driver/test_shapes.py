@@ -10,6 +10,8 @@ import mlirfuse
 from mlirfuse.runtime import kernel
 from mlirfuse.schedule.transforms import parse_plan
 
+pytestmark = pytest.mark.sliced
+
 every_device = pytest.mark.parametrize("device", DEVICES)
 # The CPU only splits for several cores.
 WITH_CORES = ["cpu:cores=4", *DEVICES[1:]]

@@ -164,6 +164,7 @@ def check_traced(fn, inputs, device):
     return [kernel for region in record.regions for kernel in region.kernels]
 
 
+@pytest.mark.long
 def test_a_chain_of_five_thousand_ops():
     def fn(x):
         for _ in range(2500):
@@ -194,6 +195,7 @@ WIDE = {
 }
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", WIDE)
 def test_hundreds_of_tensors_are_cut_to_fit(name, device, monkeypatch):

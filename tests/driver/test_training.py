@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from mlirfuse.frontend.rewrites import joint
 
+pytestmark = pytest.mark.sliced
+
 every_device = pytest.mark.parametrize("device", DEVICES)
 SEED = "aten.randint.default"
 

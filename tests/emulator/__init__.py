@@ -9,7 +9,7 @@ model weak memory ordering, nor the error of the approximate instructions.
 """
 
 from emulator.errors import DeadlockError, DeviceAssertionError, EmulatorError, MemoryFaultError
-from emulator.kernel import EmulatedKernel
+from emulator.kernel import EmulatedKernel, lowered
 
 __all__ = [
     "DeadlockError",
@@ -17,4 +17,5 @@ __all__ = [
     "EmulatedKernel",
     "EmulatorError",
     "MemoryFaultError",
+    "lowered",
 ]

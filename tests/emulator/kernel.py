@@ -28,14 +28,18 @@ _UNWANTED_FEATURES = ",-avx512bf16,-avxneconvert"
 _one_launch_at_a_time = threading.Lock()  # launches share their stacks
 
 
-class EmulatedKernel:
-    """The kernel `name` of a module as the emitter leaves it, before lower-gpu."""
+def lowered(emitted_module_text):
+    """The LLVM IR of a module as the emitter leaves it, before lower-gpu."""
+    with mlir_context():
+        module = ir.Module.parse(emitted_module_text)
+        Pipeline.named("lower-gpu").run(module)
+        return machine_code.llvm_ir(module)
 
-    def __init__(self, emitted_module_text, name):
-        with mlir_context():
-            module = ir.Module.parse(emitted_module_text)
-            Pipeline.named("lower-gpu").run(module)
-            llvm_ir = machine_code.llvm_ir(module)
+
+class EmulatedKernel:
+    """The kernel `name` of the LLVM IR that the NVPTX back end gets."""
+
+    def __init__(self, llvm_ir, name):
         bound = re.search(r'"nvvm.maxntid"="(\d+)', llvm_ir)
         self._max_threads = min(int(bound[1]), _MAX_THREADS) if bound else _MAX_THREADS
         self._translation = Translation(llvm_ir, name)

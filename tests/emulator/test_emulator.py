@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch_mlir import ir
 
-from emulator import DeadlockError, EmulatedKernel, EmulatorError, MemoryFaultError
+from emulator import DeadlockError, EmulatedKernel, EmulatorError, MemoryFaultError, lowered
 from mlirfuse.backends.nvidia import hardware as gpu
 from mlirfuse.ir.builders.control import carrying_loop, retried, when
 from mlirfuse.ir.builders.memory import advance, load, stack_array, store
@@ -25,7 +25,7 @@ def emulated(body, dtypes=("ptr",), threads=1024):
         module = ir.Module.create()
         with gpu.kernel_function(module, "kernel", dtypes, threads, 1) as arguments:
             body(*arguments)
-        return EmulatedKernel(str(module), "kernel")
+        return EmulatedKernel(lowered(str(module)), "kernel")
 
 
 def launch(kernel, *arrays, grid=1, threads=32, shared=0, cluster=1, cooperative=False):

@@ -19,6 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mlirfuse.frontend.decompositions import decompositions
 
+pytestmark = pytest.mark.sliced
+
 aten = torch.ops.aten
 REAL_DEVICES = [device for device in DEVICES if device != "emulator"]
 every_device = pytest.mark.parametrize("device", DEVICES)

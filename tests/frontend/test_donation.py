@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from harness import DEVICES, check, numbers
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
+pytestmark = [pytest.mark.parametrize("device", DEVICES), pytest.mark.sliced]
 
 OVERWRITING = {
     "pointwise": lambda y: F.gelu(y).view(4, 5, -1),

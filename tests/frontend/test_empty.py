@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from harness import DEVICES, Compiled, check, numbers, on
 
+pytestmark = pytest.mark.sliced
+
 every_device = pytest.mark.parametrize("device", DEVICES)
 
 GRAPHS = {
@@ -34,6 +36,7 @@ def with_unknown_size(x, axis, device):
     return x
 
 
+@pytest.mark.sliced(most=7)
 @every_device
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("name", GRAPHS)

@@ -8,6 +8,8 @@ from torch._functorch import config
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+pytestmark = pytest.mark.sliced
+
 
 def directly(x, scale):
     y = x * scale.clone()

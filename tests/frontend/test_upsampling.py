@@ -11,6 +11,8 @@ from torch._dynamo.backends.common import aot_autograd
 
 from mlirfuse.frontend.decompositions import decompositions
 
+pytestmark = pytest.mark.sliced
+
 aten = torch.ops.aten
 REAL_DEVICES = [device for device in DEVICES if device != "emulator"]
 KERNELS = {
@@ -97,6 +99,7 @@ def test_nearest_pixels_and_gradients_at_changing_sizes(device, mode):
     assert bool(compiled.graphs[0].fallbacks) == (device == "cpu")
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", REAL_DEVICES)
 @pytest.mark.parametrize(("mode", "rank"), [("nearest", 1), ("linear", 1), ("trilinear", 3)])
 def test_gradients_at_changing_sizes(device, mode, rank):

@@ -21,6 +21,8 @@ from torch.utils._pytree import tree_leaves
 
 from mlirfuse.frontend.decompositions import decompositions, pooling
 
+pytestmark = pytest.mark.sliced
+
 REAL_DEVICES = [device for device in DEVICES if device != "emulator"]
 SCATTER = {"aten.max_pool2d_with_indices_backward.default", "aten.new_empty_strided.default"}
 
@@ -111,6 +113,7 @@ def test_nothing_is_left_to_aten(fn, device):
     check_backward(fn, channels_last(numbers(2, 16, 6, 7)), device=device)
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize(
     "fn",
     [
@@ -166,6 +169,7 @@ def test_an_infinite_gradient_reaches_only_the_pixels_that_were_blended():
     assert not compiled.fallbacks
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_causal_convolution_fuses(device):
     def fn(x, w, b):

@@ -13,10 +13,19 @@ from fuzz.graphs import random_case
 from fuzz.oracle import Oracle
 from fuzz.runner import run_case
 
-GRAPHS = 6
+GRAPHS = 12
+every_device = pytest.mark.parametrize("device", ["cpu:cores=4", *DEVICES[1:]])
 
 
-@pytest.mark.parametrize("device", ["cpu:cores=4", *DEVICES[1:]])
+@pytest.mark.sliced
+@every_device
+@pytest.mark.parametrize("seed", range(1, 5))
+def test_a_seeded_graph_matches_eager(seed, device):
+    assert run_case(random_case(Random(seed)), device).kernels
+
+
+@pytest.mark.long
+@every_device
 def test_random_graphs_match_eager(device):
     variants = []
 

@@ -3,7 +3,7 @@
 import ctypes
 
 import numpy as np
-from emulator import EmulatedKernel
+from emulator import EmulatedKernel, lowered
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
@@ -89,7 +89,7 @@ def ptx(function, dtypes, lanes, arch=90, **options):
 
 def _run_in_emulator(text, arrays):
     slots = np.array([len(arrays[0]), *(array.ctypes.data for array in arrays)], np.int64)
-    EmulatedKernel(text, "kernel").launch(1, WARP, 0, 1, False, slots.tobytes())
+    EmulatedKernel(lowered(text), "kernel").launch(1, WARP, 0, 1, False, slots.tobytes())
 
 
 def _run_on_cpu(target, text, arrays):

@@ -6,7 +6,8 @@ import signal
 
 import pytest
 import torch
-from operators.database import table, workers
+from operators.database import samples, table, workers
+from operators.database.expected import difference_for
 from operators.database.samples import DTYPES, ENTRIES, MODES, Task
 from operators.database.verdicts import FAULTS, verdicts
 from operators.run import is_due
@@ -16,15 +17,16 @@ from mlirfuse.frontend.importer.rules.table import RULES
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 # About half of them compile, at a tenth of a second each, or a few times that through Dynamo.
-ENTRIES_FOR_EACH_MODE = 16
+ENTRIES_FOR_EACH_MODE = [6, pytest.param(32, marks=pytest.mark.long)]
 
 
+@pytest.mark.parametrize("count", ENTRIES_FOR_EACH_MODE)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("mode", MODES)
-def test_a_slice_has_no_fault(mode, device):
+def test_a_slice_has_no_fault(mode, device, count):
     chooser, dtypes = random.Random(mode), ["f32"] if mode == "errors" else list(DTYPES)
     tasks = [Task(name, chooser.choice(dtypes), mode, device, samples=1) for name in ENTRIES]
-    chosen = chooser.sample([task for task in tasks if task.applies], ENTRIES_FOR_EACH_MODE)
+    chosen = chooser.sample([task for task in tasks if task.applies], count)
     results = [(task, *result) for task in chosen for result in verdicts(task)]
     assert not [result for result in results if result[2] in FAULTS]
     assert any(result[2] == ("raised" if mode == "errors" else "compiled") for result in results)
@@ -50,6 +52,15 @@ def test_a_fallback_is_not_a_pass(monkeypatch, mode, missing):
     record = {"verdicts": verdicts(Task("sin", "f32", mode, samples=1))}
     assert [result[1] for result in record["verdicts"]] == ["fallback"]
     assert not table.compiles([record])
+
+
+def test_a_known_difference_is_expected_only_as_far_as_it_is_known(monkeypatch):
+    task = Task("nn.functional.layer_norm", "f64", "backward")
+    chosen = [(n, call) for n, call in samples.calls(task) if difference_for(task, call.tensors)]
+    monkeypatch.setattr("operators.database.verdicts.calls", lambda _: chosen)
+    assert {result[1] for result in verdicts(task)} <= {"expected", "compiled"}
+    monkeypatch.setitem(RULES, aten.sub, RULES[aten.add])
+    assert {result[1] for result in verdicts(task)} == {"wrong"}
 
 
 def test_fewer_samples_do_not_replace_a_fault():

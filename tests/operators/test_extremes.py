@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from harness import DEVICES, Compiled, on
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
+pytestmark = [pytest.mark.parametrize("device", DEVICES), pytest.mark.sliced]
 
 SIZES = [0, 1e-40, 1e-20, 1e-6, 0.5, 1, 2, 2.5, 3, 19, 89, 200, 1e5, 1e20, 3e38, math.inf]
 # Work that ends in a half type may flush denormals, such as 1e-40, exp(-89) and 1 / 3e38.

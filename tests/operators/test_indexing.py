@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from harness import DEVICES, Compiled, check, numbers, on
 from operators.exactly import check_exactly, check_outcome, normal
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
+pytestmark = [pytest.mark.parametrize("device", DEVICES), pytest.mark.sliced]
 
 SYMBOLIC = {
     "slices": lambda x, n: (x[n:] * 2, x[-n:] * 2, x[:, 1:-1:2] * 2, x[:, -7:] * 2, x[:, ::n] * 2),

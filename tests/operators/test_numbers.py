@@ -8,7 +8,7 @@ from operators.exactly import check_exactly, check_outcome, normal
 
 from mlirfuse.frontend.importer.rules.base import Site
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
+pytestmark = [pytest.mark.parametrize("device", DEVICES), pytest.mark.sliced]
 
 HALVES = [torch.bfloat16, torch.float16]
 INEXACT = 0.3003  # neither half type holds it

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from harness import DEVICES, Compiled, check, on
 from operators.exactly import check_exactly, normal
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
+pytestmark = [pytest.mark.parametrize("device", DEVICES), pytest.mark.sliced]
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]

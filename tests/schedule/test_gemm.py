@@ -16,6 +16,8 @@ from mlirfuse.sizes import ONE, axes_of, expr
 from mlirfuse.targets import parse_target
 from mlirfuse.tiling import Packing
 
+pytestmark = pytest.mark.sliced
+
 DTYPES = [torch.float32, torch.bfloat16]
 # A small cache, so that small matrices have several blocks.
 TARGETS = ["cpu:cache=65536", "cpu:isa=portable,cache=16384"]
@@ -73,6 +75,7 @@ def layouts_of(x):
     ]
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("target", TARGETS)
 def test_operands_are_read_from_any_strides(target, dtype):
@@ -109,6 +112,7 @@ def test_a_plan_for_every_kernel_passes_products_by():
     assert "vectorize(swept, 4)" in compiled.plans[1]
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_left_operand_whose_layout_a_kernel_decides(dtype):
     """As in ResMLP's token mixing: size (3072, 196), stride (1, 3072)."""
@@ -126,6 +130,7 @@ def test_a_left_operand_whose_layout_a_kernel_decides(dtype):
     assert "aten.relu" in kernel.ops
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("batch", [1, 3])
 def test_a_linear_layer_on_transposed_tokens(batch):
     def fn(x, gain, w, b):
@@ -162,6 +167,7 @@ EPILOGUES = {
 }
 
 
+@pytest.mark.sliced(most=5)
 @pytest.mark.parametrize("name", EPILOGUES)
 def test_an_epilogue_may_read_and_store_anywhere(name):
     def fn(x, w, b, skip):
@@ -181,6 +187,7 @@ NOT_EPILOGUES = {
 }
 
 
+@pytest.mark.sliced(most=3)
 @pytest.mark.parametrize("name", NOT_EPILOGUES)
 def test_other_readers_get_the_plain_product(name):
     def fn(a, b):

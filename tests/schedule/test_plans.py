@@ -198,6 +198,7 @@ def test_column_partials(width, kind, device):
     assert all(math.prod(last.extents) < 601 * width for last in compiled.kernels[1:])
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", GPUS)
 @pytest.mark.parametrize("lanes", [1, 2, 8])
 def test_shifted_rows_of_every_short_width(lanes, device):
@@ -340,6 +341,7 @@ def awkward_rows(width):
     return x
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("fn", [log_sum_exp, softmax, variance, entropy, kl_divergence])
 def test_online_form_keeps_infinities_and_nan(fn, device):
@@ -365,6 +367,7 @@ def _from_mean(x):
     return x - x.mean(-1, keepdim=True)
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "summand",

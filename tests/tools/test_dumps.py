@@ -64,6 +64,7 @@ def test_files_are_numbered_from_fx_to_assembly(folder):
     assert len({name[:2] for name in names}) == len(names)
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("target", "machine"), [("cpu", "cpu"), ("sm_90", "gpu")])
 def test_every_mlir_stage_compiles_on_to_the_same_kernel(tmp_path, capfd, target, machine, dynamic):
@@ -86,6 +87,7 @@ def test_a_host_function_compiles_from_its_stage(folder, capfd, stage, function)
     assert f"\n{function}:" in capfd.readouterr().out
 
 
+@pytest.mark.sliced(most=3)
 @pytest.mark.parametrize(
     ("target", "flag", "stages"),
     [

@@ -47,6 +47,7 @@ def test_one_warning_names_the_cause_and_the_line(broken):
     assert f"{__file__}:{line}: RuntimeError: the cause" in str(warning.message)
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize(
     ("fn", "dynamic"),
     [(centre, True), (lambda x: x.mul_(F.dropout(x)).clamp(max=float("inf")), False)],

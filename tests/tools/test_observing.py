@@ -15,7 +15,7 @@ PROGRAM = """
 import sys, torch
 from mlirfuse.driver.variants import binaries
 if sys.argv[1] == "warm":
-    binaries.compile_binary = None
+    binaries.compile_kernel = None
 x = torch.randn(8, 8)
 fn = lambda x: (x @ x).softmax(-1)
 compiled = torch.compile(fn, backend="mlirfuse", options={"strict": True})

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from guard_pages import guarded
 from harness import DEVICES, Compiled, check, check_backward, numbers, on
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
+pytestmark = [pytest.mark.parametrize("device", DEVICES), pytest.mark.sliced]
 
 
 def reads_once(compiled, x):

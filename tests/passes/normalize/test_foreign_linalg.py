@@ -14,6 +14,8 @@ from mlirfuse.errors import LocatedError
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.passes.manager.pipeline import Pipeline
 
+pytestmark = pytest.mark.sliced
+
 NAN, INF = math.nan, math.inf
 everywhere = pytest.mark.parametrize("device", DEVICES)
 

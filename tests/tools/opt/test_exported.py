@@ -46,6 +46,7 @@ def layers(x, w):
     return x.softmax(-1), *norms, F.gelu(x + w) + x
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, False), (torch.bfloat16, True)])
 def test_common_layers(tmp_path, capfd, dtype, dynamic):
     x, w = normal(8, 64, dtype=dtype), normal(64, dtype=dtype, seed=1)
