@@ -55,6 +55,7 @@ def every_overload(xs, ys, scale):
     yield torch._foreach_frac(torch._foreach_neg(torch._foreach_pow(xs, 2)))
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_every_overload_rounds_as_eager_does(dtype):
     arguments = tensors(dtype=dtype), tensors(seed=1, dtype=dtype), torch.tensor(0.37, dtype=dtype)
@@ -117,6 +118,7 @@ def optimized(kind, shapes, device="cpu", foreach=True, **settings):
     return parameters, step
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize(
     ("kind", "settings", "kernels", "device"),
     [

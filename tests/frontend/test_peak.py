@@ -70,6 +70,7 @@ def assert_as_lean(fn, compiled, run, *arguments):
 OPERANDS = numbers(512, 4), numbers(4, 512) / 4
 
 
+@pytest.mark.sliced(most=4)
 @pytest.mark.parametrize(
     "fn",
     [
@@ -93,6 +94,7 @@ def test_a_graph_first_seen_at_small_sizes():
     assert len(compiled.graphs) == 1
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("fn", [checkpointed_loss_in_chunks, filled_by_slices])
 def test_training_holds_no_more_than_eager(fn):
     def trained(f):

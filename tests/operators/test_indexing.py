@@ -41,6 +41,7 @@ def test_a_flip_of_a_reshape_that_needs_division(device):
     check_exactly(fn, x, torch.tensor([14, 0, 9]), device=device)
 
 
+@pytest.mark.sliced(most=1)
 def test_a_slice_that_becomes_empty(device):
     def fn(x, n):
         return x[n:].sum(0), torch.cat([x[n:], x]), x[n:] * 2, x[-n:] * 2

@@ -40,6 +40,7 @@ def test_a_sort_of_every_length_is_stable_and_keeps_signs(device):
     assert compiled.kernels and not compiled.fallbacks
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.uint8, torch.bool])
 def test_a_sort_along_any_dimension(dtype):
     x = with_ties(5, 37, 3, dtype=dtype)
@@ -61,6 +62,7 @@ def test_a_gpu_leaves_a_sort_to_the_library():
     check(fn, x, device="emulator", left_to_aten=["aten.sort.default"])
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("count", "dim", "largest"), [(1, 1, True), (8, 1, True), (3, 0, False)])
 def test_a_few_are_found_by_a_sweep_each(device, count, dim, largest):

@@ -29,6 +29,7 @@ def test_messages_are_gathered_scaled_and_summed_in_one_kernel(device):
         check(fn, *arguments, device=device, compiled=compiled, kernels=2)  # one clears
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int16])
 def test_every_reduction_with_and_without_the_destination(device, dtype):

@@ -75,7 +75,7 @@ def layouts_of(x):
     ]
 
 
-@pytest.mark.sliced(most=2)
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("target", TARGETS)
 def test_operands_are_read_from_any_strides(target, dtype):
@@ -139,6 +139,7 @@ def test_a_linear_layer_on_transposed_tokens(batch):
     check_exact(forced(fn), fn, whole(batch, 49, 24), whole(24), whole(35, 49), whole(35))
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("target", TARGETS)
 def test_linear_and_gelu_are_one_kernel(target, dtype):
@@ -231,6 +232,7 @@ def test_bf16_accumulates_in_f32():
     assert templates(compiled)
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("shape", [(), (9,), (20, 1), (20, 9)])
 def test_addmm_scales_and_broadcasts(shape):
     def fn(c, a, b):

@@ -187,6 +187,7 @@ def test_cpu_plan(kind):
     check_pinned("cpu", *CPU_PLANS[kind])
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize("device", GPUS)
 @pytest.mark.parametrize("kind", COLUMN_PARTIALS)
 @pytest.mark.parametrize("width", [300, 299])

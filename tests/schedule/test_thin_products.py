@@ -22,6 +22,7 @@ def in_groups(weights, scale):
     return (weights.unflatten(-1, (-1, 128)) * scale[..., None]).flatten(-2)
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize("device", CPUS)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("rows", [1, 13])
@@ -70,6 +71,7 @@ FORMATS = {
 }
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize("device", [*CPUS, *DEVICES[1:]])
 @pytest.mark.parametrize("unpack", FORMATS.values(), ids=FORMATS)
 def test_quantised_weights_are_never_stored(device, unpack):
@@ -133,6 +135,7 @@ def test_a_pinned_jam_is_checked():
         Compiled(F.linear, plans={"*": plan.format("3")})(*arguments)
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_follows_its_cache_and_gives_zeros_for_a_masked_row(dtype):
     def fn(query, keys, values, visible):

@@ -77,6 +77,7 @@ def test_weights_become_trailing_arguments():
     torch.testing.assert_close(got[0], layer(x))
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
