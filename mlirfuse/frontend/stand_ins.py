@@ -1,7 +1,7 @@
 """Lets CPU tensors stand in for a GPU's, so that a report lists the library calls of that GPU.
 
-A build of torch without CUDA cannot trace even fake CUDA tensors. So the graph stays one that the
-CPU can run, and only the choices between a kernel and a library are made as for the GPU.
+A report runs the program, with its graph breaks and its backward pass, which fake CUDA tensors
+cannot. So the graph stays the CPU's, and only the choice of libraries is made as for the GPU.
 """
 
 import contextlib

@@ -27,8 +27,8 @@ from mlirfuse.frontend.decompositions.windows import (
     weighted_runs,
 )
 from mlirfuse.frontend.importer.terms import computation_type
-from mlirfuse.own_operators import upsample, upsampled_format
 from mlirfuse.frontend.stand_ins import is_for_gpu
+from mlirfuse.own_operators import upsample, upsampled_format
 from mlirfuse.torch_private import (
     guard_or_false,
     statically_known_true,
