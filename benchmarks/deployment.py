@@ -11,12 +11,12 @@ import argparse
 import concurrent.futures
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import torch
+from timing import processor_seconds
 
 MODELS = {
     "MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
@@ -52,11 +52,6 @@ def pretrained(name):
     return FirstResult(model).eval(), (torch.randint(1000, 20000, TOKENS), mask)
 
 
-def processor_seconds():
-    """Of this process, and of the compilers that it has run."""
-    return sum(os.times()[:4])
-
-
 @torch.no_grad()
 def export(name, system, path):
     model, inputs = pretrained(name)
@@ -87,6 +82,7 @@ def loaded(system, path):
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(path, settings)
     names = [given.name for given in session.get_inputs()]
 
@@ -97,19 +93,25 @@ def loaded(system, path):
     return run
 
 
+def clocks():
+    return torch.tensor([time.perf_counter(), processor_seconds()], dtype=torch.float64)
+
+
 @torch.no_grad()
 def serve(_, system, path):
     inputs, expected = torch.load(path.with_suffix(".example"))
-    start = time.perf_counter()
+    start = clocks()
     run = loaded(system, path)
     result = run(*inputs)
-    first, calls = time.perf_counter() - start, []
+    first, calls = clocks() - start, []
     assert (result - expected).abs().max() <= TOLERANCE * expected.abs().max()
-    while sum(calls) < TIMED_SECONDS:
-        start = time.perf_counter()
+    while sum(call[1] for call in calls) < TIMED_SECONDS:
+        start = clocks()
         run(*inputs)
-        calls.append(time.perf_counter() - start)
-    return f"first answer {first:.2f} s, then {statistics.median(calls) * 1e3:.1f} ms"
+        calls.append(clocks() - start)
+    call = torch.stack(calls).median(0).values * 1e3
+    figures = (f"first answer {a:.2f} s, then {b:.1f} ms" for a, b in zip(first, call, strict=True))
+    return "{} on the clock; {} of processor time".format(*figures)
 
 
 def main():
@@ -120,6 +122,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--systems", nargs="+", choices=SUFFIXES, default=list(SUFFIXES))
     arguments = parser.parse_args()
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # or waiting would count as processor time
     arguments.folder.mkdir(exist_ok=True)
     context = multiprocessing.get_context("spawn")
     for name in arguments.models:

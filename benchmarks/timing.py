@@ -1,5 +1,6 @@
 """Times calls against each other, so that noise and drift fall on all of them alike."""
 
+import os
 import statistics
 import time
 from functools import partial
@@ -61,3 +62,8 @@ class Stopwatch:
         after.record()
         after.synchronize()
         return before.elapsed_time(after) / 1e3
+
+
+def processor_seconds():
+    """Of all this process's threads, and of the compilers that it has run."""
+    return time.process_time() + sum(os.times()[2:4])
