@@ -136,6 +136,7 @@ class _WarmKernel(Kernel):
             module = ir.Module.parse(self.artifact.source)
             kernel = FusedKernel(kernels_in(module)[0], self.device, self.options, None)
         kernel.artifact, kernel.source = self.artifact, self.artifact.source
+        kernel.on_change = lambda: self.on_change()  # which the region sets
         return kernel
 
     def request_for(

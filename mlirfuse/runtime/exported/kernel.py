@@ -7,10 +7,11 @@ from dataclasses import replace
 from mlirfuse.errors import CompileError
 from mlirfuse.runtime.kernel import Kernel
 from mlirfuse.schedule.choices import choose_variant
+from mlirfuse.schedule.cpu.planner import levels_needed
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.legality import objection
 from mlirfuse.schedule.size_class import Variant
-from mlirfuse.targets import Target
+from mlirfuse.targets import GpuTarget, Target
 
 
 class ExportedKernel(Kernel):
@@ -28,8 +29,12 @@ class ExportedKernel(Kernel):
             return min(math.dist(own, _logarithms(other)) for other in artifact.extents[variant])
 
         for variant in sorted(artifact.extents, key=distance):
-            was_chosen = sizes.extents in artifact.extents[variant]
-            is_accurate = was_chosen or variant.plan.levels >= preferred.plan.levels
+            is_accurate = (
+                isinstance(target, GpuTarget)
+                or variant.plan.product is not None  # whose blocks bound the length of a sum
+                or sizes.extents in artifact.extents[variant]
+                or variant.plan.levels >= levels_needed(variant.plan, sizes)
+            )
             if is_accurate and _serves(variant, sizes, target):
                 return variant, sizes
         if artifact.general and not objection(artifact.general.plan, sizes, target):
