@@ -96,7 +96,10 @@ DOES_NOT_FUSE = [
     call(prims.div, INDEX, INDEX + 1),
     call(aten.erfc, X),
     *(call(getattr(aten, name), X) for name in ("lgamma", "digamma", "erfinv", "i0")),
-    *(call(getattr(aten, f"special_{n}"), X) for n in "ndtri erfcx log_ndtr i0e i1 i1e".split()),
+    *(
+        call(getattr(aten, f"special_{n}"), X)
+        for n in ["ndtri", "erfcx", "log_ndtr", "i0e", "i1", "i1e"]
+    ),
     call(aten.silu_backward, X, X + 1),
     call(aten.new_zeros, X, left_over),
     call(aten.new_ones, X, left_over),
