@@ -6,8 +6,6 @@ Each entry of the operator database that compiles is enlarged from one of its sa
 import argparse
 import dataclasses
 import fnmatch
-import json
-import lzma
 import math
 import random
 import statistics
@@ -25,7 +23,8 @@ TESTS = Path(__file__).resolve().parents[1] / "tests"
 sys.path.insert(0, str(TESTS))
 
 from fuzz.graphs import random_case  # noqa: E402
-from operators.database.samples import DTYPES, Task, calls  # noqa: E402
+from operators.database.samples import DTYPES, ENTRIES, Task, calls  # noqa: E402
+from operators.database.verdicts import verdicts  # noqa: E402
 
 SLOWEST_ALLOWED = 1.1
 # Of eager. A shorter call only shows torch.compile's own cost, and a longer one is all arithmetic.
@@ -74,6 +73,8 @@ def with_tensors(call, tensors):
 
 def operator_case(task, layout, points):
     """A sample, repeated along its dimensions so that its values stay in the operator's domain."""
+    if all(v[1] != "compiled" for v in verdicts(dataclasses.replace(task, samples=2))):
+        return None
     found = [call for _, call in calls(task) if call.tensors]
     found = [c for c in found if all(x.layout == torch.strided and x.numel() for x in c.tensors)]
     for call in sorted(found, key=lambda call: -call.tensors[0].numel()):
@@ -106,16 +107,10 @@ def graph_case(seed, device, points):
     return None
 
 
-def compiled_entries(device):
-    with lzma.open(TESTS / "operators" / "records" / f"{device}.jsonl.xz", "rt") as lines:
-        records = list(map(json.loads, lines))
-    return sorted({r["entry"] for r in records if any(v[1] == "compiled" for v in r["verdicts"])})
-
-
 def cases(arguments):
     """In a seeded order, so that any first part is a fair slice."""
     device, points, found = arguments.device, arguments.points or POINTS[arguments.device], []
-    for entry in compiled_entries(device):
+    for entry in ENTRIES:
         if any(fnmatch.fnmatchcase(entry, glob) for glob in arguments.entries):
             tasks = (Task(entry, d, "forward", device, SAMPLES_TRIED) for d in arguments.dtypes)
             found += [
@@ -171,7 +166,7 @@ def main():
     clock = time.process_time if arguments.cpu_time else time.perf_counter
     stopwatch = Stopwatch(arguments.device, clock)
     if not (chosen := cases(arguments)):
-        sys.exit("no entry that compiles matches, and there are no graphs")
+        sys.exit("no entry of the database matches, and there are no graphs")
     print("| Case | eager, µs | ours | ratio | Call |\n|---|--:|--:|--:|---|")
     for name, make in chosen:
         try:
