@@ -61,7 +61,7 @@ _NAMES = {
     "torch._prims_common": (
         "ELEMENTWISE_TYPE_PROMOTION_KIND compute_elementwise_output_logical_to_physical_perm "
         "elementwise_dtypes is_contiguous_or_false is_non_overlapping_and_dense_or_false "
-        "suggest_memory_format"
+        "number_type suggest_memory_format"
     ),
     "torch._subclasses.fake_tensor": "FakeTensor FakeTensorMode unset_fake_temporarily",
     "torch._subclasses.functional_tensor": "FunctionalTensor",

@@ -7,13 +7,20 @@ import torch._dynamo.guards
 import torch._functorch.config
 from slices import mark_the_rest_long
 
-# A test that watches or breaks the compiler needs it to run, in its subprocesses too.
-os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
-torch._functorch.config.enable_autograd_cache = False
 # For a line of its log, Dynamo would empty the processor's caches after each compile.
 torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
 # Or pytest gives this logger a handler, for which torch then prints every graph.
 logging.getLogger("torch.__trace").propagate = True
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_cache_of_graphs():
+    """A test that watches or breaks the compiler needs it to run, in its subprocesses too.
+
+    A worker must not inherit the variable: torch would let no test turn the cache on again.
+    """
+    os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+    torch._functorch.config.enable_autograd_cache = False
 
 
 @pytest.fixture(autouse=True)

@@ -30,6 +30,7 @@ from mlirfuse.torch_private import (
     get_decompositions,
     guard_or_false,
     is_contiguous_or_false,
+    number_type,
     statically_known_true,
 )
 
@@ -86,6 +87,15 @@ def _take(x: torch.Tensor, index: torch.Tensor) -> Any:
     return aten.index(x.reshape(-1), [index.contiguous()])
 
 
+def _to_copy(x: Any, **settings: Any) -> Any:
+    """`vmap` promotes a Python number as if it were a tensor, and rules take only tensors."""
+    if isinstance(x, torch.Tensor):
+        return NotImplemented
+    widest = {float: torch.float64, int: torch.int64, bool: torch.bool, complex: torch.complex128}
+    dtype = widest[number_type(x)]
+    return aten._to_copy(aten.scalar_tensor(x, dtype=dtype, device=torch.device("cpu")), **settings)
+
+
 def _view_copy(x: torch.Tensor, size: list[int]) -> torch.Tensor:
     """Eager takes any strides, where torch's decomposition needs those of a view."""
     return x.reshape(size).clone(memory_format=torch.contiguous_format)
@@ -114,6 +124,7 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
     table = {op: where_it_holds(op, decomposition) for op, decomposition in table.items()}
     table |= get_decompositions([aten.detach]) | marker_entry()
     table |= {
+        aten._to_copy.default: _to_copy,
         aten.cat.default: _cat,
         aten.linalg_vector_norm.default: _vector_norm,
         aten.take.default: _take,

@@ -120,7 +120,7 @@ def test_flex_attention_is_such_a_chain():
             q,
             k,
             v,
-            lambda s, b, h, i, j: s + slopes[h] * (j - i),
+            lambda s, b, h, i, j: s + slopes[h] * (j - i) + (i - j) * 0.01,
             mask,
             enable_gqa=True,
             return_lse=True,
