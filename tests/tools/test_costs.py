@@ -29,6 +29,18 @@ def test_a_library_call_has_its_shapes_line_bytes_and_time(dynamic):
     assert str(report).splitlines()[2].split()[:3] == ["share", "time", "floor"]
 
 
+def test_a_call_that_cannot_run_at_the_hinted_sizes_is_still_listed():
+    def fn(x, w):
+        return x.unflatten(1, (2, -1))[:, 1] @ w
+
+    x = torch.ones(8, 48)
+    torch._dynamo.maybe_mark_dynamic(x, 1)
+    report = mlirfuse.explain(fn, x, torch.ones(24, 5), hints={"x": {1: 4096}})
+    assert [(call.op, call.shapes) for call in report.fallbacks] == [
+        ("aten.mm.default", "f32[8, 2048], f32[24, 5]")
+    ]
+
+
 def test_without_the_device_arithmetic_and_bytes_decide():
     def fn(x, y):
         return x @ x, y + 1, x + 1

@@ -93,7 +93,10 @@ def described(node: fx.Node, reason: str, session: Session, shape_env: Any) -> F
     call = replace(call, bytes_moved=_traffic(node, operands, _operands(results)))
     if packet in _OPERATIONS and not is_opaque(node):
         given, named, made = tree_map_only(_Operand, _shape, (arguments, keywords, results))
-        call = replace(call, operations=_OPERATIONS[packet](*given, out_val=made, **named))
+        try:
+            call = replace(call, operations=_OPERATIONS[packet](*given, out_val=made, **named))
+        except AssertionError:  # at the user's hints, the operands do not fit each other
+            return call
     place = _operands(results)[0].place
     # A custom operator or a collective may do anything, so it is not run on made-up data.
     is_atens = isinstance(node.target, OpOverload) and not is_opaque(node)
