@@ -94,17 +94,27 @@ def test_a_graph_first_seen_at_small_sizes():
     assert len(compiled.graphs) == 1
 
 
+def trained(f):
+    def gradients(*arguments):
+        leaves = [argument.detach().requires_grad_() for argument in arguments]
+        return [g / 512 for g in torch.autograd.grad(f(*leaves).sum(), leaves)]
+
+    return gradients
+
+
 @pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("fn", [checkpointed_loss_in_chunks, filled_by_slices])
 def test_training_holds_no_more_than_eager(fn):
-    def trained(f):
-        def gradients(*arguments):
-            leaves = [argument.detach().requires_grad_() for argument in arguments]
-            return [g / 512 for g in torch.autograd.grad(f(*leaves).sum(), leaves)]
-
-        return gradients
-
     assert_as_lean(fn, measurable(fn), trained, *OPERANDS)
+
+
+def test_products_of_ours_do_not_wait_with_their_operands():
+    def fn(x, w):
+        return sum(checkpoint(loss, chunk, w.T, use_reentrant=False) for chunk in x.chunk(6))
+
+    compiled = measurable(fn)
+    assert_as_lean(fn, compiled, trained, numbers(768, 16), numbers(8192, 16) / 16)
+    assert not compiled.fallbacks
 
 
 def test_fusion_that_costs_no_memory_stays():

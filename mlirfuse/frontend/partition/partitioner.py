@@ -32,6 +32,8 @@ from mlirfuse.torch_private import free_symbols
 
 # Fusion's time grows faster than a region's length, so longer ones are cut.
 LONGEST_REGION = 600
+# In elements. Holding a smaller one costs less than storing a product that could have fused.
+LARGE_OPERAND = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Region:
 class Constraints:
     """Limits on fusion, which save memory."""
 
-    stored: frozenset[fx.Node] = frozenset()  # before the next ATen call
+    stored: frozenset[fx.Node] = frozenset()  # before the next ATen call or product
     deferred: frozenset[fx.Node] = frozenset()  # never computed ahead of their place
 
 
@@ -103,7 +105,7 @@ class Partitioner:
         )
         for node in self.nodes:
             self._classify(node)
-        self.needed = {node for node in self.waits_for if is_update(node)}
+        self.needed = {n for n in self.waits_for if is_update(n) or self._frees_an_operand(n)}
         for node in self.nodes:
             crossing = (
                 s
@@ -140,6 +142,15 @@ class Partitioner:
         if is_update(node) and node.args[0] in self.aliased:
             return "the input that it updates is also visible through the result of an ATen call"
         return objection(node) or self.why_library(node)
+
+    def _frees_an_operand(self, node: fx.Node) -> bool:
+        """Whether it is a product that would hold a larger temporary for as long as it waits."""
+        if node.target not in PRODUCTS:
+            return False
+        stored = {self.base_of(s) for s in tensor_inputs(node) if not self._stays_inside(s, node)}
+        made = (s for s in stored if s.op == "call_function" and s.target is not pinned)
+        least = max(elements(node), LARGE_OPERAND)
+        return any(not mutates(source) and elements(source) > least for source in made)
 
     def _is_given(self, node: fx.Node) -> bool:
         """Whether the graph's arguments alone settle it."""

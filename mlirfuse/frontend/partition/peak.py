@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from torch import fx
 
+from mlirfuse.frontend.importer.rules.table import PRODUCTS
 from mlirfuse.frontend.partition.buffers import Buffers, held_bytes
 from mlirfuse.frontend.partition.cuts import pieces_that_fit
 from mlirfuse.frontend.partition.donation import donations
@@ -79,11 +80,19 @@ class _Timeline:
         self.excess = sum(max(0, held - budget) for held in self.likely)
 
     def _crowded_calls(self) -> Iterator[tuple[int, int, int]]:
-        """The time and position of each ATen call, and the most bytes until the next one."""
-        calls = [time for time, step in enumerate(self.steps) if not isinstance(step, Region)]
+        """The time and position of each call, and the most bytes until the next one.
+
+        A product of ours counts as a call, since it too ends the region before it.
+        """
+        calls: dict[int, int] = {}
+        for time, step in enumerate(self.steps):
+            if not isinstance(step, Region):
+                calls[time] = self.position[step]
+            elif products := [node for node in step.nodes if node.target in PRODUCTS]:
+                calls[time] = self.position[products[-1]]
         for time, following in itertools.pairwise([*calls, len(self.steps)]):
             if (most := max(self.likely[time:following])) > self.budget:
-                yield time, self.position[self.steps[time]], most
+                yield time, calls[time], most
 
     def _live(self, time: int) -> list[fx.Node]:
         return [n for n, first in self.first.items() if first < time <= self.last.get(n, first)]
