@@ -1,3 +1,4 @@
+import importlib
 import runpy
 from pathlib import Path
 
@@ -33,3 +34,30 @@ def test_sentence_encoder_matches_eager_at_changing_sizes():
     assert all("mm" in op or "attention" in op for op in compiled.fallbacks), compiled.fallbacks
     scores = embed(compiled, tokenizer, questions) @ embed(compiled, tokenizer, answers).T
     assert scores.argmax(1).tolist() == [2, 1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("bits", [None, 4])
+def test_generation_gives_eagers_tokens_from_our_products(bits, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = vars(importlib.import_module("generate"))  # Dynamo looks a class's module up
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=4)
+    model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.arange(3, 9)[None]
+    if bits:
+        example["quantize"](model, bits)
+
+    def tokens():
+        return example["generate"](model, {"input_ids": prompt}, 8, sample=False)[0]
+
+    def library_products():
+        with torch.profiler.profile() as profile:
+            tokens()
+        return sum(event.name == "aten::mm" for event in profile.events())
+
+    expected, in_eager = tokens(), library_products()
+    example["compile_decoding"](model)
+    assert tokens() == expected
+    assert 8 * library_products() == in_eager  # only the prompt's are left
