@@ -49,15 +49,16 @@ def test_generation_gives_eagers_tokens_from_our_products(bits, monkeypatch):
     if bits:
         example["quantize"](model, bits)
 
-    def tokens():
-        return example["generate"](model, {"input_ids": prompt}, 8, sample=False)[0]
+    def tokens(count):
+        return example["generate"](model, {"input_ids": prompt}, count, sample=False)[0]
 
-    def library_products():
+    def library_products(count):
         with torch.profiler.profile() as profile:
-            tokens()
+            tokens(count)
         return sum(event.name == "aten::mm" for event in profile.events())
 
-    expected, in_eager = tokens(), library_products()
+    expected, for_the_prompt = tokens(8), library_products(1)
+    assert library_products(8) > for_the_prompt
     example["compile_decoding"](model)
-    assert tokens() == expected
-    assert 8 * library_products() == in_eager  # only the prompt's are left
+    assert tokens(8) == expected
+    assert library_products(8) == for_the_prompt
