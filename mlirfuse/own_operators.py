@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from mlirfuse import torch_private
 
+# The gradients that are channels-last if their operand is. The others are always contiguous.
 _KEEP_THEIR_FORMAT = ("nearest2d", "nearest_exact2d", "bilinear2d", "trilinear3d")
 
 

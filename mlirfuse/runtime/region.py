@@ -61,7 +61,7 @@ class CompiledRegion:
         self.size_count, code = self.program.convention.sizes, artifact.code
         self._bindings, self._lock = _Bindings(lambda key: self.bind(key)), threading.RLock()
         for kernel in kernels:
-            kernel.on_change = self._forget_shapes
+            kernel.on_change = self.forget_shapes
         constants = host_abi.Region(
             torch=device.builtins,
             binding_of=self._bindings.__getitem__,
@@ -71,7 +71,7 @@ class CompiledRegion:
         )
         self.run = load_builtin(code.function, host_abi.ENTRY, constants, (code.routines,))
 
-    def _forget_shapes(self) -> None:
+    def forget_shapes(self) -> None:
         with self._lock:
             self._bindings.clear()
 
@@ -79,9 +79,6 @@ class CompiledRegion:
         """Compile for hinted sizes ahead of time. They are only a guess, and may be impossible."""
         with contextlib.suppress(Exception):
             self._requests(sizes, (), self.device.target, adopts=adopts)
-
-    def forget_shapes(self) -> None:
-        self._bindings.clear()
 
     def bind(self, key: Key) -> Binding:
         """For a key of `host_abi.Region`, which the host function did not find.

@@ -41,7 +41,6 @@ aten = torch.ops.aten
 
 # Beyond this extent or this whole scale, a position in f32 may be off by a pixel.
 _LONGEST, _LARGEST_SCALE = 1 << 21, 8
-# The gradients that are channels-last if their operand is. The others are always contiguous.
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch import fx
 
 from mlirfuse.frontend.importer.rules.table import PRODUCTS, rule_for
 from mlirfuse.frontend.importer.rules.views import MOST_CONCATENATED
+from mlirfuse.frontend.importer.symbols import traced_size
 from mlirfuse.frontend.partition.partitioner import tensor_inputs
 from mlirfuse.frontend.partition.support import OVERWRITES, fake, objection, pinned
 from mlirfuse.frontend.rewrites.aliases import is_view
@@ -64,7 +65,7 @@ def _fills_lines(piece: torch.Tensor, result: torch.Tensor, dim: int) -> bool:
     if piece.dim() != result.dim() or piece.dtype != result.dtype:
         return False
     numbers = piece.shape[dim], result.stride(dim), result.itemsize
-    return math.prod(n if isinstance(n, int) else n.node.hint for n in numbers) >= CACHE_LINE
+    return math.prod(map(traced_size, numbers)) >= CACHE_LINE
 
 
 def _own_ops(piece: fx.Node) -> int:
