@@ -13,6 +13,9 @@ from mlirfuse.sizes import ONE, ZERO, Expr
 
 # Some of the planner's numbers. `THREADS` is the most of a CPU's that have enough work.
 SPLITS, GROUPS, THREADS = "splits", "groups", "threads"
+# A `listed` kernel's one argument: the number of entries, the block at which each ends, and then
+# the usual arguments of each. CUDA takes up to 32,764 bytes.
+TABLE_WORDS = 4088
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Launch:
     counters: Expr = ZERO  # 32 bits each, and zero before and after a launch
     cooperative: bool = False  # blocks wait for each other, so all must be resident
     clears_workspace: bool = False
+    listed: bool = False  # one grid has the blocks of many calls
 
     def sizes(self, symbols: Sequence[int], planned: Mapping[str, int]) -> list[int]:
         """The values of the symbols, with the counts of partial results, and of the parameters."""

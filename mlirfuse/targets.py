@@ -32,6 +32,11 @@ class GpuTarget:
         return self.cluster if self.arch >= 90 else 1
 
     @property
+    def atomic_lanes(self) -> int:
+        """The f32 that one atomic can add."""
+        return 4 if self.arch >= 90 else 1
+
+    @property
     def resident_blocks(self) -> int:
         """The most on a multiprocessor. An unknown architecture gets the lowest known limit."""
         if self.arch in _GPUS:

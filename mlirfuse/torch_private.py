@@ -68,14 +68,17 @@ _NAMES = {
     "torch.autograd": "_get_sequence_nr",
     "torch.cuda": "_sleep",
     "torch.fx.experimental": "_config",
-    "torch.fx.experimental.proxy_tensor": "get_proxy_mode maybe_handle_decomp",
+    "torch.fx.experimental.proxy_tensor": "get_proxy_mode make_fx maybe_handle_decomp",
     "torch.fx.experimental.symbolic_shapes": (
         "ShapeEnv free_symbols free_unbacked_symbols guard_or_false has_free_symbols "
         "DimDynamic statically_known_true sym_eq"
     ),
     "torch.nn.utils.stateless": "_reparametrize_module",
     "torch.utils._dtype_abbrs": "dtype_abbrs",
-    "torch.utils._pytree": "SUPPORTED_NODES keystr tree_leaves tree_leaves_with_path tree_map_only",
+    "torch.utils._pytree": (
+        "SUPPORTED_NODES keystr tree_flatten tree_leaves tree_leaves_with_path tree_map_only "
+        "tree_unflatten"
+    ),
     "torch.utils._sympy.functions": "Max",
     "torch.utils._sympy.printers": "PythonPrinter",
 }

@@ -28,8 +28,9 @@ _GPU_TRIPLE = "nvptx64-nvidia-cuda"
 # We write PTX for these architectures alone, and the driver compiles it for any later one. LLVM
 # aborts on an architecture that it doesn't know, and from sm_100 on it pairs products and sums
 # into `f32x2` instructions, which ptxas contracts in spite of their `.rn`.
-# Every CUDA 12 driver reads PTX 8.0. The float8 conversions of sm_89 came with 8.1.
-_PTX_VERSIONS = {80: "+ptx80", 89: "+ptx81", 90: "+ptx80"}
+_ARCHITECTURES = 80, 89, 90
+# CUDA 12.1's. It brought the float8 conversions of sm_89, atomics of vectors and large arguments.
+_PTX_VERSION = "+ptx81"
 
 
 @functools.cache
@@ -93,15 +94,15 @@ def cpu_assembly(llvm_ir: str, cpu: str, features: str) -> str:
 def ptx_arch(arch: str) -> int:
     """The architecture whose PTX serves `arch`, such as 90 for "sm_120"."""
     number = re.fullmatch(r"sm_(\d{2,3})", arch)
-    if number is None or int(number[1]) < min(_PTX_VERSIONS):
-        raise CompileError(f"{arch!r} is not a GPU architecture from 'sm_{min(_PTX_VERSIONS)}' on")
-    return max(written for written in _PTX_VERSIONS if written <= int(number[1]))
+    if number is None or int(number[1]) < min(_ARCHITECTURES):
+        raise CompileError(f"{arch!r} is not a GPU architecture from 'sm_{min(_ARCHITECTURES)}' on")
+    return max(written for written in _ARCHITECTURES if written <= int(number[1]))
 
 
 def ptx(llvm_ir: str, arch: str) -> str:
     """PTX for `arch`, such as "sm_90". Products and sums carry `.rn`, so ptxas won't fuse them."""
     written = ptx_arch(arch)
-    target, version = llvm_binding().Target.from_triple(_GPU_TRIPLE), _PTX_VERSIONS[written]
+    target, version = llvm_binding().Target.from_triple(_GPU_TRIPLE), _PTX_VERSION
     machine = target.create_target_machine(f"sm_{written}", version, opt=2, codemodel="default")
     with _optimized(llvm_ir, machine) as module:
         return ptxas_faults.avoided_in(str(machine.emit_assembly(module)))

@@ -51,6 +51,7 @@ from mlirfuse.frontend.rewrites.lists import (
 )
 from mlirfuse.frontend.rewrites.lone import leave_lone_functions
 from mlirfuse.frontend.rewrites.repeats import drop_small_repeats
+from mlirfuse.frontend.rewrites.sorted_scatters import sort_scatters
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.views.graph import read_graph
 from mlirfuse.records import GraphRecord, Stage
@@ -79,6 +80,7 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Progra
     if kind == "inference":  # a forward graph also returns what it saves, which is no alias
         drop_small_repeats(module.graph)
         view_updated_inputs(module.graph)
+    sort_scatters(module.graph, session.is_for_gpu)
     module = with_lists_outlined(module, writes_inputs=kind in _GUARDED)
     module = with_updates_in_place(module, writes_inputs=not kind.startswith("backward"))
     module = with_pieces_in_place(module)

@@ -12,12 +12,13 @@ from mlirfuse.driver.cache.disk import DiskCache
 from mlirfuse.driver.regions import RegionCompiler
 from mlirfuse.driver.variants.binaries import describe
 from mlirfuse.driver.variants.trials import median_seconds
+from mlirfuse.frontend.importer.rules.base import THIN
 from mlirfuse.frontend.importer.rules.table import PRODUCTS, positional_arguments, rule_for
 from mlirfuse.frontend.importer.symbols import SymbolTable
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
 from mlirfuse.frontend.partition.partitioner import Region, tensor_inputs
 from mlirfuse.frontend.partition.reduced_products import continues_chain, feeds_reduction
-from mlirfuse.frontend.partition.support import FUSED_OPERANDS, THIN, fake, objection, tensors_in
+from mlirfuse.frontend.partition.support import FUSED_OPERANDS, fake, objection, tensors_in
 from mlirfuse.frontend.partition.thin import computed_operands, thin_objection
 from mlirfuse.ir.views.contraction import OPERAND_TYPES
 from mlirfuse.sizes import evaluated
@@ -36,12 +37,12 @@ def why_library(regions: RegionCompiler, node: fx.Node) -> str | None:
     if node.target in PRODUCTS:
         return _why_library_product(regions, node)
     rule = rule_for(node.target)
-    if rule is None or rule.gpu_objection is None:
+    if rule is None or rule.cpu_objection is None:
         return None
     device = regions.session.device_for(tensors_in(node.meta["val"])[0].device)
     arguments, keywords = positional_arguments(node.target, fake(node.args), fake(node.kwargs))
     is_cpu = isinstance(device.target, CpuTarget)
-    return None if is_cpu else rule.gpu_objection(*arguments, **keywords)
+    return rule.cpu_objection(*arguments, **keywords) if is_cpu else None
 
 
 def _why_library_product(regions: RegionCompiler, node: fx.Node) -> str | None:

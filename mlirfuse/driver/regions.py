@@ -24,6 +24,7 @@ from mlirfuse.driver.variants.kernel import FusedKernel
 from mlirfuse.errors import CompileError, FallbackWarning, OptionError
 from mlirfuse.frontend.dynamo.sources import user_line
 from mlirfuse.frontend.importer.region import Imported, import_region
+from mlirfuse.frontend.importer.rules.base import MARKS
 from mlirfuse.frontend.importer.rules.table import rule_for
 from mlirfuse.frontend.importer.symbols import SymbolTable, evaluator, sympy_of
 from mlirfuse.frontend.partition.partitioner import Region
@@ -47,6 +48,7 @@ from mlirfuse.runtime.artifact import (
     region_at,
 )
 from mlirfuse.runtime.region import CompiledRegion
+from mlirfuse.targets import GpuTarget
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +90,7 @@ def _structure(region: Region) -> Hashable:
             )
         )
 
-    body = tuple((node.target, call(node), layout(node)) for node in region.nodes)
+    body = tuple((n.target, call(n), layout(n), *map(n.meta.get, MARKS)) for n in region.nodes)
     return (
         tuple(map(layout, region.inputs)),
         body,
@@ -209,8 +211,9 @@ class RegionCompiler:
     ) -> Imported:
         """Each region is lowered in a module of its own, so that a failure spares the others."""
         start, observer = time.perf_counter(), None
-        imported = import_region(region, name, symbols)
-        target_of(module := imported.module, str(self.session.device_for(region.device).target))
+        target = self.session.device_for(region.device).target
+        imported = import_region(region, name, symbols, for_gpu=isinstance(target, GpuTarget))
+        target_of(module := imported.module, str(target))
         if record is not None and self.session.keeps_stages:
             observer = stage_observer(record.stages)
             observer("torch", module, time.perf_counter() - start)

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 import sympy
 import torch
 
+from mlirfuse.errors import CompileError
 from mlirfuse.options import Options
 from mlirfuse.records import GraphRecord
 from mlirfuse.runtime import devices
 from mlirfuse.runtime.device import Device
+from mlirfuse.targets import GpuTarget
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,10 @@ class Session:
     keeps_stages: bool = True  # whether records also get each kernel's text after each pass
     profiles: bool = False  # whether records also count calls, and can time ATen's
     user_hints: Mapping[sympy.Symbol, int] = field(default_factory=dict)
+
+    def is_for_gpu(self, place: torch.device) -> bool:
+        """Whether the kernels for tensors there are a GPU's."""
+        try:
+            return isinstance(self.device_for(place).target, GpuTarget)
+        except CompileError:
+            return False  # each region reports it

@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mlirfuse.sizes import Atom, Expr, Kind, axes_of, dense_strides, expr, offset_of
+from mlirfuse.sizes import ZERO, Atom, Expr, Kind, axes_of, dense_strides, expr, offset_of
 
 # Leaves room for the last tile of the largest grid to overshoot.
 LARGEST_32_BIT_INDEX = (1 << 31) - (1 << 26)
@@ -23,6 +23,7 @@ class AccessFacts:
     conditional: bool  # has guards, or an index from memory
     sweeps: int = 1  # how many sweeps use it
     online_sweeps: int = 1  # the same after fuse-online, which may be more
+    span: Expr = ZERO  # the elements of its buffer
 
 
 class Strides(NamedTuple):
@@ -67,6 +68,7 @@ class KernelFacts:
     widest: int = 4  # the bytes of the widest value that is computed for each element
     colliding: tuple[int, ...] = ()  # the axes along which a scatter's points may meet
     accumulates: bool = False  # a scatter combines with what is there
+    adds_floats: bool = False  # and does so by a sum in f32
     is_thin: bool = False  # a product that was imported to run as a plain reduction
     product: ProductFacts | None = None
     why_no_product: str = ""
@@ -98,7 +100,9 @@ class KernelFacts:
             elif linear.isdisjoint(monomial):
                 jumps.append(scale)
         is_aligned = access.buffer not in misaligned
-        return AccessPattern(access, strides, start, math.gcd(*jumps), is_aligned)
+        return AccessPattern(
+            access, strides, start, math.gcd(*jumps), is_aligned, access.span.evaluate(symbols)
+        )
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,7 @@ class AccessPattern:
     start: int
     jump: int
     base_aligned: bool
+    span: int = 0
 
     @property
     def is_full(self) -> bool:

@@ -109,6 +109,9 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
         yield "jam is for the CPU"
     if plan.transposed and (sizes.reduced or sizes.extents[plan.inner[-1]] % plan.unroll):
         yield "a transposed tile is for pointwise kernels, and its depth must divide the swept axis"
+    is_plain = in_registers and not (plan.split or plan.across or plan.online or plan.cluster > 1)
+    if facts.sorts and (not is_plain or plan.unroll & (plan.unroll - 1)):
+        yield "a sort needs each row in a block's registers, in a power of two of vectors along it"
     if plan.split and facts.scans and not in_registers:
         yield "a split scan keeps its tile in registers"
     if facts.column_partials and plan.rows_per_tile > 1 and not in_registers:

@@ -59,7 +59,7 @@ def anchor_of(sizes: Sizes, axis: int) -> AccessPattern | None:
 
 def may_shift(plan: Plan, sizes: Sizes) -> bool:
     """Shifted vectors meet other columns in each row, so column partials need peeling for them."""
-    if plan.across or plan.staged or sizes.facts.scans:
+    if plan.across or plan.staged or sizes.facts.scans or sizes.facts.sorts:
         return False
     if sizes.extents[plan.inner[-1]] <= WRAPPED_STEPS * plan.vector + 1:
         return False  # idle threads need a whole vector to load

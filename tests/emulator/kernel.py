@@ -71,6 +71,6 @@ class EmulatedKernel:
             raise EmulatorError(f"a grid of {grid} blocks cannot run in clusters of {cluster}")
         if not 0 <= shared_bytes <= _MAX_SHARED_BYTES:
             raise EmulatorError(f"a block cannot have {shared_bytes} bytes of shared memory")
-        expected = 8 * len(self._translation.parameter_types)
+        expected = self._translation.argument_bytes
         if len(arguments) != expected:
             raise EmulatorError(f"expected {expected} bytes of arguments, got {len(arguments)}")

@@ -29,6 +29,7 @@ _GPU_CALL = re.compile(
 _CONSTANT_ADDRESS = re.compile(r"(getelementptr[a-z ]*|ptrtoint )\(([^()]*%[^()]*)\)")
 _TOP_LEVEL_COMMA = re.compile(r", (?![^()]*\))")
 _KERNEL = re.compile(r"define ptx_kernel void @(?P<name>\S+?)\((?P<parameters>.*)\)[^()]*{")
+_TABLE = re.compile(r"byval\(\[(\d+) x i64\]\)")
 _SHARED_MEMORY = "@dynamic_shared_memory"
 _APPROXIMATIONS = {
     "ex2": "call float @llvm.exp2.f32(float {x})",
@@ -71,9 +72,8 @@ class Translation:
             self._check_access(line)
         if atomic := _ATOMIC.search(line):
             size = atomic["alignment"]
-            self._call(
-                fibres.check_global_write, self._integer(f"ptr {atomic['pointer']}"), size, size
-            )
+            check = fibres.check_shared if atomic["space"] == "3" else fibres.check_global_write
+            self._call(check, self._integer(f"ptr {atomic['pointer']}"), size, size)
         return self._lines.append(re.sub(r' syncscope\("\w+"\)', "", line))
 
     def _with_own_shared_memory(self, line):
@@ -99,6 +99,10 @@ class Translation:
         parameters = [text for text in _TOP_LEVEL_COMMA.split(kernel["parameters"]) if text]
         if kernel["name"].strip('"') == self._name:
             self.parameter_types = [parameter.split()[0] for parameter in parameters]
+            self.argument_bytes = 8 * len(parameters)
+            if table := _TABLE.search(kernel["parameters"]):
+                self.parameter_types, self.argument_bytes = ["table"], 8 * int(table[1])
+        parameters = [_TABLE.sub("", parameter) for parameter in parameters]
         signature = ", ".join(["i64 %thread", "ptr %shared", *parameters])
         self._lines.append(f"define internal void @{kernel['name']}({signature}) {{")
         self._body_start = len(self._lines)
@@ -109,7 +113,10 @@ class Translation:
         arguments = [
             f"{type_name} {self._field(slots, index, type_name)}"
             for index, type_name in enumerate(self.parameter_types)
+            if type_name != "table"
         ]
+        if self.parameter_types == ["table"]:
+            arguments = [f"ptr {self._emit(f'inttoptr i64 {slots} to ptr')}"]
         shared = self._field("%thread", Thread.SHARED, "ptr")
         signature = ", ".join(["i64 %thread", f"ptr {shared}", *arguments])
         self._lines.append(f'call void @"{self._name}"({signature})')
@@ -153,6 +160,12 @@ class Translation:
             case ["atom", _, "gpu", "global", "add", "u32"]:
                 self._call(fibres.check_global_write, self._integer(operands[0]), 4, 4)
                 self._emit(f"atomicrmw add {operands[0]}, {operands[1]} monotonic", result)
+            case ["red", _, "gpu", "global", "add", _, "f32"]:
+                address, *lanes = operands
+                self._call(fibres.check_global_write, self._integer(address), *[4 * len(lanes)] * 2)
+                for number, lane in enumerate(lanes):
+                    pointer = self._emit(f"getelementptr float, {address}, i64 {number}")
+                    self._emit(f"atomicrmw fadd ptr {pointer}, {lane} monotonic")
             case ["cp", "async", _, "shared", "global", size]:
                 self._call(fibres.copy_async, *map(self._integer, operands), size)
             case ["cp", "async", "wait", "all"]:

@@ -49,17 +49,28 @@ def test_a_sort_along_any_dimension(dtype):
     check_exactly(lambda x: (*x.sort(dim=1, stable=True), x.argsort(stable=True)), x, device="cpu")
 
 
-def test_a_sort_fuses_with_the_work_on_both_sides():
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_sort_fuses_with_the_work_on_both_sides(device):
     def fn(x):
         return (x * 2).sort(descending=True).values.softmax(-1).cumsum(-1)
 
-    check(fn, normal(9, 200), kernels=1)
-    check_backward(fn, normal(9, 200))
+    check(fn, normal(9, 200), device=device, kernels=1)
+    check_backward(fn, normal(9, 200), device=device)
 
 
-def test_a_gpu_leaves_a_sort_to_the_library():
-    fn, x = lambda x: x.sort().values + 1, normal(4, 40)
-    check(fn, x, device="emulator", left_to_aten=["aten.sort.default"])
+@pytest.mark.sliced(most=2)
+@pytest.mark.parametrize("device", DEVICES[1:])
+@pytest.mark.parametrize("shape", [(70, 3), (5, 33), (3, 1000), (2, 4096), (2, 5001), (1, 40000)])
+def test_a_gpu_sorts_in_registers_and_merges_longer_rows(device, shape):
+    compiled = Compiled(lambda x: x.sort(descending=True, stable=True), device)
+    assert_is_stable_top(compiled, on(device, with_ties(*shape)), shape[1])
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_a_gpu_sorts_rows_of_dynamic_length(device):
+    compiled = Compiled(lambda x: x.sort(descending=True, stable=True), device, dynamic=True)
+    for length in (100, 3, 700):
+        assert_is_stable_top(compiled, on(device, with_ties(3, length)), length)
 
 
 @pytest.mark.sliced
@@ -70,11 +81,13 @@ def test_a_few_are_found_by_a_sweep_each(device, count, dim, largest):
     assert_is_stable_top(compiled, on(device, with_ties(21, 70)), count, dim, largest)
 
 
+@pytest.mark.sliced
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("count", "length"), [(20, 100), (4, 4096), (20, 9001)])
-def test_more_of_a_longer_row(count, length):
-    compiled = Compiled(lambda x: x.topk(count))
+def test_more_of_a_longer_row(device, count, length):
+    compiled = Compiled(lambda x: x.topk(count), device)
     for x in (with_ties(3, length), normal(3, length), torch.arange(3.0 * length).view(3, -1)):
-        assert_is_stable_top(compiled, x, count)
+        assert_is_stable_top(compiled, on(device, x), count)
 
 
 def test_the_groups_of_a_long_row_also_serve_a_shorter_one():
@@ -95,11 +108,12 @@ def test_a_router_reads_its_logits_once(device):
     check_backward(lambda logits: route(logits)[0], normal(50, 64), device=device)
 
 
-def test_a_median_is_the_lower_one_or_the_first_nan():
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+def test_a_median_is_the_lower_one_or_the_first_nan(device):
     x = with_ties(12, 30)
-    check_exactly(lambda x: (*x.median(1), *x.median(0, keepdim=True)), x, device="cpu")
+    check_exactly(lambda x: (*x.median(1), *x.median(0, keepdim=True)), x, device=device)
     check_exactly(
-        lambda x: (*x.kthvalue(3), x.kthvalue(12, 0).values), normal(12, 30), device="cpu"
+        lambda x: (*x.kthvalue(3), x.kthvalue(12, 0).values), normal(12, 30), device=device
     )
 
 

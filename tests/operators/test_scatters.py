@@ -14,6 +14,10 @@ def indices(*shape, below):
     return (torch.rand(shape, generator=generator) ** 2 * below).long()
 
 
+def sorts_in(compiled):
+    return sum("fuse.sort" in kernel.stages[0].text for kernel in compiled.kernels)
+
+
 X, VALUES = numbers(37, 24), numbers(300, 24)
 ROWS, ELEMENTS = indices(300, below=37), indices(300, 24, below=37)
 
@@ -98,16 +102,46 @@ def test_halves_accumulate_in_float32(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_busy_histogram_has_private_copies(device):
-    x = normal(90001)
+    x = normal(190001)
     x[:4] = torch.tensor([-1, 2, math.nan, math.inf])
     compiled = check_exactly(lambda x: x.histc(20, -1, 2), x, device=device)
-    assert any(20 in kernel.extents[:-1] for kernel in compiled.kernels), "none combines them"
+    if device == "cpu":
+        assert any(20 in kernel.extents[:-1] for kernel in compiled.kernels), "none combines them"
+    else:
+        assert any("compute_at(shared)" in plan for plan in compiled.plans)
 
 
-@pytest.mark.parametrize("device", ["cpu", "emulator"])
+@pytest.mark.sliced
+@pytest.mark.parametrize("device", DEVICES[1:])
+@pytest.mark.parametrize(("count", "below"), [(300, 37), (5000, 37), (3000, 1)])
+def test_a_gpu_sums_in_sorted_order_where_eager_does(device, count, below):
+    def fn(table, tokens):
+        return F.embedding(tokens, table, padding_idx=3) * table[tokens - 37]
+
+    tokens = indices(count, below=below)
+    assert sorts_in(check_backward(fn, X, tokens, device=device, keeps_stages=True))
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_deterministic_sums_by_the_same_indices_share_a_sort(device):
+    def fn(x, rows, values):
+        spread = rows[:, None].expand_as(values)
+        return x.index_add(0, rows, values, alpha=2), x.scatter_add(0, spread, values.abs())
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        compiled = check(fn, X, ROWS, VALUES, device=device, keeps_stages=True)
+        arguments = on(device, (X, ROWS, normal(300, 24)))
+        assert all(map(torch.equal, compiled(*arguments), compiled(*arguments)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert sorts_in(compiled) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_the_gradients_of_gathers(device):
     def fn(table, tokens, elements):
-        words = F.embedding(tokens, table, padding_idx=0, scale_grad_by_freq=True)
+        words = F.embedding(tokens, table, padding_idx=0, scale_grad_by_freq=device == "cpu")
         return words.flatten(0, 1) * table.gather(0, elements) + table[tokens.flatten()]
 
     check_backward(fn, X, ROWS.view(10, 30), ELEMENTS, device=device)

@@ -1,4 +1,4 @@
-"""Folds a value into global memory that any thread may be updating."""
+"""Folds a value into memory that any thread may be updating."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,8 @@ from torch_mlir import ir
 
 from mlirfuse.backends.nvidia import hardware
 from mlirfuse.dtypes import BITS
-from mlirfuse.ir.builders.control import branch, retried
+from mlirfuse.ir.builders.control import branch, retried, when
+from mlirfuse.ir.builders.memory import advance
 from mlirfuse.ir.builders.values import Value, build, constant, mlir_type, number_attribute
 
 # The combiners that have an instruction, by their numbers in the LLVM dialect.
@@ -17,10 +18,11 @@ def fold(
     pointer: Value, value: Value, op: str | None, combine: Callable[[Value, Value], Value]
 ) -> None:
     """Of 32 or 64 bits. `op` names `combine`, if that is a single op."""
+    if (op, value.dtype, pointer.dtype) == ("arith.addi", "i64", hardware.SHARED):
+        _add_by_words(pointer, value)
+        return
     if op in _INSTRUCTIONS:
-        kind = number_attribute(_INSTRUCTIONS[op], "i64")
-        attributes = hardware.relaxed(value.dtype)
-        build("llvm.atomicrmw", value.dtype, 1, [pointer, value], bin_op=kind, **attributes)
+        _instruction(op, pointer, value)
         return
     bits = f"i{BITS[value.dtype]}"
 
@@ -34,6 +36,20 @@ def fold(
         return lost, new
 
     retried(attempt, bits)
+
+
+def _instruction(op: str, pointer: Value, value: Value) -> Value:
+    kind, attributes = number_attribute(_INSTRUCTIONS[op], "i64"), hardware.relaxed(value.dtype)
+    return build("llvm.atomicrmw", value.dtype, 1, [pointer, value], bin_op=kind, **attributes)
+
+
+def _add_by_words(pointer: Value, value: Value) -> None:
+    """Shared memory adds only 32 bits at once. For more, ptxas would write a loop of retries."""
+    low = value.to("i32")
+    carries = (_instruction("arith.addi", pointer, low) + low).compare("ult", low)
+    high = (value >> 32).to("i32") + carries.to("i32")
+    with when(high.ne(0)):
+        _instruction("arith.addi", advance(pointer, 1, "i32"), high)
 
 
 def _swapped(pointer: Value, old: Value, new: Value) -> Value:

@@ -1,7 +1,9 @@
 """Vector accesses on the GPU: as wide as their alignment allows, up to 16 bytes."""
 
 from mlirfuse.backends.nvidia import atomics, hardware
+from mlirfuse.codegen.arguments import Arguments
 from mlirfuse.codegen.evaluator import Evaluator
+from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.points import Point
 from mlirfuse.codegen.scalars import stored_type
 from mlirfuse.codegen.vectors import concatenated, iota
@@ -9,7 +11,9 @@ from mlirfuse.dtypes import size_of
 from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import advance, load, store
 from mlirfuse.ir.builders.values import Value
+from mlirfuse.ir.tiles.kernel import TiledKernel
 from mlirfuse.ir.views.nodes import Load, Store, Update
+from mlirfuse.targets import GpuTarget
 from mlirfuse.units import WIDEST_ACCESS, WORD
 
 
@@ -33,6 +37,19 @@ def store_in_pieces(value: Value, address: Value, alignment: int) -> None:
 
 
 class GpuEvaluator(Evaluator):
+    """`block` is the number of this one among those that share the `arguments`."""
+
+    def __init__(
+        self,
+        kernel: TiledKernel,
+        arguments: Arguments,
+        math: MathLibrary,
+        target: GpuTarget,
+        block: Value,
+    ) -> None:
+        super().__init__(kernel, arguments, math, f"i{kernel.launch.index_bits}")
+        self.target, self.block = target, block
+
     def _packed(self, node: Load, offset: Value, lanes: int) -> Value:
         address, flags = self.address(node, offset), self.load_flags(node)
         alignment = self.kernel.form_of(node).alignment
@@ -79,14 +96,28 @@ class GpuEvaluator(Evaluator):
             with when(~point.whole):
                 by_lane()
 
-    def accumulate(self, node: Update, offset: Value, value: Value, mask: Value | None) -> None:
+    def in_private_copy(self, node: Update, offset: Value) -> Value:
+        start = hardware.shared_memory(self.kernel.staged[node].offset.evaluate(()))
+        return advance(start, offset, node.dtype)
+
+    def fold(self, node: Update, address: Value, value: Value) -> None:
         def combined(old: Value, new: Value) -> Value:
             return self.ops.combine(node.combiner, [old], [new])[0]
 
+        atomics.fold(address, value, node.combiner.single_op, combined)
+
+    def accumulate(self, node: Update, offset: Value, value: Value, mask: Value | None) -> None:
+        address = self.in_private_copy if node in self.kernel.staged else self.address
+        lanes = min(value.lanes, self.kernel.form_of(node).alignment, self.target.atomic_lanes)
+        adds_floats = (node.dtype, node.combiner.single_op) == ("f32", "arith.addf")
+        if lanes > 1 and adds_floats and mask is None and node not in self.kernel.staged:
+            for first in range(0, value.lanes, lanes):
+                piece = value.shuffle(range(first, first + lanes))
+                hardware.atomic_add_vector(address(node, offset + first), piece)
+            return
         for lane in range(value.lanes):
             with when(None if mask is None else mask[lane]):
-                address = self.address(node, offset + lane)
-                atomics.fold(address, value[lane], node.combiner.single_op, combined)
+                self.fold(node, address(node, offset + lane), value[lane])
 
     def report_bad_index(self) -> None:
         hardware.assertion_failed("index out of bounds")

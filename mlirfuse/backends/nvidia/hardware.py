@@ -21,8 +21,11 @@ from mlirfuse.ir.builders.values import (
     mlir_type,
     number_attribute,
 )
+from mlirfuse.launch import TABLE_WORDS
 from mlirfuse.units import WARP, WIDEST_ACCESS
 
+SHARED = "ptr<3>"
+TABLE = "table"  # the type of an argument that is `TABLE_WORDS` long, and is seen as a pointer
 _SHARED_MEMORY = "dynamic_shared_memory"
 _WHOLE_WARP = -1
 _PAUSE_NANOSECONDS = 32  # well under a round trip to L2, which each poll costs anyway
@@ -36,6 +39,8 @@ def kernel_function(
     module: ir.Module, name: str, argument_dtypes: Sequence[str], threads: int, blocks_per_sm: int
 ) -> Iterator[list[Value]]:
     """Add a gpu.module with one kernel for blocks of `threads`, and build inside the kernel."""
+    is_table = [dtype == TABLE for dtype in argument_dtypes]
+    argument_dtypes = ["ptr" if dtype == TABLE else dtype for dtype in argument_dtypes]
     types = [mlir_type(dtype) for dtype in argument_dtypes]
     attributes = {
         "sym_name": ir.StringAttr.get(name),
@@ -44,6 +49,12 @@ def kernel_function(
         "nvvm.maxntid": ir.DenseI32ArrayAttr.get([threads]),
         "nvvm.minctasm": number_attribute(blocks_per_sm, "i32"),
     }
+    if any(is_table):
+        table = {"llvm.byval": ir.TypeAttr.get(ir.Type.parse(f"!llvm.array<{TABLE_WORDS} x i64>"))}
+        table["llvm.align"] = number_attribute(8, "i64")
+        attributes["arg_attrs"] = ir.ArrayAttr.get(
+            [ir.DictAttr.get(table if t else {}) for t in is_table]
+        )
     with ir.InsertionPoint(module.body):
         module_name = {"sym_name": ir.StringAttr.get(f"{name}_module")}
         gpu_module = ir.Operation.create("gpu.module", attributes=module_name, regions=1)
@@ -118,7 +129,7 @@ def _declare_shared_memory() -> None:
 def shared_memory(offset: Operand | None = None) -> Value:
     """`offset` bytes into the block's shared memory, whose start is aligned to 16 bytes."""
     name = ir.FlatSymbolRefAttr.get(_SHARED_MEMORY)
-    start = build("llvm.mlir.addressof", "ptr<3>", 1, [], global_name=name)
+    start = build("llvm.mlir.addressof", SHARED, 1, [], global_name=name)
     return start if offset is None else advance(start, offset, "i8")
 
 
@@ -146,6 +157,16 @@ def atomic_add(pointer: Value, value: Operand) -> Value:
     operands = [_in_global_memory(pointer), as_value(value, "i32")]
     text = "atom.acq_rel.gpu.global.add.u32 $0, [$1], $2;"
     return Value(_assembly(text, "=r,l,r,~{memory}", operands, "i32").result, "i32")
+
+
+def atomic_add_vector(pointer: Value, value: Value) -> None:
+    """Add 2 or 4 f32 to global memory, each of them atomically. It needs sm_90."""
+    lanes = range(value.lanes)
+    registers = ", ".join(f"${1 + lane}" for lane in lanes)
+    text = f"red.relaxed.gpu.global.add.v{value.lanes}.f32 [$0], {{{registers}}};"
+    _assembly(
+        text, "l" + ",f" * value.lanes, [_in_global_memory(pointer), *(value[n] for n in lanes)]
+    )
 
 
 def load_relaxed(pointer: Value, dtype: str) -> Value:

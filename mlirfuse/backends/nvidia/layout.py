@@ -54,7 +54,7 @@ class Layout:
             place = thread % inner.threads, thread // inner.threads
         self.team = Team(rows.threads if rows.fastest else 1, inner.threads, *place, rows.threads)
 
-        block = hardware.block_id()
+        block = evaluator.block
         group = self._divided(block, rows.splits, 0) if rows.axes else constant(0, "i32")
         self.splits, self.groups = size(rows.splits), size(rows.groups)
         self.group = group.to(evaluator.index_type)

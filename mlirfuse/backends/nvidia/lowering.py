@@ -9,8 +9,10 @@ from mlirfuse.backends.nvidia import hardware
 from mlirfuse.backends.nvidia.combines import Combines
 from mlirfuse.backends.nvidia.evaluator import GpuEvaluator
 from mlirfuse.backends.nvidia.layout import BlockTile, Layout, Row
+from mlirfuse.backends.nvidia.lists import entry_of
 from mlirfuse.backends.nvidia.math import GpuMath
 from mlirfuse.backends.nvidia.partials import Partials
+from mlirfuse.backends.nvidia.private_copies import private_copies
 from mlirfuse.backends.nvidia.sweeps import GpuSweep, Registers
 from mlirfuse.backends.nvidia.teams import Block
 from mlirfuse.codegen.accumulators import State
@@ -27,11 +29,18 @@ from mlirfuse.units import SECTOR, ceil_div
 
 def lower_gpu_kernel(module: ir.Module, name: str, kernel: TiledKernel, target: GpuTarget) -> None:
     launch, index_type = kernel.launch, f"i{kernel.launch.index_bits}"
-    signature = argument_types(kernel, index_type), launch.threads, launch.resident_blocks
-    with hardware.kernel_function(module, name, *signature) as values:
+    types, shape = argument_types(kernel, index_type), (launch.threads, launch.resident_blocks)
+    with hardware.kernel_function(
+        module, name, [hardware.TABLE] if launch.listed else types, *shape
+    ) as values:
+        block = hardware.block_id()
+        if launch.listed:
+            block, values = entry_of(block, values[0], types)
         gpu_module = ir.InsertionPoint.current.block.owner.parent.regions[0].blocks[0]
         math = GpuMath(gpu_module, target.arch, saturate_e4m3=bool(target.saturate_e4m3))
-        _BlockProgram(GpuEvaluator(kernel, Arguments(kernel, values), math, index_type)).lower()
+        evaluator = GpuEvaluator(kernel, Arguments(kernel, values), math, target, block)
+        with private_copies(evaluator):
+            _BlockProgram(evaluator).lower()
 
 
 class _BlockProgram:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from mlirfuse.backends.nvidia import hardware
 from mlirfuse.backends.nvidia.layout import BlockTile, Layout
 from mlirfuse.backends.nvidia.teams import Block, Team
 from mlirfuse.codegen.accumulators import Accumulators, State
@@ -77,7 +76,7 @@ class Partials:
                 everyone = Team(1, team.size * team.count, thread, thread * 0, 1)
                 (total,) = self.block.reduce(everyone, self.folds[partial], values)
                 first = Point({}, active=thread.eq(0))
-                self.evaluator.store(first, partial, total, [hardware.block_id()])
+                self.evaluator.store(first, partial, total, [self.evaluator.block])
                 continue
             # Rows of one alignment meet the same columns, and share a partial result.
             classes = min(team.count, layout.inner.alignment_classes)

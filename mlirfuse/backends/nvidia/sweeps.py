@@ -1,18 +1,19 @@
 """The body of a sweep on a GPU: its `fuse.alloc`s are registers or shared memory."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
-from mlirfuse.backends.nvidia import hardware, shared_cache, transposes
+from mlirfuse.backends.nvidia import hardware, shared_cache, sorting, transposes
 from mlirfuse.backends.nvidia.combines import Combines
 from mlirfuse.backends.nvidia.layout import BlockTile
 from mlirfuse.backends.nvidia.partials import Partials
 from mlirfuse.codegen.accumulators import Accumulators, State
-from mlirfuse.codegen.points import Point
+from mlirfuse.codegen.points import Point, both
 from mlirfuse.codegen.sweeps import SweepBody
-from mlirfuse.ir.builders.values import Value, from_lanes
+from mlirfuse.ir.builders.values import Value, from_lanes, select
 from mlirfuse.ir.tiles.kernel import Slot, Space, Sweep
-from mlirfuse.ir.views.nodes import Load, Node, Partial, Store
+from mlirfuse.ir.views.nodes import Load, Node, Partial, Store, Update, in_order
 
 Registers = dict[tuple[Slot, int], Value]  # what each slot holds for each point of a tile
 
@@ -30,17 +31,36 @@ class GpuSweep(SweepBody[BlockTile]):
     def fetch(self, tile: BlockTile) -> None:
         super().fetch(tile)
         staged, nodes = self.kernel.staged, self.sweep.nodes
-        for node in self.kernel.early_loads(nodes):
-            for point in () if node in staged or node in self.copied else tile.points:
+        early = [
+            n for n in self.kernel.early_loads(nodes) if n not in staged and n not in self.copied
+        ]
+        # One step of every gather at a time, so that their waits overlap.
+        for node in in_order(early, tile.points[0]):
+            for point in tile.points:
                 self.evaluator.value(point, node)
         loads = [node for node in nodes if isinstance(node, Load) and node in staged]
         transposes.load_tile(self.layout, tile, loads)
 
     def compute(self, tile: BlockTile, carries: State) -> tuple[State, State]:
-        self.outgoing = {node: [] for node in self.sweep.stores if node in self.kernel.staged}
+        staged = (node for node in self.sweep.stores if node in self.kernel.staged)
+        self.outgoing = {node: [] for node in staged if not isinstance(node, Update)}
         results = super().compute(tile, carries)
         transposes.store_tile(self.layout, tile, self.outgoing)
+        for slot in (slot for slot in self.sweep.puts if slot.memory.sorted):
+            self._sort(slot, tile)
         return results
+
+    def _sort(self, slot: Slot, tile: BlockTile) -> None:
+        """What lies past the row's end sorts last."""
+        keys = []
+        for number, point in enumerate(tile.points):
+            own, is_real = (
+                self.registers[slot, number].splat(point.lanes),
+                both(point.active, point.mask),
+            )
+            keys.append(own if is_real is None else select(is_real, own, math.inf))
+        for number, own in enumerate(sorting.sort_row(self.combines.block, self.layout.team, keys)):
+            self.registers[slot, number] = own
 
     def finish(self) -> None:
         """After the last tile."""
@@ -56,7 +76,7 @@ class GpuSweep(SweepBody[BlockTile]):
         if slot.memory.space is Space.SHARED:
             shared_cache.start_copy(self.layout, slot, tile, number)
         else:
-            self.registers[slot, number] = self.evaluator.value(tile.points[number], slot.value)
+            self.registers[slot, number] = self.evaluator.value(tile.points[number], slot.source)
 
     def store(self, point: Point, node: Store, value: Value) -> None:
         if node in self.outgoing:

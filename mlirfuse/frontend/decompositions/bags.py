@@ -32,15 +32,13 @@ def _is_plain(
     per_sample_weights: torch.Tensor | None,
     **settings: Any,
 ) -> bool:
-    """On CUDA, eager sorts so that its bits repeat. Only a plain forward pass does without."""
+    """On CUDA, eager's bits repeat, and those of a sum by offsets would not."""
     tensors = [t for t in (input, weight, offsets, per_sample_weights) if t is not None]
     if any(t.is_nested or is_statically_empty(t) for t in tensors) or mode not in ("sum", "mean"):
         return False
     if settings["max_norm"] is not None or settings["scale_grad_by_freq"] or settings["sparse"]:
         return False
-    if weight.is_cuda and (
-        offsets is not None or (weight.requires_grad and torch.is_grad_enabled())
-    ):
+    if weight.is_cuda and offsets is not None:
         return False
     is_weighted_sum = per_sample_weights is None or (
         (mode, per_sample_weights.dtype) == ("sum", weight.dtype)

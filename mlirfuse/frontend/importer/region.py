@@ -15,7 +15,7 @@ from mlirfuse.frontend.importer.rules.table import positional_arguments, rule_fo
 from mlirfuse.frontend.importer.symbols import SymbolTable, sympy_of
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES, Term, TermBuilder
 from mlirfuse.frontend.partition.partitioner import Region
-from mlirfuse.frontend.partition.support import THIN, fake, is_number
+from mlirfuse.frontend.partition.support import fake, is_number
 from mlirfuse.ir.affine import SYMBOL, map_attribute
 from mlirfuse.ir.builders.tensors import Tensor, tensor_type
 from mlirfuse.ir.builders.values import mlir_type, number_attribute
@@ -44,14 +44,14 @@ class Imported:
     strides: dict[int, tuple[Expr, ...]]
 
 
-def import_region(region: Region, name: str, symbols: SymbolTable) -> Imported:
+def import_region(region: Region, name: str, symbols: SymbolTable, *, for_gpu: bool) -> Imported:
     """Call it inside `mlir_context`."""
     load_torch_dialects(ir.Context.current)
     module = ir.Module.create()
     with ir.InsertionPoint(module.body):
         function = Function.create(name, [], [], {STRICT_SHAPES: ir.UnitAttr.get()})
     with ir.InsertionPoint(function.block):
-        importer = _Importer(FxImporter(module=module), region, function, symbols)
+        importer = _Importer(FxImporter(module=module), region, function, symbols, for_gpu=for_gpu)
         results = importer.run()
     importer.builder.declare_symbols(len(symbols.values))
     for argument in importer.arguments:  # the symbols must lead, and arguments can only be appended
@@ -90,12 +90,18 @@ class _Importer(GraphNodeImporter):
     """The methods that start with `_import` or `_unpack` are torch-mlir's hooks."""
 
     def __init__(
-        self, owner: FxImporter, region: Region, function: Function, symbols: SymbolTable
+        self,
+        owner: FxImporter,
+        region: Region,
+        function: Function,
+        symbols: SymbolTable,
+        *,
+        for_gpu: bool,
     ) -> None:
         context = ir.Context.current
         super().__init__(owner, context, _Locations(context), function.block)
         self.region, self.function, self.symbols = region, function, symbols
-        self.builder = TermBuilder(function, self._call)
+        self.builder, self.for_gpu = TermBuilder(function, self._call), for_gpu
         self.arguments: list[ir.Value] = []
         self.argument_attributes: list[Attributes] = []
         self.strides: dict[int, tuple[Expr, ...]] = {}
@@ -183,9 +189,8 @@ class _Importer(GraphNodeImporter):
             given, lambda n: n.meta["val"] if is_number(n) else self.values[n]
         )
         result = node.meta["val"]
-        site = Site(
-            self.builder, self.symbols, result, fake(given[0]), passed_by_value, THIN in node.meta
-        )
+        operands = fake(given[0]), passed_by_value
+        site = Site(self.builder, self.symbols, result, *operands, node.meta, self.for_gpu)
         if rule.is_foreign:
             self.function.op.attributes[FOREIGN] = ir.UnitAttr.get()
         built = rule.build(site, *arguments, **keywords)

@@ -1,4 +1,4 @@
-"""Builds a reduction by index, with private copies of a destination that is small and busy."""
+"""Builds a reduction by index. On a CPU, a small and busy destination gets private copies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +13,10 @@ from mlirfuse.ir.views.nodes import Combiner
 from mlirfuse.sizes import Expr, Kind, axes_of, expr, indices_of, indirect, product
 from mlirfuse.units import ceil_div
 
-# A CPU's threads each take some copies. On a GPU they spread the atomics over more addresses.
-CPU_COPIES, GPU_COPIES = 16, 64
+COPIES = 16  # each thread takes some
 # Clearing and combining a copy pays if each of its elements gets this many values.
 VALUES_PER_ELEMENT = 8
 FEWEST_VALUES_FOR_COPIES = 1 << 16  # fewer are not worth a second thread, or another kernel
-RUN_PER_COPY = 128  # neighbouring values go to one copy, as their threads run together
 
 
 def accumulation_type(dtype: torch.dtype) -> torch.dtype:
@@ -55,7 +53,7 @@ class Scattering:
             return self._built(destination, values, combiner)
         identity = self.site.term(combiner.identity[0].value, dtype)
         copies = identity.expand((expr(count), *destination.shape))
-        spread, values = (self._chunked if self.site.on_cpu else self._interleaved)(values, count)
+        spread, values = self._chunked(values, count)
         copies = spread._built(copies, values, combiner)
         total = copies.like(self.site.builder.reduce([copies.tensor], [0], combiner)[0])
         return destination.mapped(lambda t, *both: t.inline(combiner.results, both)[0], total)
@@ -75,15 +73,14 @@ class Scattering:
         return sorted(dims, key=lambda dim: self.site.expected(self.shape[dim]))
 
     def _copies(self, destination: Term) -> int:
-        """A CPU needs none if a dimension of the destination's own gives its threads work."""
-        on_cpu, size = self.site.on_cpu, product(destination.shape).constant
-        if not self._colliding or size is None:
+        """None are needed if a dimension of the destination's own gives the threads work."""
+        size = product(destination.shape).constant
+        if self.site.for_gpu or not self._colliding or size is None:
             return 1
-        if on_cpu and any(index.of_kind(Kind.AXIS) for index in self.place):
+        if any(index.of_kind(Kind.AXIS) for index in self.place):
             return 1
-        count, values = CPU_COPIES if on_cpu else GPU_COPIES, product(self.shape)
-        least = max(FEWEST_VALUES_FOR_COPIES, count * size * VALUES_PER_ELEMENT)
-        return count if self.site.expected(values) >= least else 1
+        least = max(FEWEST_VALUES_FOR_COPIES, COPIES * size * VALUES_PER_ELEMENT)
+        return COPIES if self.site.expected(product(self.shape)) >= least else 1
 
     def _chunked(self, values: Term, count: int) -> tuple["Scattering", Term]:
         """Each copy gets one stretch of the longest dimension, so that it can have a thread."""
@@ -99,9 +96,3 @@ class Scattering:
             t.expand(self.shape).view(shape, old, inside) for t in (values, *self.data)
         )
         return Scattering(self.site, shape, [copy, *place], data, [*guards, *inside]), values
-
-    def _interleaved(self, values: Term, count: int) -> tuple["Scattering", Term]:
-        position = indices_of(self.shape)[self._colliding[-1]]
-        copy = self.site.index(position // RUN_PER_COPY % count, self.shape)
-        place = [indirect(len(self.data)).expr, *self.place]
-        return replace(self, place=place, data=[*self.data, copy]), values

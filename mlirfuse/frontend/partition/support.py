@@ -26,9 +26,8 @@ NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 _RANGE_CHECKED = {"alpha", "fill_value", "max", "min", "s", "value"}
 # In the `meta` of a write that was made in place: the nodes whose value it destroys.
 OVERWRITES = "overwrites"
-# In the `meta` of a product of ours: the operands that may be computed in its region, and whether
-# it has few rows.
-FUSED_OPERANDS, THIN = "fused_operands", "thin"
+# In the `meta` of a product of ours: the operands that may be computed in its region.
+FUSED_OPERANDS = "fused_operands"
 # In the `meta` of a node that could fuse: why it should not.
 LEFT_TO_ATEN = "left_to_aten"
 

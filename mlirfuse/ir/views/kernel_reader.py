@@ -159,8 +159,6 @@ class KernelReader:
         return self.table.add(Load(buffer.dtype, data, offset, tuple(guards), buffer))
 
     def _update(self, op: ir.OpView) -> Update:
-        if self.parallel_rank < len(self.axes):
-            raise LocatedError("a kernel that scatters cannot have reduced axes", op.location)
         buffer, operands = self.buffers[op.operands[-1]], tuple(self._operands(op, 0, -1))
         (offset,), guards = (self._exprs(op, name, op.operands[0]) for name in ("map", "guards"))
         combiner = self.bodies.read_combiner(op)

@@ -42,6 +42,7 @@ class Limits:
     # Repeating an op of each cost over so many elements takes longer than one more launch.
     long_broadcasts: Mapping[Cost, int]
     shuffles_loads: bool = False  # so a vector may span a short axis and the next one
+    scans_scatter: bool = False  # a scatter may take its values in any order, as a scan gives them
 
 
 # A GPU keeps the totals in the registers of many blocks, and turns 16 rows in shared memory.
@@ -51,6 +52,7 @@ GPU_LIMITS = Limits(
     survives_errors=False,
     chains=False,
     long_broadcasts={Cost.ROOT: 1 << 22, Cost.FUNCTION: 1 << 22, Cost.SLOW: 1 << 20},
+    scans_scatter=True,
 )
 CPU_LIMITS = Limits(
     with_totals=1 << 16,
@@ -72,9 +74,10 @@ def merge(first: Nest, second: Nest, inputs: set[Buffer], limits: Limits) -> Nes
     def rank(nest: Nest) -> tuple[int, bool]:
         return nest.points, bool(nest.reduced)
 
-    if first.scatter or second.scatter:
+    host, guest = (first, second) if rank(first) >= rank(second) else (second, first)
+    if host.scatter or (guest.scatter and not (limits.scans_scatter and _feeds(host, guest))):
         raise Refusal("any thread of a scatter may write any element")
-    host, guest = _aligned(*((first, second) if rank(first) >= rank(second) else (second, first)))
+    host, guest = _aligned(host, guest)
     covers_all = set(guest.axes) == set(host.axes)
     per_row = bool(host.reduced) and not guest.reduced and set(guest.axes) == set(host.parallel)
     if not covers_all and not per_row:
@@ -110,6 +113,8 @@ def merge_across_rows(
     """
     if has_matmul([*host.nodes, *guest.nodes]):
         raise Refusal("only work on its result can join a matrix product")
+    if host.scatter:
+        raise Refusal("any thread of a scatter may write any element")
     host, guest = _aligned(host, guest)
     store, space = guest.stores[0], host.space
     result = store.operands[0]
@@ -152,6 +157,14 @@ def why_too_large(*nests: Nest) -> str | None:
     return None
 
 
+def _feeds(scan: Nest, scatter: Nest) -> bool:
+    """Whether it scatters a scan's running values, to a destination that the scan never sees."""
+    is_apart = scatter.starts_as is not None and scatter.starts_as not in scan.accesses
+    reads_it = any(store.buffer in scatter.reads for store in scan.stores)
+    is_whole = scatter.points == scan.points and ReductionKind.SCAN in scan.reduction_kinds
+    return is_apart and reads_it and is_whole
+
+
 def _are_siblings(*nests: Nest) -> bool:
     """Thin products may share a sweep, unless their rows could grow to need the matmul template."""
     is_static = all(axis.bound.constant for nest in nests for axis in nest.parallel)
@@ -192,7 +205,7 @@ def _crosses(host: Nest, guest: Nest, limits: Limits) -> bool:
 
 def _joined(host: Nest, guest: Nest) -> Nest:
     stores, locations = host.stores + guest.stores, host.locations + guest.locations
-    return replace(host, stores=stores, locations=locations)
+    return replace(host, stores=stores, locations=locations, starts_as=guest.starts_as)
 
 
 def _checked(nest: Nest, inputs: set[Buffer]) -> Nest:

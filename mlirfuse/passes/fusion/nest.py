@@ -99,7 +99,7 @@ class Nest:
 
     @property
     def scatter(self) -> Update | None:
-        """Its only store, if that is one."""
+        """A nest has at most one."""
         return next((store for store in self.stores if isinstance(store, Update)), None)
 
     @cached_property

@@ -32,7 +32,7 @@ def with_scatters_in_place(
 ) -> dict[Buffer, Buffer]:
     """`reuses`, and one buffer for each chain of scatters and their first contents."""
     homes = dict(reuses)
-    scatters = [(nest.starts_as, nest.stores[0].buffer) for nest in nests if nest.starts_as]
+    scatters = [(n.starts_as, n.scatter.buffer) for n in nests if n.starts_as and n.scatter]
     for before, after in scatters:
         if before in homes:
             homes[after] = homes[before]
@@ -47,7 +47,7 @@ def sources_of_checks(nests: Sequence[Nest]) -> set[Buffer]:
     for nest in reversed(nests):
         roots = [*nest.checks, *(store for store in nest.stores if store.buffer in found)]
         found.update(node.buffer for node in in_order(roots) if isinstance(node, Load))
-        if nest.starts_as is not None and nest.stores[0].buffer in found:
+        if nest.starts_as and nest.scatter and nest.scatter.buffer in found:
             found.add(nest.starts_as)
     return found
 

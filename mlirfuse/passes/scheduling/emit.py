@@ -57,6 +57,8 @@ def _missing(function: Function, kernel: TiledKernel, *, on_gpu: bool) -> str | 
         return "the kernel has no launch; run fuse-launch first"
     if kernel.rows.block:
         return None if kernel.staged else "a product must be packed; run fuse-promote first"
+    if on_gpu and kernel.sorts and not kernel.inner.once:
+        return "a GPU sorts a row in registers; run fuse-promote first"
     spread = {
         Scope.LANES: not on_gpu and kernel.inner.vector > 1,
         Scope.BLOCK: kernel.inner.threads > 1,

@@ -41,6 +41,7 @@ def access_facts(
         conditional=bool(node.guards or node.offset.of_kind(Kind.INDIRECT)),
         sweeps=sweeps,
         online_sweeps=online_sweeps,
+        span=node.buffer.size if isinstance(node, Access) else ZERO,
     )
 
 
@@ -103,6 +104,9 @@ def facts_of(kernel: Kernel) -> KernelFacts:
         widest=8 if wide else 4,
         colliding=tuple(sorted(kernel.colliding_axes)),
         accumulates=any(not update.combiner.overwrites for update in kernel.updates),
+        adds_floats=any(
+            (u.dtype, u.combiner.single_op) == ("f32", "arith.addf") for u in kernel.updates
+        ),
         is_thin=has_thin_product(kernel.nodes),
         product=product,
         why_no_product=why_no_product,

@@ -8,6 +8,7 @@ from mlirfuse.dtypes import size_of
 from mlirfuse.errors import LocatedError
 from mlirfuse.ir.affine import read_map
 from mlirfuse.ir.fields import attributes_of, read_fields
+from mlirfuse.ir.functions import SIZE
 from mlirfuse.ir.target import target_of
 from mlirfuse.ir.tiles.kernel import Audience, Combine, Memory, ScanStart, Scope, Space
 from mlirfuse.ir.tiles.loops import LoopNest, edit
@@ -124,7 +125,10 @@ class _Sizer:
         states = [[value for scan in self.scans for value in scan.results]]
         states += [sweep.accumulated for sweep in self.nest.sweeps]
         state_bytes = WORD * max(bool(self.partials), *(sum(_words(state)) for state in states))
-        scratch = scratch_of(rows, inner, state_bytes, scans=bool(self.scans), columns=columns)
+        sorts = any(_memory(op).sorted for op in self.nest.ops("fuse.alloc"))
+        scratch = scratch_of(
+            rows, inner, state_bytes, scans=bool(self.scans), columns=columns, sorts=sorts
+        )
         workspace = self._exchanges(marked=True)
         groups = self.row_tiles if rows.groups == 0 else rows.groups
         blocks = groups * rows.splits
@@ -151,6 +155,9 @@ class _Sizer:
         rows, inner = self.rows, self.inner
         for op in self.nest.ops("fuse.stage"):
             edit(op, Memory, offset=ZERO + start)
+            if (update := next(iter(op.result.uses)).owner).operation.name == "fuse.update":
+                (span,) = read_map(dict(self.nest.function.arguments)[update.operands[-1]][SIZE])
+                return padded(span * size_of(element_type(op.result))) + start
             start += transpose_bytes(rows, inner, size_of(element_type(op.result)))
         elements = rows.vector * inner.vector * inner.unroll * rows.threads * inner.threads
         sizes = {op: elements * _itemsize(op) for op in self._slots(Space.SHARED)}

@@ -41,8 +41,9 @@ class Promote(Pass):
 
     The first sweep puts it into a `fuse.alloc`, and later ones get it from there. Where one tile
     covers a split, the sweeps run `once`, and a split scan is chained in a single sweep. An operand
-    in the opposite layout, or of a product, passes through a `fuse.stage`. Loops that lack the
-    threads or vectors of their plan are left alone, as their tiles would not hold a row.
+    in the opposite layout, or of a product, passes through a `fuse.stage`, and so does a scatter
+    to private copies. Loops that lack the threads or vectors of their plan are left alone, as their
+    tiles would not hold a row.
     """
 
     name = "fuse-promote"
@@ -65,6 +66,8 @@ class Promote(Pass):
             match plan.promotion:
                 case Promotion.REGISTERS:
                     kernel = _in_registers(kernel)
+                case Promotion.SHARED if kernel.updates and not kernel.reduced:
+                    kernel = _with_private_copies(kernel)
                 case Promotion.SHARED:
                     kernel = _in_shared_memory(kernel)
                 case Promotion.CACHE:
@@ -80,7 +83,8 @@ def _is_as_planned(nest: LoopNest, plan: Plan) -> bool:
 
 
 def _is_promoted(nest: LoopNest) -> bool:
-    return nest.inner.once or bool(nest.ops("fuse.alloc", "fuse.stage"))
+    slots = (op for op in nest.ops("fuse.alloc", "fuse.stage") if "sorted" not in op.attributes)
+    return nest.inner.once or any(True for _ in slots)
 
 
 def _packed(kernel: TiledKernel, plan: ProductPlan) -> TiledKernel:
@@ -112,7 +116,9 @@ def _in_registers(kernel: TiledKernel) -> TiledKernel:
         """All loads are issued in the first, before anything waits for one."""
         nodes = [node for sweep in sweeps[1:] for node in sweep.nodes]
         loads = [*kernel.early_loads(nodes), *(n for n in nodes if n in kernel.staged)]
-        return _sharing(sweeps, Space.REGISTERS, can_keep, list(filter(can_keep, loads)))
+        ordered = {slot.value for sweep in sweeps for slot in sweep.puts}
+        early = [n for n in loads if can_keep(n) and ordered.isdisjoint(in_order([n]))]
+        return _sharing(sweeps, Space.REGISTERS, can_keep, early)
 
     if Combine(Scope.GRID) not in body[0].combines or kernel.rows.fastest:
         return replace(kernel, body=tuple(sharing(body)))
@@ -135,6 +141,11 @@ def _in_shared_memory(kernel: TiledKernel) -> TiledKernel:
     return replace(kernel, body=tuple(body))
 
 
+def _with_private_copies(kernel: TiledKernel) -> TiledKernel:
+    combining = [update for update in kernel.updates if not update.combiner.overwrites]
+    return replace(kernel, staged=dict.fromkeys(combining, Memory(Space.SHARED, outgoing=True)))
+
+
 def _in_cache(kernel: TiledKernel) -> TiledKernel:
     # A half type's value is kept once it has been widened again, or else computed again.
     costly = [n for n in kernel.costly_repeats if n.dtype != "i1" and not is_narrow_float(n.dtype)]
@@ -150,12 +161,13 @@ def _sharing(
 ) -> list[Sweep]:
     """Each sweep gets what an earlier one has computed. The first also computes `early`."""
     first_in: dict[Node, int] = {}
-    slots: dict[Node, Slot] = {}
+    slots = {slot.value: slot for sweep in body for slot in sweep.puts}  # those of sorts
     gets = []
     for number, sweep in enumerate(body):
         fresh = in_order([*(() if number else early), *sweep.roots], sweep.known | first_in.keys())
         needed = dict.fromkeys(o for node in fresh for o in node.operands if o in first_in)
         gets.append(tuple(slots.setdefault(node, Slot(node, Memory(space))) for node in needed))
         first_in |= dict.fromkeys(filter(can_keep, fresh), number)
+        first_in |= {slot.value: number for slot in sweep.puts}
     puts = [tuple(s for s in slots.values() if first_in[s.value] == n) for n in range(len(body))]
     return [replace(sweep, gets=gets[n], puts=puts[n]) for n, sweep in enumerate(body)]

@@ -1,5 +1,6 @@
 """Turns a planned kernel into loops over tiles."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -32,6 +33,7 @@ from mlirfuse.passes.manager.base import Pass
 from mlirfuse.passes.scheduling.kernel_facts import facts_of
 from mlirfuse.passes.scheduling.planned import required_variant, write_variant
 from mlirfuse.schedule.choices import general_variant
+from mlirfuse.schedule.gpu.sorts import LONGEST_SORT
 from mlirfuse.schedule.loops import loops_of
 from mlirfuse.schedule.plan import ProductPlan
 from mlirfuse.schedule.products.cpu import BLOCK_EXTENTS
@@ -78,8 +80,12 @@ def _tiled_product(function: Function, kernel: Kernel, plan: ProductPlan) -> Til
 
 def _tiled(function: Function, kernel: Kernel, variant: Variant, target: Target) -> TiledKernel:
     plan, on_gpu = variant.plan, isinstance(target, GpuTarget)
-    if kernel.sorts and on_gpu:
-        raise LocatedError("only a CPU has a kernel for fuse.sort", function.op.location)
+    if kernel.sorts and on_gpu and (kernel.extents[-1].constant or math.inf) > LONGEST_SORT:
+        message = f"a GPU sorts rows of a static length of at most {LONGEST_SORT}"
+        raise LocatedError(message, function.op.location)
+    if kernel.updates and kernel.reduced and not (on_gpu and kernel.scans):
+        message = "a kernel that scatters cannot have reduced axes, but for a scan on a GPU"
+        raise LocatedError(message, function.op.location)
     reductions = [node for node in kernel.nodes if isinstance(node, Reduction)]
     splits = next((node.splits for node in reductions if node.splits is not None), None)
     lacks_split = (plan.split or plan.cluster > 1) and reductions and splits is None
@@ -97,7 +103,7 @@ def _tiled(function: Function, kernel: Kernel, variant: Variant, target: Target)
     is_shared = len(kernel.sweeps) > 1 or bool(kernel.partials)
     combine = Combine(Scope.GRID, Audience.ALL if is_shared else Audience.ONE)
     combines = (Combine(Scope.CLUSTER) if rows.cluster else combine,) if splits else ()
-    body = list(_sweeps(kernel, _undistributed(inner), combines, alternates=on_gpu))
+    body = list(_sweeps(kernel, _undistributed(inner), combines, on_gpu=on_gpu))
     # A GPU's blocks stay resident if they wait for each other, or keep column partials.
     stays = any(partial.keeps_columns for partial in kernel.partials)
     stays |= any(Combine(Scope.GRID) in sweep.combines for sweep in body)
@@ -125,9 +131,9 @@ def _undistributed(loop: Loop, splits: Expr = ONE, cluster: bool = False) -> Loo
 
 
 def _sweeps(
-    kernel: Kernel, loop: Loop, combines: tuple[Combine, ...], *, alternates: bool
+    kernel: Kernel, loop: Loop, combines: tuple[Combine, ...], *, on_gpu: bool
 ) -> Iterator[Sweep]:
-    """With `alternates`, a sweep starts where the last one ended, while that is still in L2."""
+    """On a GPU, a sweep starts where the last one ended, while that is still in L2."""
     carries: tuple[int, ...] = ()
     for scan in kernel.scans if combines else ():
         total = replace(scan, kind=ReductionKind.REDUCE)
@@ -136,13 +142,12 @@ def _sweeps(
         carries += (len(carries),)
     known: frozenset[Node] = frozenset()
     results = [node for node in kernel.nodes if isinstance(node, Result)]
-    ordered = [
-        Slot(r, Memory(Space.CACHE, sorted=True)) for r in results if r.reduction in kernel.sorts
-    ]
+    memory = Memory(Space.REGISTERS if on_gpu else Space.CACHE, sorted=True)
+    ordered = [Slot(result, memory) for result in results if result.reduction in kernel.sorts]
     for number, own in enumerate(kernel.sweeps):
         needed = in_order(own.roots, known | {slot.value for slot in ordered})
         scans = not set(kernel.scans).isdisjoint(needed)
-        shape = replace(loop, backwards=alternates and number % 2 == 1 and not scans)
+        shape = replace(loop, backwards=on_gpu and number % 2 == 1 and not scans)
         reductions = tuple(node for node in own.reductions if node not in kernel.sorts)
         puts = tuple(slot for slot in ordered if slot.value.operands[0] in own.reductions)
         gets = tuple(slot for slot in ordered if any(slot.value in n.operands for n in needed))

@@ -8,7 +8,7 @@ from mlirfuse.schedule.loops import loops_of
 from mlirfuse.schedule.plan import Plan, Promotion
 from mlirfuse.schedule.size_class import SizeClass
 from mlirfuse.targets import GpuTarget
-from mlirfuse.units import ceil_div
+from mlirfuse.units import ceil_div, padded
 
 SHARED_RESERVED_PER_BLOCK = 1024  # the driver's
 # A split sweeps at least this many tiles, so that combining stays a small share of its time.
@@ -27,7 +27,9 @@ class Grid:
     row_groups: int
     splits: int
     tiles_per_row: int
-    tile_bytes: int  # of shared memory, for the operands that are cached or transposed
+    tile_bytes: (
+        int  # of shared memory, for the operands that are cached or transposed, and private copies
+    )
     tile_room: int  # what a block has for them
 
     @property
@@ -40,6 +42,11 @@ def waits_for_grid(plan: Plan, facts: KernelFacts) -> bool:
     sweeps = facts.online_sweeps if plan.online else facts.sweeps
     shared_result = sweeps > 1 or bool(facts.partials)
     return plan.split and bool(facts.reductions) and shared_result
+
+
+def has_private_copies(plan: Plan, facts: KernelFacts) -> bool:
+    """Whether each block scatters to shared memory first."""
+    return plan.promotion is Promotion.SHARED and facts.accumulates and not facts.scans
 
 
 def _cached_bytes(plan: Plan, facts: KernelFacts, size_class: SizeClass) -> int:
@@ -57,16 +64,20 @@ def grid_of(plan: Plan, size_class: SizeClass, sizes: Sizes, target: GpuTarget) 
     row_tiles, tiles = (loop.tile_count(sizes.extents, 1) for loop in (rows, sweep))
     state_bytes = facts.state_bytes if facts.reductions or facts.scans or facts.partials else 0
     scans, columns = bool(facts.scans), bool(facts.column_partials)
-    scratch = shared_memory.scratch_of(rows, sweep, state_bytes, scans=scans, columns=columns)
+    scratch = shared_memory.scratch_of(
+        rows, sweep, state_bytes, scans=scans, columns=columns, sorts=bool(facts.sorts)
+    )
     room = target.shared // plan.blocks - SHARED_RESERVED_PER_BLOCK - sum(scratch)
     cached = _cached_bytes(plan, facts, size_class) if plan.promotion is Promotion.SHARED else 0
-    resident = target.sms * plan.blocks
+    resident, copies = target.sms * plan.blocks, 0
+    if has_private_copies(plan, facts):
+        copies = sum(padded(p.span * p.facts.itemsize) for p in sizes.patterns if p.facts.writes)
     if not plan.split:
         splits = plan.cluster
     elif plan.promotion is Promotion.REGISTERS:
         splits = tiles
     elif not facts.reductions:
-        splits = min(tiles, WAVES * resident)
+        splits = min(tiles, resident if copies else WAVES * resident)
     else:
         splits = resident // max(1, row_tiles)
         if splits < 2 * WAVES and not waits_for_grid(plan, facts):
@@ -97,4 +108,4 @@ def grid_of(plan: Plan, size_class: SizeClass, sizes: Sizes, target: GpuTarget) 
             if plan.promotion is Promotion.REGISTERS:
                 uses = min(uses, 1 + plan.split)
             transposed += uses * shared_memory.transpose_bytes(rows, sweep, access.itemsize)
-    return Grid(groups, splits, tiles, ceil_div(tiles, splits) * cached + transposed, room)
+    return Grid(groups, splits, tiles, ceil_div(tiles, splits) * cached + transposed + copies, room)

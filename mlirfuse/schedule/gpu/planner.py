@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mlirfuse.schedule.facts import Sizes
-from mlirfuse.schedule.gpu import columns, rows, transposes
+from mlirfuse.schedule.gpu import columns, rows, scatters, sorts, transposes
 from mlirfuse.schedule.gpu.grid import waits_for_grid
 from mlirfuse.schedule.gpu.threads import (
     BLOCK,
@@ -25,7 +25,6 @@ from mlirfuse.units import LINE, SECTOR, WARP, ceil_div, power_of_two_above, pow
 
 # With more elements to a thread, a pointwise kernel only loses occupancy.
 POINTWISE_ELEMENTS = 16
-ATOMICS_IN_FLIGHT = 4  # of a thread
 # A block that looks back holds its tile until all earlier ones have loaded theirs. To cover that
 # wait, a multiprocessor needs twice the usual bytes in flight.
 LOOK_BACK_UNROLL = 2
@@ -41,8 +40,13 @@ def choices(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
 
 
 def _preferred(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
-    if sizes.facts.accumulates:
-        yield _atomics(sizes, target)
+    if sizes.facts.sorts:
+        plan = sorts.in_one_tile(
+            vectorized(Plan(sizes.parallel, sizes.reduced), sizes), sizes, target
+        )
+        yield Choice(plan, f"a row is sorted in the registers of {plan.threads_per_row} threads")
+    elif sizes.facts.accumulates and not sizes.reduced:
+        yield from scatters.choices(_pointwise(sizes, target).plan, sizes, target)
     elif not sizes.reduced:
         if sizes.crossing_axis is not None:
             yield from transposes.pointwise(sizes, sizes.crossing_axis)
@@ -64,6 +68,8 @@ def _preferred(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
 
 def general_plan(sizes: Sizes, target: GpuTarget) -> Plan:
     """A plan that is legal at every size."""
+    if sizes.facts.sorts:  # whose rows have a static length
+        return sorts.in_one_tile(Plan(sizes.parallel, sizes.reduced), sizes, target)
     plan = Plan(unroll=4, threads_per_row=BLOCK, blocks=2, split=True)
     if not sizes.reduced:
         return replace(plan, inner=sizes.parallel)
@@ -79,13 +85,6 @@ def _pointwise(sizes: Sizes, target: GpuTarget) -> Choice:
     most = POINTWISE_ELEMENTS // max(2, plan.vector)
     unroll = min(streaming_unroll(plan, sizes), power_of_two_below(waves), most)
     return Choice(replace(plan, unroll=unroll), "pointwise: one tile to a block")
-
-
-def _atomics(sizes: Sizes, target: GpuTarget) -> Choice:
-    """An atomic takes one element, so a warp's are only neighbours if there are no vectors."""
-    plan = _pointwise(sizes, target).plan
-    unroll = min(plan.unroll * plan.vector, ATOMICS_IN_FLIGHT)
-    return Choice(replace(plan, vector=1, unroll=unroll), "a scatter by atomics")
 
 
 def _scan(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:

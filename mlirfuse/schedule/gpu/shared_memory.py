@@ -19,9 +19,11 @@ class Scratch(NamedTuple):
     reused: int = 0
 
 
-def scratch_of(rows: Loop, sweep: Loop, state_bytes: int, *, scans: bool, columns: bool) -> Scratch:
+def scratch_of(
+    rows: Loop, sweep: Loop, state_bytes: int, *, scans: bool, columns: bool, sorts: bool
+) -> Scratch:
     """`columns` says that the kernel has column partials."""
-    if not state_bytes:
+    if not state_bytes and not sorts:
         return Scratch()
     width, states = rows.threads * rows.vector, state_bytes * (sweep.unroll if scans else 1)
     entries = width * sweep.threads if rows.fastest and sweep.threads > 1 else WARP
@@ -29,7 +31,8 @@ def scratch_of(rows: Loop, sweep: Loop, state_bytes: int, *, scans: bool, column
     of_columns = threads * sweep.vector * 8 if columns and rows.threads > 1 else 0
     exchange = width * (rows.splits.constant or 0) * state_bytes if rows.cluster else 0
     padding = 4 * states  # each array starts at a multiple of 16 bytes
-    reused = max(entries * states, of_columns, WARP * 8) + padding
+    keys = threads * sweep.vector * sweep.unroll * 8 if sorts and sweep.threads > WARP else 0
+    reused = max(entries * states, of_columns, keys, WARP * 8) + padding
     return Scratch(padded(exchange and exchange + padding), PRIVATE_SCRATCH, padded(reused))
 
 

@@ -1,6 +1,6 @@
 """What a rule is, and what it is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,10 @@ from mlirfuse.sizes import Expr
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+# Marks in a node's `meta` that change how it is imported: a product with few rows, and a sum by
+# indices that are in ascending order.
+THIN, SORTED = MARKS = "thin", "sorted"
+
 
 @dataclass(frozen=True)
 class Site:
@@ -23,7 +27,8 @@ class Site:
     result: Any
     fake_arguments: Sequence[Any]
     passed_by_value: Callable[[Any], Term]  # a symbolic number, as a tensor with no dimensions
-    is_thin: bool = False  # a product with few rows
+    marks: Container[str] = ()
+    for_gpu: bool = False  # the kernels' target; `on_cpu` says whose rounding eager has
 
     @property
     def first_result(self) -> torch.Tensor:
@@ -94,13 +99,13 @@ class Rule:
     """`build` takes the site and the operator's arguments, and gives a term or several.
 
     `objection` takes the fake arguments and says why they have to stay with ATen, if they do.
-    `gpu_objection` says the same of a kernel for a GPU.
+    `cpu_objection` says the same of a kernel for a CPU.
     A rule that is `only` for some calls leaves the others to torch-mlir.
     """
 
     build: Callable[..., Any]
     objection: Callable[..., str | None] | None = None
-    gpu_objection: Callable[..., str | None] | None = None
+    cpu_objection: Callable[..., str | None] | None = None
     is_view: bool = False
     reduces: bool = False
     only: Case | None = None

@@ -53,6 +53,18 @@ def with_index(kind: str, dtype: torch.dtype, *, first_wins: bool) -> Combiner:
     return best_of(table, identity, largest=kind == "max", first_wins=first_wins)
 
 
+def sum_of_last_run(dtype: torch.dtype, key_type: torch.dtype) -> Combiner:
+    """Of values and their keys: the largest key, and the sum of the values that have it."""
+    table, types = NodeTable(), [ELEMENT_TYPES[dtype], ELEMENT_TYPES[key_type]]
+    a, a_key, b, b_key = (table.argument(*argument) for argument in enumerate(types * 2))
+    later = table.op("arith.select", table.compare("gt", a_key, b_key), a, b)
+    total = table.op(
+        "arith.select", table.compare("eq", a_key, b_key), table.op("arith.addf", a, b), later
+    )
+    identity = table.constant(0, types[0]), table.constant(-1, types[1])
+    return Combiner(identity, (total, table.op("arith.maxsi", a_key, b_key)))
+
+
 def log_add_exp(dtype: torch.dtype) -> Combiner:
     table, element = NodeTable(), ELEMENT_TYPES[dtype]
     a, b = table.argument(0, element), table.argument(1, element)

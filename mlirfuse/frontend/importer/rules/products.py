@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from mlirfuse.frontend.importer.rules import combiners
-from mlirfuse.frontend.importer.rules.base import Rules, Site, aten
+from mlirfuse.frontend.importer.rules.base import THIN, Rules, Site, aten
 from mlirfuse.frontend.importer.terms import Term, computation_type
 from mlirfuse.ir.views.nodes import Scalar
 from mlirfuse.sizes import indices_of
@@ -40,7 +40,7 @@ def product(site: Site, left: Term, right: Term) -> Term:
         lambda table, *both: table.add(Scalar("f32", both, "arith.mulf", contracts=True)),
         right.widened(),
     )
-    add = combiners.fused_sum() if site.is_thin else combiners.plain("add", terms.dtype)
+    add = combiners.fused_sum() if THIN in site.marks else combiners.plain("add", terms.dtype)
     return terms.like(site.builder.reduce([terms.tensor], [len(shape) - 1], add)[0])
 
 

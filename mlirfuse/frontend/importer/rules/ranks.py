@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from mlirfuse.frontend.importer.merge_sort import sorted_keys
 from mlirfuse.frontend.importer.rules import combiners
 from mlirfuse.frontend.importer.rules.base import Rules, Site, aten
 from mlirfuse.frontend.importer.rules.reductions import extreme
@@ -26,7 +27,8 @@ ranking = functools.partial(RULES.of, reduces=True)
 
 _POSITION_BITS = 28
 _MAGNITUDE, _NAN = (1 << 31) - 1, 0x7FC00000
-_LAST_KEY = 1 << 62
+_LAST_KEY, _LAST_KEY_AS_FLOAT = 1 << 62, 2.0
+_LONGEST_ROW = 1 << _POSITION_BITS - 1
 # A row's keys take 1 MB, which a core's cache holds.
 LONGEST_SORT = 1 << 17
 # Beyond it, the linear time of ATen's quickselect wins over the vectors of a sort.
@@ -87,10 +89,9 @@ def _unpacked(site: Site, keys: Term, *, descending: bool) -> list[Term]:
     return [rank, _position_in(keys)]
 
 
-def _sorted(keys: Term) -> Term:
+def _sorted(site: Site, keys: Term) -> Term:
     """As floats, whose minimum is a faster instruction than that of integers."""
-    floats = _reinterpreted(keys, torch.float64)
-    floats = floats.like(keys.builder.sort(floats.tensor, len(keys.shape) - 1))
+    floats = sorted_keys(site, _reinterpreted(keys, torch.float64), _LAST_KEY_AS_FLOAT)
     return _reinterpreted(floats, torch.int64)
 
 
@@ -107,7 +108,7 @@ def _first(site: Site, keys: Term, count: Expr) -> Term:
     """So many of each row's keys, in their order."""
     shape = (*keys.shape[:-1], count)
     if not _is_swept(count.constant, site.expected(keys.shape[-1])):
-        return _sorted(keys).view(shape, indices_of(shape))
+        return _sorted(site, keys).view(shape, indices_of(shape))
     found = _least(keys)
     result = _spread(found, shape)
     for number in range(1, count.constant or 0):
@@ -170,19 +171,15 @@ def _objection(x: torch.Tensor, dim: int, longest: int) -> str | None:
     return None if traced_size(x.shape[dim]) <= longest else f"a row is longer than {longest}"
 
 
-def _only_on_cpu(*_: Any, **__: Any) -> str:
-    return "on a GPU a sort is a library call"
-
-
 @ranking(
     aten.sort.default,
     aten.sort.stable,
-    objection=lambda x, dim=-1, *_, **__: _objection(x, dim, LONGEST_SORT),
-    gpu_objection=_only_on_cpu,
+    objection=lambda x, dim=-1, *_, **__: _objection(x, dim, _LONGEST_ROW),
+    cpu_objection=lambda x, dim=-1, *_, **__: _objection(x, dim, LONGEST_SORT),
 )
 def sort(site: Site, x: Term, dim: int = -1, descending: bool = False, **_: Any) -> list[Term]:
     x = _swapped(x, dim)
-    keys = _sorted(_keys(x, _positions(site, x), descending=descending))
+    keys = _sorted(site, _keys(x, _positions(site, x), descending=descending))
     return [_swapped(term, dim) for term in _unpacked(site, keys, descending=descending)]
 
 
@@ -190,16 +187,10 @@ def _top_objection(x: torch.Tensor, count: Any, dim: int = -1, *_: Any) -> str |
     if x.dtype == torch.bool:
         return "ATen does not select among bools"
     is_few = isinstance(count, int) and count * SHORTEST_GROUP <= LONGEST_SORT
-    return _objection(x, dim, 1 << _POSITION_BITS - 1 if is_few else LONGEST_SORT)
+    return _objection(x, dim, _LONGEST_ROW if is_few else LONGEST_SORT)
 
 
-@ranking(
-    aten.topk,
-    objection=_top_objection,
-    gpu_objection=lambda x, count, dim=-1, *_: (
-        None if _is_swept(count, x.shape[dim]) else _only_on_cpu()
-    ),
-)
+@ranking(aten.topk, objection=_top_objection)
 def top(site: Site, x: Term, _: Any, dim: int = -1, largest: bool = True, *__: Any) -> list[Term]:
     count = site.shape[dim]
     keys = _first(site, _candidates(site, _swapped(x, dim), count, descending=largest), count)
@@ -209,7 +200,7 @@ def top(site: Site, x: Term, _: Any, dim: int = -1, largest: bool = True, *__: A
 def _at_rank(site: Site, x: Term, dim: int, rank: Expr) -> list[Term]:
     dim %= len(x.shape)
     row, shape = _swapped(x, dim), (*x.shape[:dim], *x.shape[dim + 1 :])
-    keys = _swapped(_sorted(_keys(row, _positions(site, row), descending=False)), dim)
+    keys = _swapped(_sorted(site, _keys(row, _positions(site, row), descending=False)), dim)
     place = indices_of(shape)
     picked = keys.view(shape, [*place[:dim], rank, *place[dim:]])
     return _unpacked(site, reshaped(picked, site.shape), descending=False)
@@ -221,20 +212,12 @@ def _selection_objection(x: torch.Tensor, dim: int) -> str | None:
     return _objection(x, dim, LONGEST_SELECTION)
 
 
-@ranking(
-    aten.kthvalue.default,
-    objection=lambda x, _, dim=-1, *__: _selection_objection(x, dim),
-    gpu_objection=_only_on_cpu,
-)
+@ranking(aten.kthvalue.default, objection=lambda x, _, dim=-1, *__: _selection_objection(x, dim))
 def kth_value(site: Site, x: Term, rank: Any, dim: int = -1, *_: Any) -> list[Term]:
     return _at_rank(site, x, dim, site.size(rank) - 1)
 
 
-@ranking(
-    aten.median.dim,
-    objection=lambda x, dim, *_: _selection_objection(x, dim),
-    gpu_objection=_only_on_cpu,
-)
+@ranking(aten.median.dim, objection=lambda x, dim, *_: _selection_objection(x, dim))
 def median(site: Site, x: Term, dim: int, *_: Any) -> list[Term]:
     """That of a row with a NaN is its first NaN."""
     middle = _at_rank(site, x, dim, (x.shape[dim] - 1) // 2)

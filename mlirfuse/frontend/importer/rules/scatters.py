@@ -9,10 +9,11 @@ import torch
 from torch import fx
 
 from mlirfuse.frontend.importer.rules import combiners
-from mlirfuse.frontend.importer.rules.base import Rules, Site, aten
+from mlirfuse.frontend.importer.rules.base import SORTED, Rules, Site, aten
 from mlirfuse.frontend.importer.rules.gathers import addressing, advanced, by_mask, checked
 from mlirfuse.frontend.importer.rules.views import reshaped
 from mlirfuse.frontend.importer.scattering import Scattering, accumulation_type
+from mlirfuse.frontend.importer.segments import summed_by_runs
 from mlirfuse.frontend.importer.terms import Term
 from mlirfuse.ir.builders.tensors import Shape
 from mlirfuse.sizes import ONE, indices_of, indirect
@@ -30,7 +31,7 @@ def is_one_scatter(node: fx.Node) -> bool:
     """Whether the call needs no other pass over its destination, such as a cast or a division."""
     settings = [*node.args[3:], *node.kwargs.values()]
     reductions = {word for word in settings if isinstance(word, str)}
-    if "mean" in reductions or not node.kwargs.get("include_self", True):
+    if SORTED in node.meta or "mean" in reductions or not node.kwargs.get("include_self", True):
         return False
     adds = node.target in (aten.index_add.default, aten.scatter_add.default)
     accumulates = adds or reductions or any(setting is True for setting in settings)
@@ -38,10 +39,7 @@ def is_one_scatter(node: fx.Node) -> bool:
     return not accumulates or accumulation_type(dtype) == dtype
 
 
-def _objection(
-    x: torch.Tensor, values: Any, reduce: str | None, *, eager_repeats: bool = False
-) -> str | None:
-    """`eager_repeats` says that eager's CUDA kernel sorts, and so always gives the same bits."""
+def _objection(x: torch.Tensor, values: Any, reduce: str | None) -> str | None:
     if not x.dim():
         return "its destination has no dimensions"
     if isinstance(values, torch.Tensor) and (values.dtype, values.device) != (x.dtype, x.device):
@@ -50,10 +48,6 @@ def _objection(
         return "ATen does not reduce float8"
     if reduce is not None and reduce not in _KINDS:
         return f"ATen has no reduction '{reduce}'"
-    rounds = x.is_floating_point() and reduce not in ("amax", "amin")
-    must_repeat = eager_repeats or torch.are_deterministic_algorithms_enabled()
-    if x.is_cuda and must_repeat and (reduce is None or rounds):
-        return "its bits must repeat, and those of atomics do not"
     return None
 
 
@@ -181,7 +175,7 @@ def index_reduce(
 # Along several dimensions.
 
 
-def _is_masked_fill(indices: Sequence[Any], values: Any) -> bool:
+def is_masked_fill(indices: Sequence[Any], values: Any) -> bool:
     """`x[mask] = value` needs no positions."""
     given = [index for index in indices if index is not None]
     return len(given) == 1 and given[0].dtype == torch.bool and not len(values.shape)
@@ -190,7 +184,7 @@ def _is_masked_fill(indices: Sequence[Any], values: Any) -> bool:
 def _put_objection(
     x: torch.Tensor, indices: Sequence[Any], values: torch.Tensor, accumulate: bool = False
 ) -> str | None:
-    if _is_masked_fill(indices, values):
+    if is_masked_fill(indices, values):
         return None if values.dtype == x.dtype else "its value is not of its destination's type"
     given = [index for index in indices if index is not None]
     if not given or any(index.device != x.device for index in given):
@@ -198,21 +192,24 @@ def _put_objection(
     if values.dim() > x.dim() - len(given) + max(index.dim() for index in given):
         return "its values have more dimensions than their place"
     reduce, source = "sum" if accumulate else None, values if values.dim() else values.to(x.device)
-    return by_mask(x, indices) or _objection(x, source, reduce, eager_repeats=accumulate)
+    return by_mask(x, indices) or _objection(x, source, reduce)
 
 
 @scatter_rule(aten.index_put.default, aten._unsafe_index_put.default, objection=_put_objection)
 def index_put(
     site: Site, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool = False
 ) -> Term:
-    if _is_masked_fill(indices, values):
+    if is_masked_fill(indices, values):
         first, mask = next(pair for pair in enumerate(indices) if pair[1] is not None)
         assert mask is not None
         chosen = mask.view(x.shape, indices_of(x.shape)[first : first + len(mask.shape)])
         return chosen.where(
             (x.widened() + values.widened()).to(x.dtype) if accumulate else values, x
         )
-    where = _indexed(site, x, *advanced(site, x, indices))
+    given, first = advanced(site, x, indices)
+    if SORTED in site.marks:
+        return summed_by_runs(site, x, given, first, values)
+    where = _indexed(site, x, given, first)
     return where.reduced("add", x, values) if accumulate else where.written(x, values)
 
 
@@ -238,7 +235,7 @@ def masked_accumulate(
 
 @scatter_rule(
     aten.embedding_dense_backward,
-    objection=lambda gradient, *_: _objection(gradient, None, "sum", eager_repeats=True),
+    objection=lambda gradient, *_: _objection(gradient, None, "sum"),
 )
 def embedding_gradient(
     site: Site, gradient: Term, index: Term, _: Any, padding: Any, by_frequency: bool
