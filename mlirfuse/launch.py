@@ -44,6 +44,9 @@ class Launch:
     cooperative: bool = False  # blocks wait for each other, so all must be resident
     clears_workspace: bool = False
     listed: bool = False  # one grid has the blocks of many calls
+    early: bool = (
+        False  # it may start before the kernel ahead of it ends, and waits for that itself
+    )
 
     def sizes(self, symbols: Sequence[int], planned: Mapping[str, int]) -> list[int]:
         """The values of the symbols, with the counts of partial results, and of the parameters."""

@@ -32,6 +32,11 @@ class GpuTarget:
         return self.cluster if self.arch >= 90 else 1
 
     @property
+    def starts_early(self) -> bool:
+        """Whether a kernel can start while the one before it ends."""
+        return self.arch >= 90
+
+    @property
     def atomic_lanes(self) -> int:
         """The f32 that one atomic can add."""
         return 4 if self.arch >= 90 else 1

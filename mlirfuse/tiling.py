@@ -15,6 +15,8 @@ BLOCKS_PER_LEVEL = 32
 LONGEST_SEGMENT = 2048  # elements; a CPU's threads share a row by segments, so they must be many
 # A product's left operand is packed this many register tiles at a time: whole cache lines.
 STRIPS_PER_PACK = 8
+# A GPU reads a vector with such a stride as the whole run of memory that holds it.
+SMALL_STRIDES = 2, 4, 8
 
 
 class Edges(enum.Enum):
@@ -59,7 +61,11 @@ class Loop:
     splits: Expr = ONE  # each tile is run so many times, and its sweeps are shared among them
     groups: Expr = ZERO  # if not zero, the tiles are run in so many sequential groups
     block: tuple[Expr, ...] = ()  # a product's: the tile's extent along each axis
-    register_tile: tuple[int, ...] = ()  # a product's: rows, and vectors in a row
+    # A product's. On a CPU: rows, and vectors in a row. On a GPU: the fragments of `MmaTile`.
+    register_tile: tuple[int, ...] = ()
+    band: tuple[
+        Expr, ...
+    ] = ()  # the sweeps need only so many elements before and after a row's own
     # fuse-distribute
     threads: int = 1  # of a GPU block
     cluster: bool = False  # the splits are the blocks of a cluster
@@ -73,6 +79,7 @@ class Loop:
     # fuse-promote
     once: bool = False  # a single iteration covers each split
     lookahead: bool = False  # the first sweep runs one tile of rows ahead of the others
+    stages: int = 1  # the tiles of staged operands that shared memory holds at once
 
     @property
     def vector_axis(self) -> int | None:
@@ -80,6 +87,8 @@ class Loop:
 
     @property
     def steps_per_tile(self) -> int:
+        if self.block:
+            return 1
         return self.threads * (1 if self.spacing is Spacing.ADJACENT else self.unroll)
 
     @property

@@ -15,6 +15,20 @@ def call(name: str, dtype: str, lanes: int, *operands: Value, **more: ir.Attribu
     return build("llvm.call_intrinsic", dtype, lanes, operands, **attributes)
 
 
+def call_for_several(name: str, dtype: str, count: int, *operands: Value) -> list[Value]:
+    """Of an intrinsic that gives a struct of so many scalars."""
+    kind, raws = (
+        ir.Type.parse(f"!llvm.struct<({', '.join([dtype] * count)})>"),
+        [v.raw for v in operands],
+    )
+    op = ir.Operation.create("llvm.call_intrinsic", [kind], raws, _attributes(name, len(raws)))
+    whole, places = (
+        Value(op.result, "struct"),
+        (ir.DenseI64ArrayAttr.get([n]) for n in range(count)),
+    )
+    return [build("llvm.extractvalue", dtype, 1, [whole], position=place) for place in places]
+
+
 def call_for_effect(name: str, *operands: Value) -> None:
     raws = [operand.raw for operand in operands]
     ir.Operation.create("llvm.call_intrinsic", [], raws, _attributes(name, len(raws)))

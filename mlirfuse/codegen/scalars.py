@@ -95,5 +95,5 @@ class ScalarOps:
             else:
                 assert isinstance(node, Scalar)
                 values[node] = self.apply(node, [values[operand] for operand in node.operands])
-        lanes = max(value.lanes for value in arguments)
-        return [values[result].splat(lanes) for result in combiner.results]
+        results = zip((values[result] for result in combiner.results), a, b, strict=True)
+        return [own[0].splat(max(value.lanes for value in own)) for own in results]

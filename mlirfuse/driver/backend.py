@@ -88,7 +88,7 @@ def compile_captured(
         bw_compiler=functools.partial(compiler, "backward"),
         inference_compiler=functools.partial(compiler, "inference"),
         decompositions=decompositions(eager_random=session.options.eager_random),
-        partition_fn=forward_and_backward,
+        partition_fn=functools.partial(forward_and_backward, session.nests_products),
         keep_inference_input_mutations=True,
     )
     cache = graph_cache(module, session) if is_stored else contextlib.nullcontext()

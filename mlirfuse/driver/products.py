@@ -16,9 +16,10 @@ from mlirfuse.frontend.importer.rules.base import THIN
 from mlirfuse.frontend.importer.rules.table import PRODUCTS, positional_arguments, rule_for
 from mlirfuse.frontend.importer.symbols import SymbolTable
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
+from mlirfuse.frontend.partition.nested_products import scores_of
 from mlirfuse.frontend.partition.partitioner import Region, tensor_inputs
 from mlirfuse.frontend.partition.reduced_products import continues_chain, feeds_reduction
-from mlirfuse.frontend.partition.support import FUSED_OPERANDS, fake, objection, tensors_in
+from mlirfuse.frontend.partition.support import FUSED_OPERANDS, NESTED, fake, objection, tensors_in
 from mlirfuse.frontend.partition.thin import computed_operands, thin_objection
 from mlirfuse.ir.views.contraction import OPERAND_TYPES
 from mlirfuse.sizes import evaluated
@@ -51,6 +52,9 @@ def _why_library_product(regions: RegionCompiler, node: fx.Node) -> str | None:
     on_cpu = isinstance(device.target, CpuTarget)
     if options.gemm_template is False:
         return "gemm_template=False leaves every product to the library"
+    if not on_cpu and (NESTED in node.meta or _nest(node)):
+        node.meta[FUSED_OPERANDS] = node.args
+        return None
     if not options.gemm_template:
         if (reason := thin_objection(node, on_cpu=on_cpu)) is None:
             node.meta |= {THIN: True, FUSED_OPERANDS: computed_operands(node)}
@@ -86,6 +90,15 @@ def _why_library_product(regions: RegionCompiler, node: fx.Node) -> str | None:
     reason = f"the template took {ours * 1e6:.0f} us and ATen {atens * 1e6:.0f} us"
     log.debug("%s at %s: %s", node.target, [shape for shape, _ in layouts], reason)
     return reason if ours > atens * MARGIN else None
+
+
+def _nest(product: fx.Node) -> bool:
+    """Mark it and its readers, if it should be nested."""
+    if (scores := scores_of(product)) is None:
+        return False
+    for node in (*scores.wide, *scores.products):
+        node.meta[NESTED] = node in scores.wide and not scores.is_stored
+    return True
 
 
 @unset_fake_temporarily()

@@ -31,3 +31,7 @@ class Session:
             return isinstance(self.device_for(place).target, GpuTarget)
         except CompileError:
             return False  # each region reports it
+
+    def nests_products(self, place: torch.device) -> bool:
+        """Whether a short product there may run inside the kernels that read it."""
+        return self.options.gemm_template is not False and self.is_for_gpu(place)

@@ -91,6 +91,9 @@ def _config(launch: Launch, sized: SizedLaunch) -> _Config:
         attributes.append(_Attribute(kind, (launch.cluster, 1, 1)))
     if sized.cooperative:
         attributes.append(_Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE), (1,)))
+    if launch.early:
+        kind = int(kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+        attributes.append(_Attribute(kind, (1,)))
     array = (_Attribute * len(attributes))(*attributes)
     grid, block = (sized.blocks, 1, 1), (launch.threads, 1, 1)
     return _Config(grid, block, sized.shared_bytes, None, array, len(array))

@@ -11,6 +11,7 @@ from mlirfuse.schedule.gpu.grid import grid_of
 from mlirfuse.schedule.legality import objection
 from mlirfuse.schedule.plan import Choice, Plan
 from mlirfuse.schedule.products import cpu as products
+from mlirfuse.schedule.products import gpu as tensor_cores
 from mlirfuse.schedule.products import thin
 from mlirfuse.schedule.size_class import Variant, any_size, cpu_size_class, gpu_size_class
 from mlirfuse.schedule.transforms import format_plan
@@ -72,6 +73,9 @@ def _variant(choice: Choice, sizes: Sizes, target: Target) -> Variant:
 
 def planned_numbers(variant: Variant, sizes: Sizes, target: Target) -> dict[str, int]:
     """What the planner decides for each launch, by the names that `fuse.parameter` has."""
+    if isinstance(target, GpuTarget) and variant.plan.mma is not None:
+        own = tensor_cores.grid_of(variant.plan, sizes, target)
+        return {SPLITS: own.splits, GROUPS: own.groups}
     if isinstance(target, GpuTarget):
         grid = grid_of(variant.plan, variant.size_class, sizes, target)
         return {SPLITS: grid.splits, GROUPS: grid.row_groups}

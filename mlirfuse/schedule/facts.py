@@ -46,6 +46,19 @@ class ProductFacts:
 
 
 @dataclass(frozen=True)
+class MatrixFacts:
+    """Of a kernel whose products can run on tensor cores. `rows` and `columns` are axes."""
+
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    inner: int  # products along the depth, each with a staged operand
+    outer: int  # sums of products along the sweep
+    staged_outer: int
+    twins: int  # those of the staged ones that an inner product has too
+    statistics: int  # the other values that a row accumulates
+
+
+@dataclass(frozen=True)
 class KernelFacts:
     axes: tuple[Atom, ...]
     parallel_rank: int
@@ -72,6 +85,9 @@ class KernelFacts:
     is_thin: bool = False  # a product that was imported to run as a plain reduction
     product: ProductFacts | None = None
     why_no_product: str = ""
+    nested_rank: int = 0
+    matrices: MatrixFacts | None = None
+    why_no_matrices: str = ""
 
     @property
     def has_online_form(self) -> bool:
@@ -82,7 +98,10 @@ class KernelFacts:
         accesses = tuple(self._pattern(access, symbols, misaligned) for access in self.accesses)
         largest = max((value.magnitude(symbols) for value in self.index_values), default=0)
         extents = tuple(atom.bound.evaluate(symbols) for atom in self.axes)
-        narrow = max(largest, 2 * math.prod(extents)) <= LARGEST_32_BIT_INDEX
+        # Nothing counts the points of a product: its loops have rows, columns and a sweep.
+        loops = (extents[: self.parallel_rank], extents[self.parallel_rank :])
+        counted = max(map(math.prod, loops if self.matrices else [extents]))
+        narrow = max(largest, 2 * counted) <= LARGEST_32_BIT_INDEX
         return Sizes(self, extents, accesses, 32 if narrow else 64)
 
     def _pattern(
@@ -135,7 +154,7 @@ class Sizes:
 
     @property
     def reduced(self) -> tuple[int, ...]:
-        return tuple(range(self.facts.parallel_rank, len(self.extents)))
+        return tuple(range(self.facts.parallel_rank, len(self.extents) - self.facts.nested_rank))
 
     @property
     def points(self) -> int:

@@ -7,6 +7,7 @@ from mlirfuse.schedule.cpu import planner as cpu
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.gpu import grid as gpu_grid
 from mlirfuse.schedule.plan import Plan, Promotion
+from mlirfuse.schedule.products import gpu as tensor_cores
 from mlirfuse.schedule.products.cpu import unmet_demand
 from mlirfuse.schedule.size_class import anchor_of, gpu_size_class
 from mlirfuse.schedule.transforms import LARGEST_UNROLL
@@ -30,8 +31,8 @@ def objection(plan: Plan, sizes: Sizes, target: Target) -> str | None:
 
 def _anywhere(plan: Plan, sizes: Sizes) -> Iterator[str]:
     facts = sizes.facts
-    if len(plan.outer + plan.inner) != len(sizes.extents):
-        yield f"the kernel has {len(sizes.extents)} axes, which reorder must name"
+    if len(plan.outer + plan.inner) != (rank := len(sizes.parallel + sizes.reduced)):
+        yield f"the kernel has {rank} axes, which reorder must name"
     if sizes.reduced and set(plan.inner) != set(sizes.reduced):
         yield f"the swept axes must be the reduced ones, {sizes.reduced}"
     if plan.vector_axis is None and (plan.vector > 1 or plan.across):
@@ -53,6 +54,8 @@ def _on_cpu(plan: Plan, sizes: Sizes) -> Iterator[str]:
         yield "bind is for GPUs"
     if plan.staged or plan.peeled:
         yield "staged tiles and alignment peeling are for GPUs"
+    if plan.mma or plan.early or plan.listed:
+        yield "mma and launch are for GPUs"
     if plan.promotion in (Promotion.SHARED, Promotion.REGISTERS):
         yield "on the CPU a row is held in cache or in memory"
     if plan.rows_per_tile > 1 and not plan.across:
@@ -107,6 +110,15 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
         yield "compute_at(cache), levels, streaming stores and tiles that lie apart are for the CPU"
     if plan.jam:
         yield "jam is for the CPU"
+    if plan.early and not target.starts_early:
+        yield f"on {target.arch_name} no kernel starts early"
+    if plan.mma is not None:
+        yield from tensor_cores.objections(plan, sizes, target)
+        return
+    if facts.nested_rank and (
+        plan.promotion is not Promotion.NOWHERE or plan.staged or plan.vector > 1
+    ):
+        yield "without mma, a nested product is computed one element at a time, in each sweep"
     if plan.transposed and (sizes.reduced or sizes.extents[plan.inner[-1]] % plan.unroll):
         yield "a transposed tile is for pointwise kernels, and its depth must divide the swept axis"
     is_plain = in_registers and not (plan.split or plan.across or plan.online or plan.cluster > 1)
@@ -134,6 +146,8 @@ def _on_gpu(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
     waits = gpu_grid.waits_for_grid(plan, facts) and grid.splits > 1
     if waits and grid.blocks > resident * target.cooperative:
         yield "a row's splits wait for each other, but they cannot all be resident"
+    if plan.listed and (plan.cluster > 1 or gpu_grid.waits_for_grid(plan, facts) or facts.scans):
+        yield "the blocks of a listed launch cannot wait for each other"
     if grid.blocks > MOST_BLOCKS:
         yield "the grid would have too many blocks"
 

@@ -37,6 +37,9 @@ def _on_cpu(plan: Plan) -> Iterator[Plan]:
 
 
 def _on_gpu(plan: Plan) -> Iterator[Plan]:
+    if (mma := plan.mma) is not None:
+        yield replace(plan, mma=replace(mma, rows=3 - min(2, mma.rows)))
+        yield replace(plan, mma=replace(mma, stages=5 - max(2, min(3, mma.stages))))
     held = plan.promotion is Promotion.REGISTERS and not plan.split
     wider = replace(plan, threads_per_row=plan.threads_per_row * 2)
     narrower = replace(plan, threads_per_row=plan.threads_per_row // 2)

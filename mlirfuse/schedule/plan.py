@@ -27,6 +27,16 @@ class ProductPlan:
 
 
 @dataclass(frozen=True)
+class MmaPlan:
+    """A warp's fragments along each axis, and the tiles that are staged at once."""
+
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+
+
+@dataclass(frozen=True)
 class Plan:
     """The axes `outer` merge into the loop over rows, and the axes `inner` into a row's sweep.
 
@@ -54,6 +64,9 @@ class Plan:
     promotion: Promotion = Promotion.NOWHERE
     jam: tuple[int, ...] = ()  # CPU: for each parallel axis, the rows that share a sweep
     product: ProductPlan | None = None
+    mma: MmaPlan | None = None  # GPU: the products run on tensor cores
+    early: bool = False  # GPU: the kernel starts while the one before it ends
+    listed: bool = False  # GPU: one launch serves the calls for many tensors
 
     @property
     def threads(self) -> int:

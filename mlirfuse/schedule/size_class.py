@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from mlirfuse.fragments import STAGED_LANES
 from mlirfuse.schedule.facts import AccessPattern, Sizes
 from mlirfuse.schedule.plan import Plan
-from mlirfuse.tiling import WRAPPED_STEPS, Edges
+from mlirfuse.tiling import SMALL_STRIDES, WRAPPED_STEPS, Edges
+from mlirfuse.units import WIDEST_ACCESS
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,20 @@ def anchor_of(sizes: Sizes, axis: int) -> AccessPattern | None:
     return max(plain, key=lambda w: (sizes.traffic(w), w.facts.writes), default=None)
 
 
+def interleaved_alignment(pattern: AccessPattern, axis: int, vector: int) -> int:
+    """Of the run of memory that holds a vector with a small stride. Its own start is rounded down."""
+    step = pattern.strides[axis]
+    if step not in SMALL_STRIDES or step * pattern.facts.itemsize > WIDEST_ACCESS:
+        return 1
+    assert step is not None
+    dense = (*pattern.strides[:axis], 1, *pattern.strides[axis + 1 :])
+    fixed = sum(factor for monomial, factor in pattern.facts.offset.terms if not monomial)
+    run = replace(pattern, strides=dense, start=pattern.start - fixed % step)
+    found = alignment(run, axis, min(vector * step, WIDEST_ACCESS))
+    is_read = pattern.facts.buffer is not None and not pattern.facts.writes
+    return found if found >= step and is_read else 1
+
+
 def may_shift(plan: Plan, sizes: Sizes) -> bool:
     """Shifted vectors meet other columns in each row, so column partials need peeling for them."""
     if plan.across or plan.staged or sizes.facts.scans or sizes.facts.sorts:
@@ -71,6 +87,9 @@ def gpu_size_class(plan: Plan, sizes: Sizes) -> SizeClass:
     if axis is None:
         return SizeClass(sizes.index_bits, Edges.WHOLE, 0, (1,) * len(sizes.patterns))
     edges = Edges.TAIL if sizes.extents[axis] % plan.vector else Edges.WHOLE
+    if plan.mma is not None:
+        alignments = (_in_fragments(pattern, plan, sizes) for pattern in sizes.patterns)
+        return SizeClass(sizes.index_bits, edges, 0, tuple(alignments))
     anchor = anchor_of(sizes, axis)
     if anchor and anchor.base_aligned and may_shift(plan, sizes):
         edges = Edges.SHIFTED if alignment(anchor, axis, plan.vector) < plan.vector else edges
@@ -83,10 +102,24 @@ def gpu_size_class(plan: Plan, sizes: Sizes) -> SizeClass:
             # Its vectors are read from their last lane on, which is a whole vector below start + 1.
             forwards = (*pattern.strides[:axis], 1, *pattern.strides[axis + 1 :])
             pattern = replace(pattern, strides=forwards, start=pattern.start + 1)
+        if pattern.strides[axis] in SMALL_STRIDES and anchor is None and plan.vector > 1:
+            return interleaved_alignment(pattern, axis, plan.vector)
         return alignment(pattern, axis, plan.vector, anchor)
 
     position = sizes.patterns.index(anchor) if anchor else 0
     return SizeClass(sizes.index_bits, edges, position, tuple(map(of, sizes.patterns)))
+
+
+def _in_fragments(pattern: AccessPattern, plan: Plan, sizes: Sizes) -> int:
+    """Along whichever axis it lies. Other than along the sweep, that also divides the extent."""
+    swept = plan.inner[-1]
+    if pattern.strides[swept] in SMALL_STRIDES and 1 not in pattern.strides:
+        return interleaved_alignment(pattern, swept, plan.vector)
+    if pattern.strides.count(1) != 1:
+        return 1
+    if (axis := pattern.strides.index(1)) == swept:
+        return alignment(pattern, axis, plan.vector)
+    return alignment(pattern, axis, math.gcd(STAGED_LANES, sizes.extents[axis]))
 
 
 def cpu_size_class(plan: Plan, sizes: Sizes) -> SizeClass:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlirfuse.errors import OptionError
-from mlirfuse.schedule.plan import Plan, ProductPlan, Promotion
+from mlirfuse.schedule.plan import MmaPlan, Plan, ProductPlan, Promotion
 from mlirfuse.tiling import Packing
 
 LARGEST_VECTOR = 64
@@ -107,7 +107,27 @@ def gemm(plan: Plan, tile: str, left: str, right: str) -> Plan:
     return Plan(product=ProductPlan(rows, vectors, lanes, Packing(left), Packing(right)))
 
 
-_ALL = reorder, merge, split, jam, vectorize, unroll, bind, rfactor, compute_at, gemm
+def mma(plan: Plan, rows: int = 1, columns: int = 1, depth: int = 1, stages: int = 1) -> Plan:
+    """GPU: multiply on tensor cores, with so many fragments to a warp and tiles in flight."""
+    counts = {
+        "rows": (rows, 4),
+        "columns": (columns, 32),
+        "depth": (depth, 16),
+        "stages": (stages, 8),
+    }
+    numbers = (_number(name, *limits, power_of_two=False) for name, limits in counts.items())
+    return replace(plan, mma=MmaPlan(*numbers))
+
+
+def launch(plan: Plan, *ways: str) -> Plan:
+    """GPU: start `early`, while the last kernel ends, or for a `listed` number of calls at once."""
+    for way in ways:
+        if way not in ("early", "listed"):
+            raise OptionError(f"the ways are 'early' and 'listed', not '{way}'")
+    return replace(plan, early="early" in ways, listed="listed" in ways)
+
+
+_ALL = reorder, merge, split, jam, vectorize, unroll, bind, rfactor, compute_at, gemm, mma, launch
 TRANSFORMS: dict[str, Callable[..., Plan]] = {each.__name__: each for each in _ALL}
 _STEP = re.compile(r"\s*(\w+)\(([\w\s,=-]*)\)\s*", re.ASCII)
 
@@ -152,5 +172,7 @@ def format_plan(plan: Plan) -> str:
         step("bind", lanes=plan.threads_per_row, cluster=plan.cluster, blocks=plan.blocks),
         step("rfactor", *ways, levels=plan.levels),
         step("compute_at", plan.promotion.value),
+        "" if plan.mma is None else step("mma", **vars(plan.mma)) or "mma()",
+        step("launch", "early" * plan.early, "listed" * plan.listed),
     ]
     return " ".join(filter(None, steps))

@@ -14,12 +14,15 @@ from emulator.state import (
     GARBAGE_BYTE,
     MAX_PENDING_COPIES,
     SHARED_STRIDE,
+    SHARED_WORDS,
     STACK_BYTES,
     Launch,
     Status,
     Thread,
 )
 from mlirfuse.backends import machine_code
+from mlirfuse.codegen.math.conversions import widen
+from mlirfuse.codegen.math.formats import FORMATS
 from mlirfuse.ir.builders.control import carrying_loop, loop, retried, when
 from mlirfuse.ir.builders.memory import load, store
 from mlirfuse.ir.builders.values import Value, as_value, build, constant, mlir_type, select
@@ -45,7 +48,7 @@ _SWITCH = (
 )
 _FIRST_FRAME_BYTES = 64  # the registers, the entry's address, and padding to align as a call does
 _RECORD_BYTES = 8 * len(Thread)
-_COPY_BYTES = 3 * 8  # destination, source and size
+_COPY_FIELDS = 5  # destination, source, size, the bytes that are read, and the group
 
 
 def _pointer(address):
@@ -171,26 +174,94 @@ def check_global_write(thread, site, address, size, alignment):
     _increment(_get(thread, Thread.LAUNCH), Launch.GLOBAL_WRITES)
 
 
-def copy_async(thread, site, destination, source, size):
+def copy_async(thread, site, destination, source, size, read):
     """The destination holds garbage until the thread waits, as it may on a GPU."""
     check_shared(thread, site, destination, size, size)
-    check_global_read(thread, site, source, size, size)
+    check_global_read(thread, site, source, read, size)
     count = _get(thread, Thread.COPIES)
     _fault_if(count >= MAX_PENDING_COPIES, thread, site, Status.TOO_MANY_COPIES)
-    for field, value in enumerate((destination, source, size)):
-        _set(_get(thread, Thread.STACK) + count * _COPY_BYTES, field, value)
+    for field, value in enumerate((destination, source, size, read, _get(thread, Thread.GROUPS))):
+        _set(_copy(thread, count), field, value)
     _increment(thread, Thread.COPIES)
     with loop(0, size) as offset:
         store(constant(GARBAGE_BYTE, "i8"), _pointer(destination + offset))
 
 
-def wait_for_copies(thread, site):
-    with loop(0, _get(thread, Thread.COPIES)) as index:
-        copy = _get(thread, Thread.STACK) + index * _COPY_BYTES
-        destination, source, size = (_get(copy, field) for field in range(3))
-        with loop(0, size, 4) as offset:
-            store(load(_pointer(source + offset), "i32"), _pointer(destination + offset))
+def _copy(thread, number):
+    return _get(thread, Thread.STACK) + number * (8 * _COPY_FIELDS)
+
+
+def commit_copies(thread, site):
+    _increment(thread, Thread.GROUPS)
+
+
+def wait_for_groups(thread, site, pending):
+    count = _get(thread, Thread.COPIES)
     _set(thread, Thread.COPIES, 0)
+    with loop(0, count) as index:
+        fields = [_get(_copy(thread, index), field) for field in range(_COPY_FIELDS)]
+        destination, source, size, read, group = fields
+        lands = group < _get(thread, Thread.GROUPS) - pending
+        with when(lands), loop(0, size, 4) as offset:
+            store(constant(0, "i32"), _pointer(destination + offset))
+            with when(offset < read):
+                store(load(_pointer(source + offset), "i32"), _pointer(destination + offset))
+        with when(~lands):
+            for field, value in enumerate(fields):
+                _set(_copy(thread, _get(thread, Thread.COPIES)), field, value)
+            _increment(thread, Thread.COPIES)
+
+
+def wait_for_copies(thread, site):
+    commit_copies(thread, site)
+    wait_for_groups(thread, site, 0)
+
+
+def _shared_with_warp(thread, site, words):
+    """Gives a reader of any lane's words. No lane can be two turns ahead of another."""
+    bank = _get(thread, Thread.TURN) % 2 * SHARED_WORDS + Thread.WORD_0
+    for number, word in enumerate(words):
+        _set(thread, bank + number, word)
+    _increment(thread, Thread.TURN)
+    shuffle_idx(thread, site, 0, constant(0, "i64"))
+    warp = thread - _get(thread, Thread.ID) % WARP * _RECORD_BYTES
+    return lambda lane, number: _get(warp + lane * _RECORD_BYTES, bank + number)
+
+
+def load_matrices(thread, site, line, transposed):
+    check_shared(thread, site, line, 16, 16)
+    word_of, lane = _shared_with_warp(thread, site, [line]), _get(thread, Thread.ID) % WARP
+    for matrix in range(4):
+        word = constant(0, "i64")
+        for half in (0, 1):
+            across, along = lane // 4, lane % 4 * 2 + half
+            number, element = (
+                select(transposed.ne(0), along, across),
+                select(transposed.ne(0), across, along),
+            )
+            value = load(_pointer(word_of(number + 8 * matrix, 0) + element * 2), "i16")
+            word |= value.to("i64", signed=False) << 16 * half
+        _set(thread, Thread.RESULT_0 + matrix, word)
+
+
+def multiply(thread, site, is_bf16, a0, a1, a2, a3, b0, b1):
+    """The results are the bits of four f64."""
+    word_of = _shared_with_warp(thread, site, [a0, a1, a2, a3, b0, b1])
+    lane = _get(thread, Thread.ID) % WARP
+
+    def element(quad, depth, number):
+        bits = (word_of(quad * 4 + depth % 8 // 2, number) >> depth % 2 * 16).to("i32")
+        half = widen(bits.to("i16"), FORMATS["f16"])
+        return select(is_bf16.ne(0), (bits << 16).bitcast("f32"), half).to("f64")
+
+    with loop(0, 4) as result:
+
+        def add(depth, total):
+            left = element(lane // 4, depth, depth // 8 * 2 + result // 2)
+            return [total[0] + left * element(lane % 4 * 2 + result % 2, depth, depth // 8 + 4)]
+
+        [total] = carrying_loop(0, 16, 1, [constant(0, "f64")], add)
+        _set(thread, result + Thread.RESULT_0, total.bitcast("i64"))
 
 
 # What the scheduler calls.

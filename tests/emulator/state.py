@@ -7,6 +7,7 @@ from enum import IntEnum
 STACK_BYTES = 256 * 1024 + 64
 SHARED_STRIDE = 1 << 20  # far more than a block has, so an overrun doesn't land in a neighbour
 MAX_PENDING_COPIES = 2048  # one warp can fill the largest shared memory four bytes at a time
+SHARED_WORDS = 6  # the operands of a matrix product
 GARBAGE_BYTE = 0xFF  # NaN in every float type
 
 Thread = IntEnum(
@@ -17,12 +18,16 @@ Thread = IntEnum(
         "VALUE",  # what it gives to a shuffle; after a fault, the address
         "SOURCE",  # the lane that it takes from
         "RECEIVED",
+        "TURN",  # how often it has shared words with its warp; they alternate between two banks
+        *(f"WORD_{number}" for number in range(2 * SHARED_WORDS)),
+        *(f"RESULT_{number}" for number in range(4)),
         "ID",
         "BLOCK_ID",
         "RANK",  # of its block in the cluster
         "ARRIVALS",  # at the cluster's barrier
         "WAITS",
         "COPIES",  # pending; they are listed at the far end of its stack
+        "GROUPS",  # of copies that it has committed
         "STACK",
         "OTHER_STACK_POINTER",  # the scheduler's while the thread runs, and else its own
         "SHARED",

@@ -167,7 +167,19 @@ class Translation:
                     pointer = self._emit(f"getelementptr float, {address}, i64 {number}")
                     self._emit(f"atomicrmw fadd ptr {pointer}, {lane} monotonic")
             case ["cp", "async", _, "shared", "global", size]:
-                self._call(fibres.copy_async, *map(self._integer, operands), size)
+                self._call(fibres.copy_async, *map(self._integer, operands), size, size)
+            case ["cp", "async", _, "shared", "global", size, "s"]:
+                destination, source, read = map(self._integer, operands)
+                self._call(fibres.copy_async, destination, source, size, read)
+            case ["cp", "async", "commit", "group"]:
+                self._call(fibres.commit_copies)
+            case ["cp", "async", "wait", "group"]:
+                self._call(fibres.wait_for_groups, self._integer(operands[0]))
+            case ["ldmatrix", *forms]:
+                self._call(fibres.load_matrices, self._integer(operands[0]), int("trans" in forms))
+                self._struct("i32", self._results("i32"), result)
+            case ["mma", "m16n8k16", "row", "col", kind, *_]:
+                self._multiply(operands, kind == "bf16", result)
             case ["cp", "async", "wait", "all"]:
                 self._call(fibres.wait_for_copies)
             case ["nanosleep"]:
@@ -176,10 +188,28 @@ class Translation:
                 self._call(fibres.stop, Status.ASSERTION_FAILED, self._integer(operands[0]))
             case [function, "approx", "ftz", _]:
                 self._flushed(self._approximate(function, operands[0].split()[-1]), result)
-            case ["prefetch", *_]:
+            case ["prefetch" | "griddepcontrol", *_]:
                 pass
             case _:
                 raise EmulatorError(f"the emulator does not know {name}")
+
+    def _multiply(self, operands, is_bf16, result):
+        words = (f"i32 {self._emit(f'bitcast {operand} to i32')}" for operand in operands[:6])
+        self._call(fibres.multiply, int(is_bf16), *map(self._integer, words))
+        sums = []
+        for start, products in zip(operands[6:], self._results("double"), strict=True):
+            total = self._emit(f"fadd double {self._emit(f'fpext {start} to double')}, {products}")
+            sums.append(self._emit(f"fptrunc double {total} to float"))
+        self._struct("float", sums, result)
+
+    def _results(self, type_name):
+        return [self._field("%thread", Thread.RESULT_0 + number, type_name) for number in range(4)]
+
+    def _struct(self, type_name, values, result):
+        kind, whole = f"{{ {', '.join([type_name] * len(values))} }}", "poison"
+        for number, value in enumerate(values):
+            name = result if number == len(values) - 1 else None
+            whole = self._emit(f"insertvalue {kind} {whole}, {type_name} {value}, {number}", name)
 
     def _approximate(self, function, x):
         x = self._flushed(x)

@@ -14,6 +14,7 @@ from mlirfuse.ir.builders.values import Value
 from mlirfuse.ir.tiles.kernel import TiledKernel
 from mlirfuse.ir.views.nodes import Load, Store, Update
 from mlirfuse.targets import GpuTarget
+from mlirfuse.tiling import SMALL_STRIDES
 from mlirfuse.units import WIDEST_ACCESS, WORD
 
 
@@ -80,6 +81,21 @@ class GpuEvaluator(Evaluator):
         inside = self.lies_in_buffer(node, offset, point.lanes)
         (value,) = branch(inside, whole, lambda: [by_lane().bitcast(packed[0].dtype)])
         return value.bitcast(stored_type(node.dtype))
+
+    def load_lanes(self, point: Point, node: Load, offsets: Value, guard: Value | None) -> Value:
+        """At a small stride, whole vectors are loaded, and most of their lanes dropped."""
+        step = None if point.axis is None else node.offset.stride(self.kernel.axes[point.axis])
+        stride, alignment = (step.constant or 0) if step else 0, self.kernel.form_of(node).alignment
+        is_whole = guard is None and point.mask is None
+        if not is_whole or stride not in SMALL_STRIDES or alignment < stride:
+            return super().load_lanes(point, node, offsets, guard)
+        start = sum(factor for monomial, factor in node.offset.terms if not monomial) % stride
+        run = self.load_run(node, offsets[0] - start, point.lanes * stride)
+        return run.shuffle(range(start, run.lanes, stride))
+
+    def load_flags(self, node: Load) -> tuple[str, ...]:
+        """An invariant load could move above the wait for the kernel that writes its buffer."""
+        return () if self.kernel.launch.early else super().load_flags(node)
 
     def store_vector(
         self, point: Point, node: Store, offset: Value, value: Value, guard: Value | None

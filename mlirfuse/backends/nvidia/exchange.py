@@ -79,13 +79,7 @@ def leave_for_last_block(
 
     with when(team.member.eq(0)):
         arrays.write(place(layout.split), state)
-    hardware.barrier()  # so that thread 0's release covers the whole block's writes
     counter = advance(layout.evaluator.arguments.counters, row_tile, "i32")
-
-    def arrive() -> list[Value]:
-        with when(last := hardware.atomic_add(counter, 1).eq(layout.splits.to("i32") - 1)):
-            store(constant(0, "i32"), counter)
-        return [last]
 
     def read(address: Value, dtype: str, alignment: int) -> Value:
         value = hardware.load_coherent(address, stored_type(dtype), arrays.lanes, alignment)
@@ -94,8 +88,19 @@ def leave_for_last_block(
     def read_splits(splits: Sequence[Value]) -> list[State]:
         return [[read(*where) for where in arrays.addresses(place(split))] for split in splits]
 
-    (last,) = branch(block.thread.eq(0), arrive, lambda: [constant(0, "i1")])
-    return read_splits, block.broadcast(last)
+    return read_splits, arrives_last(block, counter, layout.splits)
+
+
+def arrives_last(block: Block, counter: Value, splits: Value) -> Value:
+    """Whether the other splits have all stored their states. The counter ends at zero."""
+
+    def arrive() -> list[Value]:
+        with when(last := hardware.atomic_add(counter, 1).eq(splits.to("i32") - 1)):
+            store(constant(0, "i32"), counter)
+        return [last]
+
+    hardware.barrier()  # so that thread 0's release covers the whole block's writes
+    return block.broadcast(*branch(block.thread.eq(0), arrive, lambda: [constant(0, "i1")]))
 
 
 def _awaited(addresses: Sequence[Value]) -> Value:

@@ -225,6 +225,37 @@ def wait_for_copies() -> None:
     call_for_effect("nvvm.cp.async.wait.all")
 
 
+def copy_async_or_clear(
+    shared_pointer: Value, global_pointer: Value, is_real: Value | None
+) -> None:
+    """Of 16 bytes. Where they are not real, nothing is read and zeros are written."""
+    if is_real is None:
+        copy_async(shared_pointer, global_pointer, WIDEST_ACCESS)
+        return
+    operands = shared_pointer, _in_global_memory(global_pointer), is_real.to("i32") * WIDEST_ACCESS
+    call_for_effect("nvvm.cp.async.cg.shared.global.16.s", *operands)
+
+
+def commit_copies() -> None:
+    """This thread's copies since the last commit become a group."""
+    call_for_effect("nvvm.cp.async.commit.group")
+
+
+def wait_for_groups(pending: int) -> None:
+    """Wait for all but so many of the latest groups."""
+    call_for_effect("nvvm.cp.async.wait.group", constant(pending, "i32"))
+
+
+def let_next_kernel_start() -> None:
+    """It does once every block of this one has come here. It needs sm_90."""
+    _assembly("griddepcontrol.launch_dependents;", "")
+
+
+def wait_for_previous_kernel() -> None:
+    """Until it has ended, and its writes can be seen. Only a prefetch may come before this."""
+    _assembly("griddepcontrol.wait;", "~{memory}")
+
+
 def prefetch_l2(pointer: Value) -> None:
     # LLVM's intrinsic needs sm_90, although the instruction doesn't.
     _assembly("prefetch.global.L2 [$0];", "l", [_in_global_memory(pointer)])

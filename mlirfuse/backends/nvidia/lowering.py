@@ -11,6 +11,7 @@ from mlirfuse.backends.nvidia.evaluator import GpuEvaluator
 from mlirfuse.backends.nvidia.layout import BlockTile, Layout, Row
 from mlirfuse.backends.nvidia.lists import entry_of
 from mlirfuse.backends.nvidia.math import GpuMath
+from mlirfuse.backends.nvidia.mma.lowering import MmaProgram
 from mlirfuse.backends.nvidia.partials import Partials
 from mlirfuse.backends.nvidia.private_copies import private_copies
 from mlirfuse.backends.nvidia.sweeps import GpuSweep, Registers
@@ -39,6 +40,13 @@ def lower_gpu_kernel(module: ir.Module, name: str, kernel: TiledKernel, target: 
         gpu_module = ir.InsertionPoint.current.block.owner.parent.regions[0].blocks[0]
         math = GpuMath(gpu_module, target.arch, saturate_e4m3=bool(target.saturate_e4m3))
         evaluator = GpuEvaluator(kernel, Arguments(kernel, values), math, target, block)
+        if launch.early:
+            hardware.let_next_kernel_start()
+        if kernel.rows.register_tile:
+            MmaProgram(evaluator).lower()
+            return
+        if launch.early:
+            hardware.wait_for_previous_kernel()
         with private_copies(evaluator):
             _BlockProgram(evaluator).lower()
 

@@ -66,7 +66,11 @@ class FusedKernel(Kernel):
         plans = (parse_plan(plan) for name, plan in pins if fnmatch.fnmatchcase(self.name, name))
         # A pattern such as "*" with a plan of loops is not meant for matrix products.
         pinned = next(
-            (plan for plan in plans if plan.product or plan.jam or not has_matmul(kernel.nodes)),
+            (
+                plan
+                for plan in plans
+                if plan.product or plan.jam or plan.mma or not has_matmul(kernel.nodes)
+            ),
             None,
         )
         artifact = KernelArtifact(

@@ -1,18 +1,21 @@
-"""Attention with few queries on the CPU, as two thin products around a softmax.
+"""Attention with few queries, as two products around a softmax.
 
 The heads that share their keys become rows of one product, so each key is read once for them all.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from mlirfuse.frontend.decompositions.layouts import memory_order, unpermuted
 from mlirfuse.frontend.importer.symbols import traced_size
+from mlirfuse.frontend.partition.nested_products import HALVES
 from mlirfuse.frontend.partition.thin import FEWEST_WEIGHTS, SHORTEST_LINE
-from mlirfuse.torch_private import guard_or_false
+from mlirfuse.frontend.stand_ins import is_for_gpu
+from mlirfuse.schedule.products.gpu import DEEPEST
+from mlirfuse.torch_private import guard_or_false, statically_known_true, sym_eq
 
 aten = torch.ops.aten
 
@@ -58,6 +61,56 @@ def _attention(
     statistics = (peak + total.log()).squeeze(-1).transpose(1, 2).contiguous().transpose(1, 2)
     order = memory_order(query)
     return unpermuted(mixed.to(query.dtype).permute(order).contiguous(), order), statistics
+
+
+def has_few_queries_on_gpu(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    **_: Any,
+) -> bool:
+    """It takes the arguments of `scaled_dot_product_attention`."""
+    tensors = [tensor for tensor in (query, key, value, attn_mask) if tensor is not None]
+    if not is_for_gpu(query) or any(t.requires_grad or t.is_nested for t in tensors):
+        return False
+    are_alike = all((t.dim(), t.dtype) == (4, query.dtype) for t in (query, key, value))
+    if dropout_p or is_causal or not are_alike or query.dtype not in HALVES:
+        return False
+    heads = sym_eq([*key.shape[:2], query.shape[0]], [*value.shape[:2], key.shape[0]])
+    is_narrow = all(traced_size(t.shape[3]) <= DEEPEST for t in (key, value))
+    is_grouped = statically_known_true(heads) and guard_or_false(query.shape[1] % key.shape[1] == 0)
+    return is_narrow and is_grouped and _has_few_queries(query, key)
+
+
+def attention_on_gpu(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    *_: Any,
+    order: Sequence[int],
+    scale: float | None = None,
+    **__: Any,
+) -> torch.Tensor:
+    """`order` is that of eager's result in memory, which depends on the kernel that it picks."""
+    batch, heads, length, width = query.shape
+
+    def grouped(x: torch.Tensor) -> torch.Tensor:
+        return x.reshape(batch * key.shape[1], -1, x.shape[-1])
+
+    with torch.autocast(query.device.type, enabled=False):
+        scores = torch.bmm(grouped(query).float(), grouped(key).float().mT)
+        scores = scores.view(batch, heads, length, -1)
+        scores = scores * (1 / torch.sym_sqrt(width) if scale is None else scale)
+        if attn_mask is not None:
+            is_boolean = attn_mask.dtype == torch.bool
+            scores = scores.where(attn_mask, -math.inf) if is_boolean else scores + attn_mask
+        weights = aten._safe_softmax(scores, -1).to(value.dtype)
+        mixed = torch.bmm(grouped(weights), grouped(value)).view(batch, heads, length, -1)
+    return unpermuted(mixed.permute(order).contiguous(), order)
 
 
 def attention_decompositions() -> dict[Any, Callable[..., Any]]:

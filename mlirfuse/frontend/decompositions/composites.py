@@ -1,11 +1,15 @@
 """The functions that are replaced in Dynamo's graph, since tracing would hide their structure."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import fx
 
+from mlirfuse.frontend.decompositions.attention import attention_on_gpu, has_few_queries_on_gpu
 from mlirfuse.frontend.decompositions.bags import embedding_bag
 from mlirfuse.frontend.decompositions.flex import flex_attention
+from mlirfuse.frontend.decompositions.layouts import memory_order
 
 
 def replace_composites(module: fx.GraphModule) -> None:
@@ -14,3 +18,13 @@ def replace_composites(module: fx.GraphModule) -> None:
         if node.op == "call_function" and node.target in ours:
             node.target = ours[node.target]
             module.recompile()
+    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        arguments, keywords = fx.node.map_arg((node.args, node.kwargs), _example)
+        if _example(node) is not None and has_few_queries_on_gpu(*arguments, **keywords):
+            node.target = attention_on_gpu
+            node.update_kwarg("order", memory_order(_example(node)))
+            module.recompile()
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")

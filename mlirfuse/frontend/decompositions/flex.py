@@ -9,7 +9,9 @@ import torch
 from mlirfuse import torch_private
 from mlirfuse.frontend.decompositions.layouts import memory_order, unpermuted
 from mlirfuse.frontend.importer.terms import at_least_f32
+from mlirfuse.frontend.partition.nested_products import HALVES
 from mlirfuse.frontend.partition.support import tensors_in
+from mlirfuse.frontend.stand_ins import is_for_gpu
 
 
 def _at_each_score(function: Callable[..., Any], scores: int, buffers: int) -> Callable[..., Any]:
@@ -31,14 +33,20 @@ def flex_attention(
     score_buffers: Sequence[Any] = (),
     mask_buffers: Sequence[Any] = (),
 ) -> Any:
-    """Torch's own operator keeps a gradient's memory small, so it stays where one is needed."""
+    """Only tensor cores compute the scores again for a gradient. Elsewhere torch's operator does."""
     arguments = query, key, value, score_mod, block_mask, scale, kernel_options
-    learns = any(t.requires_grad for t in tensors_in((query, key, value, score_buffers)))
-    if (learns and torch.is_grad_enabled()) or torch.is_autocast_enabled(query.device.type):
+    learns, buffers_learn = (
+        torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(own))
+        for own in ((query, key, value), score_buffers)
+    )
+    is_nested = is_for_gpu(query) and query.dtype in HALVES and query.shape[-1] == value.shape[-1]
+    if buffers_learn or (learns and not is_nested) or torch.is_autocast_enabled(query.device.type):
         return torch.ops.higher_order.flex_attention(*arguments, score_buffers, mask_buffers)
     group = query.shape[1] // key.shape[1]
     key, value = (t[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for t in (key, value))
-    scores = at_least_f32(query) @ at_least_f32(key).mT * scale
+    # A gradient's products need halves. A nested product's rounding is dropped.
+    scores = query @ key.mT if learns else at_least_f32(query) @ at_least_f32(key).mT
+    scores = at_least_f32(scores) * scale
     positions = [torch.arange(extent, device=query.device) for extent in scores.shape]
     with torch_private.TransformGetItemToIndex():
         is_seen = _at_each_score(block_mask[-1], 0, len(mask_buffers))(*positions, *mask_buffers)
@@ -46,10 +54,9 @@ def flex_attention(
             scores, *positions, *score_buffers
         )
     scores = torch.where(is_seen, changed, -math.inf)
-    peak = scores.amax(-1, keepdim=True)
-    weights = (scores - peak.masked_fill(peak == -math.inf, 0)).exp()
-    total = weights.sum(-1, keepdim=True)
-    mixed = (weights * total.masked_fill(total == 0, 1).reciprocal()).to(query.dtype) @ value
+    mixed = torch.ops.aten._safe_softmax(scores, -1).to(query.dtype) @ value
+    peak = scores.detach().amax(-1, keepdim=True)
+    total = (scores - peak.masked_fill(peak == -math.inf, 0)).exp().sum(-1, keepdim=True)
     order = [dim for dim in memory_order(query) if dim != 3] + [3]
     in_bits = (statistic.squeeze(-1) / math.log(2) for statistic in (peak + total.log(), peak))
     return unpermuted(mixed.permute(order).contiguous(), order), *in_bits

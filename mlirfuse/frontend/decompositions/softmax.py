@@ -1,6 +1,7 @@
 """Softmax as reductions and pointwise work, also along a size that may turn out to be zero."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,18 @@ def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
     return result if half_to_float else result.to(x.dtype)
 
 
+def _safe_softmax(x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+    """A row that is wholly masked gives zeros. Its maximum tells, so that takes no reduction."""
+    x = x if dtype is None else x.to(dtype)
+    if not x.is_floating_point() or (x.dim() and not guard_or_false(x.shape[dim] > 0)):
+        return decomposition_table[torch.ops.aten._safe_softmax.default](x, dim)
+    wide = at_least_f32(x.contiguous())
+    peak = wide.amax(dim, keepdim=True)
+    weights = (wide - peak).exp()
+    result = weights * weights.sum(dim, keepdim=True).reciprocal()
+    return result.masked_fill(peak == -math.inf, 0).to(x.dtype)
+
+
 def _backward(operator: Any) -> Callable[..., Any]:
     """torch's own casts to any `input_dtype`. Eager does so only on CUDA, from f32 to f16."""
 
@@ -55,4 +68,5 @@ def softmax_decompositions() -> dict[Any, Callable[..., Any]]:
     _peak_operator()
     aten = torch.ops.aten
     gradients = aten._softmax_backward_data.default, aten._log_softmax_backward_data.default
-    return {aten._softmax.default: _softmax, **{op: _backward(op) for op in gradients}}
+    forward = {aten._softmax.default: _softmax, aten._safe_softmax.default: _safe_softmax}
+    return forward | {op: _backward(op) for op in gradients}

@@ -38,7 +38,7 @@ aten = torch.ops.aten
 
 # torch's own decompositions of these keep to the operators that have an import rule.
 _FROM_TORCH = """
-    _log_softmax _safe_softmax logsumexp
+    _log_softmax logsumexp
     native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward
     native_group_norm native_group_norm_backward _weight_norm_interface
     native_batch_norm native_batch_norm_backward batch_norm_backward

@@ -17,6 +17,7 @@ from mlirfuse.frontend.importer.rules.table import PRODUCTS, rule_for
 from mlirfuse.frontend.importer.symbols import sympy_of, traced_size
 from mlirfuse.frontend.partition.support import (
     FUSED_OPERANDS,
+    NESTED,
     OVERWRITES,
     is_number,
     is_size_query,
@@ -83,7 +84,7 @@ class Partitioner:
     """`steps` gives what to run, in order. `objections` says why each ATen call is one.
 
     A matrix product that has no reason `why_library` starts a region: its operands must be stored,
-    but for its `FUSED_OPERANDS`.
+    but for its `FUSED_OPERANDS`. Products that are `NESTED` may share one.
     """
 
     def __init__(self, graph: fx.Graph, why_library: Callable[[fx.Node], str | None]) -> None:
@@ -182,7 +183,7 @@ class Partitioner:
                 # A region orders a write with the reads of that very tensor, but of no alias.
                 others = overwritten - {node.args[0]} if overwritten else ()
                 early = self._late_readers(others, node, after=0)
-                if early or node.target in PRODUCTS:
+                if early or (node.target in PRODUCTS and NESTED not in node.meta):
                     yield from self._flush(pending + early, self.position[node])
                     pending = []
                 pending += [node] * (node in self.anchors)
@@ -375,7 +376,12 @@ class Partitioner:
             if node in self.views:
                 reads[node], ops[node] = own, count
                 continue
-            if node in exported or node in self.reductions or not self.overwritten.isdisjoint(own):
+            if node in exported or not self.overwritten.isdisjoint(own):
+                continue
+            if node.meta.get(NESTED):
+                cheap.add(node)
+                reads[node], ops[node] = own, count
+            if node in cheap or node in self.reductions:
                 continue
             size = elements(node)
             is_epilogue = any(read in self.reductions and elements(read) >= size for read in own)

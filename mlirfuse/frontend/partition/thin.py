@@ -8,14 +8,15 @@ from mlirfuse.frontend.importer.symbols import traced_size
 from mlirfuse.frontend.partition.partitioner import elements, tensor_inputs
 from mlirfuse.frontend.partition.support import fake, objection
 from mlirfuse.frontend.rewrites.aliases import is_view
+from mlirfuse.schedule.products import gpu
 from mlirfuse.schedule.products.thin import MOST_ROWS, MOST_ROWS_ACROSS, TALLEST_TILE
 
 # A library call on fewer weights takes no longer than one of ours, and needs no compile.
 FEWEST_WEIGHTS = 1 << 15
 SHORTEST_LINE = 32  # of the weights in memory; a shorter one is mostly a combine over lanes
 COLUMNS_PER_ROW = 4  # or the weights are not most of the traffic
-# A GPU's kernel unpacks the weights again for each row.
-MOST_GPU_ROWS = 4
+# Without tensor cores, a GPU's kernel reads and unpacks the weights again for each row.
+MOST_UNPACKED_ROWS = 4
 
 
 def _sides(node: fx.Node) -> tuple[fx.Node, int | torch.SymInt]:
@@ -44,22 +45,23 @@ def thin_objection(node: fx.Node, *, on_cpu: bool) -> str | None:
     """Why a library is the better choice at the traced sizes; None if our reduction is."""
     weights, rows = _sides(node)
     value, is_computed = weights.meta["val"], isinstance(rows, int) and _is_computed(weights)
-    if not on_cpu:
-        is_ours = is_computed and rows <= MOST_GPU_ROWS
-        if not is_ours:
-            return f"on a GPU only computed weights for up to {MOST_GPU_ROWS} rows get a kernel"
     depth_strides = fake(node.args[-2]).stride(-1), fake(node.args[-1]).stride()[-2:][0]
     along_depth = [traced_size(stride) == 1 for stride in depth_strides]
     runs_along_depth = along_depth[weights is node.args[-1]]
     if runs_along_depth and not all(along_depth):
         return "only its weights lie along the summed dimension"
-    most = MOST_ROWS if runs_along_depth or is_computed else MOST_ROWS_ACROSS
-    # A processor may have instructions for products of halves, which its library uses.
-    most = most if is_computed or value.dtype == torch.float32 else TALLEST_TILE
+    if on_cpu:
+        most = MOST_ROWS if runs_along_depth or is_computed else MOST_ROWS_ACROSS
+        # A processor may have instructions for products of halves, which its library uses.
+        most = most if is_computed or value.dtype == torch.float32 else TALLEST_TILE
+    elif value.dtype != torch.float32 and (runs_along_depth or not is_computed):
+        most = gpu.MOST_ROWS
+    else:
+        most = MOST_UNPACKED_ROWS if is_computed else 1
     if traced_size(rows) > most:
         return f"with more than {most} rows, a library's matmul is as fast"
-    if not isinstance(rows, int) and value.dtype != torch.float32:
-        return "its rows may grow, and a library has the faster matmul of halves"
+    if not isinstance(rows, int) and (value.dtype != torch.float32 or not on_cpu):
+        return "its rows may grow, and a library then has the faster matmul"
     columns = value.shape[-1 if weights is node.args[-1] else -2]
     is_lopsided = traced_size(columns) >= COLUMNS_PER_ROW * traced_size(rows)
     if elements(weights) < FEWEST_WEIGHTS or not is_lopsided or not _has_long_lines(value):

@@ -1,6 +1,7 @@
 """Cuts the joint graph into a forward and a backward one, saving as little as it can between."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from mlirfuse.frontend.decompositions.random import is_draw
+from mlirfuse.frontend.partition.nested_products import recomputed_scores
 from mlirfuse.frontend.partition.support import fake
 from mlirfuse.frontend.rewrites.aliases import may_alias
 from mlirfuse.frontend.rewrites.saved import (
@@ -36,7 +38,12 @@ _MAX_POOLS = {
 }
 
 
-def forward_and_backward(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
+def forward_and_backward(
+    nests_products: Callable[[torch.device], bool],
+    joint: fx.GraphModule,
+    *arguments: Any,
+    **keywords: Any,
+) -> Any:
     _cancel_transposes(joint.graph)
     _spell_as_permutations(joint.graph)
     _drop_idle_copies(joint.graph)
@@ -48,6 +55,9 @@ def forward_and_backward(joint: fx.GraphModule, *arguments: Any, **keywords: Any
     )
     _repeat_biases(joint.graph)
     _save_less_for_max_pools(joint.graph)
+    for node in recomputed_scores(joint.graph, nests_products):
+        if node.meta.get("partitioner_tag") != "is_backward":
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
     with _functorch.config.patch(cse=False), unrepeatable_results_saved():
         forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
     # The cut loses these where it makes the graph return a generator's state.

@@ -61,8 +61,9 @@ class _TileWriter:
         carries = [self.states[number] for number in sweep.carries]
         op = _create("fuse.sweep", [self.state_type], carries, sweep.loop)
         with self._body(op, sweep.loop):
+            tile = self.shape[: len(self.shape) - self.kernel.nested_rank]
             known = self.results | {
-                slot.value: self._tensor("fuse.get", self.slots[slot], self.shape, slot.value)
+                slot.value: self._tensor("fuse.get", self.slots[slot], tile, slot.value)
                 for slot in sweep.gets
             }
             writer = self._nodes([*sweep.reductions, *sweep.stores], sweep.puts, known)

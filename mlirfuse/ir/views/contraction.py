@@ -4,12 +4,12 @@ It needs no ops of its own: its one reduction sums the products of two loads alo
 """
 
 import math
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container
+from dataclasses import dataclass
 
 from mlirfuse.ir.views.kernel import Kernel
-from mlirfuse.ir.views.nodes import Load, Node, NodeTable, Reduction, ReductionKind, Result, Scalar
-from mlirfuse.sizes import Atom, Expr, Kind, axes_of, product, unflatten
+from mlirfuse.ir.views.nodes import Load, Node, Reduction, ReductionKind, Result, Scalar
+from mlirfuse.sizes import Atom, Expr, Kind
 
 OPERAND_TYPES = ("f32", "bf16")
 
@@ -89,19 +89,3 @@ def _own_axes(kernel: Kernel, own: Load, taken: Container[Atom]) -> tuple[Atom, 
     hints = [symbol.expected for symbol in kernel.symbols]
     sizes = {run: math.prod(axis.bound.evaluate(hints) for axis in run) for run in reversed(runs)}
     return max(sizes, key=lambda run: (strides[run[-1]] != 0, sizes[run]))
-
-
-def over_batch_row_column(kernel: Kernel, contraction: Contraction) -> Kernel:
-    """The same kernel with just the axes batch, row, column and depth."""
-    matrix = (*contraction.rows, *contraction.columns)
-    batch = [axis for axis in kernel.axes[: kernel.parallel_rank] if axis not in matrix]
-    groups: list[Sequence[Atom]] = [batch, contraction.rows, contraction.columns, kernel.reduced]
-    axes = axes_of([product(axis.bound for axis in group) for group in groups])
-    values: dict[Atom, Expr] = {}
-    for merged, group in zip(axes, groups, strict=True):
-        indices = unflatten(merged.expr, [axis.bound for axis in group])
-        values.update(zip(group, indices if len(group) > 1 else [merged.expr], strict=False))
-    stores = NodeTable().rebuild_stores(
-        kernel.stores, lambda node: node.with_exprs(lambda value: value.substitute(values))
-    )
-    return replace(kernel, axes=tuple(axes), parallel_rank=3, stores=stores)

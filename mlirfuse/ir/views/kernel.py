@@ -27,6 +27,9 @@ from mlirfuse.sizes import Atom, Expr, Kind
 
 AXES = "fuse.axes"  # the extents: the parallel axes, then the reduced ones
 PARALLEL_RANK = "fuse.kept"  # how many axes are parallel
+NESTED_RANK = (
+    "fuse.nested"  # how many of the last axes are reduced anew at each point of the others
+)
 OPS = "fuse.ops"  # the operators that went into the kernel
 
 
@@ -53,6 +56,7 @@ class Kernel:
     parallel_rank: int
     stores: tuple[Store, ...]
     planned: tuple[str, ...] = ()  # the planner's numbers, which follow the symbols in maps
+    nested_rank: int = 0
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -65,7 +69,11 @@ class Kernel:
 
     @property
     def reduced(self) -> tuple[Atom, ...]:
-        return self.axes[self.parallel_rank :]
+        return self.axes[self.parallel_rank : len(self.axes) - self.nested_rank]
+
+    @property
+    def nested(self) -> tuple[Atom, ...]:
+        return self.axes[len(self.axes) - self.nested_rank :]
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -99,7 +107,7 @@ class Kernel:
         """Whether the node has one value for a whole row."""
         if isinstance(node, Partial):
             return not node.elementwise
-        return self.axes_of[node].isdisjoint(self.reduced)
+        return self.axes_of[node].isdisjoint(self.axes[self.parallel_rank :])
 
     @cached_property
     def ready_after(self) -> dict[Node, int]:
@@ -170,7 +178,7 @@ class Kernel:
         reductions = [
             n for n in self.nodes if isinstance(n, Reduction) and n.kind is not ReductionKind.SCAN
         ]
-        reductions = [reduction for reduction in reductions if reduction not in self.piecewise]
+        reductions = [n for n in reductions if n not in self.piecewise and not n.nested_axes]
         stores = [store for store in self.stores if store not in self.row_stores]
         count = max(
             [ready[reduction] for reduction in reductions] + [ready[s] + 1 for s in stores],

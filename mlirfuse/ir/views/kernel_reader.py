@@ -6,7 +6,7 @@ from mlirfuse.errors import LocatedError
 from mlirfuse.ir.affine import read_map
 from mlirfuse.ir.functions import SIZE, Function, functions_in
 from mlirfuse.ir.views.bodies import BodyReader, element_type, read_number
-from mlirfuse.ir.views.kernel import AXES, PARALLEL_RANK, Kernel
+from mlirfuse.ir.views.kernel import AXES, NESTED_RANK, PARALLEL_RANK, Kernel
 from mlirfuse.ir.views.nodes import (
     Buffer,
     Constant,
@@ -37,6 +37,9 @@ class KernelReader:
         self.function = function
         self.axes = tuple(axes_of(read_map(function.op.attributes[AXES])))
         self.parallel_rank: int = function.op.attributes[PARALLEL_RANK].value
+        attributes, rank = function.op.attributes, len(self.axes)
+        nested_rank = attributes[NESTED_RANK].value if NESTED_RANK in attributes else 0
+        self.nested_axes = tuple(range(rank - nested_rank, rank))
         self.table = NodeTable()
         self.bodies = BodyReader(self.table)
         self.values: dict[ir.Value, Node] = {}
@@ -64,6 +67,7 @@ class KernelReader:
             parallel_rank=self.parallel_rank,
             stores=tuple(self.stores),
             planned=tuple(self.function.parameters),
+            nested_rank=len(self.nested_axes),
         )
 
     def read_block(self, block: ir.Block) -> None:
@@ -84,6 +88,8 @@ class KernelReader:
                 results = [self.bodies.scalars[op.operands[0]]]
             case "linalg.generic":
                 results = self._generic(op)
+            case "linalg.reduce" if tuple(op.attributes["dimensions"]) == self.nested_axes != ():
+                results = self.reduction_of(op, nested_axes=self.nested_axes)
             case "linalg.reduce":
                 results = self.read_reduce(op)
             case "fuse.chunks":
@@ -133,7 +139,8 @@ class KernelReader:
         return list(self.bodies.read_block(op, self._operands(op, 0, -len(op.results))))
 
     def _expect_whole_rows(self, op: ir.OpView) -> None:
-        if list(op.attributes["dimensions"]) != list(range(self.parallel_rank, len(self.axes))):
+        reduced = range(self.parallel_rank, len(self.axes) - len(self.nested_axes))
+        if list(op.attributes["dimensions"]) != list(reduced):
             raise LocatedError("expected exactly the kernel's reduced axes", op.location)
 
     def read_reduce(self, op: ir.OpView) -> list[Node]:

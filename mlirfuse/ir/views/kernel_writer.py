@@ -1,7 +1,7 @@
 """Writes a kernel's nodes as linalg ops.
 
-A tensor has either the parallel axes or all axes. Scalar ops that no reduction or gather separates
-share one `linalg.generic` for each of those two ranks.
+A tensor has the parallel axes, or also the reduced ones, or also the nested ones. Scalar ops that no
+reduction or gather separates share one `linalg.generic` for each of those ranks.
 """
 
 from collections import defaultdict
@@ -14,7 +14,7 @@ from mlirfuse.ir.affine import map_attribute
 from mlirfuse.ir.builders.tensors import Shape, Tensor, TensorBuilder, buffer_type
 from mlirfuse.ir.builders.values import mlir_type, number_attribute
 from mlirfuse.ir.functions import SIZE, Attributes, Function
-from mlirfuse.ir.views.kernel import AXES, PARALLEL_RANK, Kernel
+from mlirfuse.ir.views.kernel import AXES, NESTED_RANK, PARALLEL_RANK, Kernel
 from mlirfuse.ir.views.nodes import (
     Constant,
     Index,
@@ -46,6 +46,8 @@ def kernel_function(kernel: Kernel, name: str, attributes: Attributes) -> Iterat
         AXES: map_attribute(kernel.extents),
         PARALLEL_RANK: number_attribute(kernel.parallel_rank, "i64"),
     }
+    if kernel.nested_rank:
+        description[NESTED_RANK] = number_attribute(kernel.nested_rank, "i64")
     function = Function.create(name, kernel.symbols, arguments, {**attributes, **description})
     for parameter in kernel.planned:
         function.parameter(parameter)
@@ -82,6 +84,7 @@ class NodeWriter:
         known: Mapping[Node, Tensor] | None = None,
     ) -> None:
         self.kernel, self.builder, self.shape, self.known = kernel, builder, shape, known or {}
+        self.swept_rank = len(shape) - kernel.nested_rank
         self.arguments = [value for value, _ in function.arguments]
         buffers = self.arguments[len(kernel.parameters) :]
         self.buffers = dict(zip(kernel.buffers, buffers, strict=True))
@@ -91,15 +94,19 @@ class NodeWriter:
         self._step = dict.fromkeys(self.known, 0)
 
     def _rank(self, node: Node) -> int:
-        return self.kernel.parallel_rank if self.kernel.is_per_row(node) else len(self.shape)
+        if self.kernel.is_per_row(node):
+            return self.kernel.parallel_rank
+        is_nested = not self.kernel.axes_of[node].isdisjoint(self.kernel.nested)
+        return len(self.shape) if is_nested else self.swept_rank
 
     def _place(self, node: Node) -> tuple[int, int]:
         return self._step[node], self._rank(node)
 
     def _operand_rank(self, user: Node, operand: Node) -> int:
         if isinstance(user, Reduction):
-            is_merge = user.kind is ReductionKind.MERGE
-            return self.kernel.parallel_rank if is_merge else len(self.shape)
+            if user.kind is ReductionKind.MERGE:
+                return self.kernel.parallel_rank
+            return len(self.shape) if user.nested_axes else self.swept_rank
         return self._rank(operand if isinstance(user, Random) else user)
 
     def _is_scalar(self, node: Node) -> bool:
@@ -132,7 +139,7 @@ class NodeWriter:
         for step in range(max(self._step.values(), default=0) + 1):
             for node in tensor_ops[step]:
                 self._write_op(node)
-            for rank in sorted({self.kernel.parallel_rank, len(self.shape)}):
+            for rank in sorted({self.kernel.parallel_rank, self.swept_rank, len(self.shape)}):
                 if yields[step, rank]:
                     self._write_generic(list(yields[step, rank]), step, rank)
         return [self.tensors[node, self._rank(node)] for node in values]
@@ -188,7 +195,7 @@ class NodeWriter:
         builder, rank = self.builder, self.kernel.parallel_rank
         splits = () if node.splits is None else (node.splits,)
         if node.kind is ReductionKind.REDUCE:
-            reduced = range(rank, len(self.shape))
+            reduced = node.nested_axes or range(rank, self.swept_rank)
             return builder.reduce_in_levels(operands, reduced, node.combiner, splits)
         if node.kind is ReductionKind.MERGE:
             merged = builder.merge(operands, node.combiner, splits)

@@ -26,6 +26,7 @@ from mlirfuse.passes.fusion.grouping import Grouping
 from mlirfuse.passes.fusion.host import Calls, write_host
 from mlirfuse.passes.fusion.merging import CPU_LIMITS, GPU_LIMITS, Limits
 from mlirfuse.passes.fusion.nest import Nest
+from mlirfuse.passes.fusion.nesting import with_products_nested
 from mlirfuse.passes.fusion.outlining import Outlined, forwarded, outline
 from mlirfuse.passes.fusion.reuse import (
     choose_reuses,
@@ -49,9 +50,8 @@ class Group(Pass):
     Views fold into the addresses of loads. Ops merge over a common set of axes while that saves
     bytes or launches. What is left of the function allocates buffers and calls the kernels, and its
     `fuse.refusals` say why neighbouring kernels stayed apart. A result may take the place of an
-    argument that is marked `fuse.donated`. `target` is as for `fuse-plan`: a GPU gains by some
-    merges that a CPU does not, and a CPU runs a product and the kernels that reduce it as one
-    `fuse.chain`.
+    argument that is marked `fuse.donated`. `target` is as for `fuse-plan`: a GPU nests a short
+    product in the kernels that read it, and a CPU runs it and them as one `fuse.chain`.
     """
 
     name = "fuse-group"
@@ -76,7 +76,12 @@ class _Fusion:
         tensors = (tensor for tensor in self.program.arguments if isinstance(tensor, Input))
         self.inputs = {self.traced.homes[tensor].buffer for tensor in tensors}
         self.grouping = Grouping(self.program.symbols, self.inputs, limits)
-        self.nests = self.grouping.run(self.traced.nests, self.traced.updates)
+        nests, updates = self.traced.nests, self.traced.updates
+        if limits.tensor_cores:
+            needed = {layout.buffer for layout in self.traced.results}
+            needed.update(buffer for update in updates for buffer in update.reads)
+            nests = with_products_nested(nests, needed, self.program.symbols)
+        self.nests = self.grouping.run(nests, updates)
 
     def write(self) -> None:
         origins, results = self._live(), {layout.buffer for layout in self.traced.results}

@@ -9,6 +9,8 @@ from mlirfuse.ir.affine import Symbol
 from mlirfuse.ir.views.nodes import Buffer, Partial, ReductionKind
 from mlirfuse.passes.fusion.merging import Limits, Refusal, merge, merge_across_rows
 from mlirfuse.passes.fusion.nest import Nest
+from mlirfuse.passes.fusion.nesting import why_no_tensor_cores
+from mlirfuse.passes.fusion.outlining import forwarded
 from mlirfuse.passes.fusion.packing import pack
 from mlirfuse.sizes import Expr, Kind, symbol
 
@@ -105,12 +107,20 @@ class Grouping:
         try:
             if self._separated(first, second):
                 raise Refusal("another kernel has to run between them")
-            merged = merge(first, second, self.inputs, self.limits)
+            merged = self._merged(first, second)
         except Refusal as refusal:
             reasons = dict.fromkeys([str(refusal), self._not_across.get(pair, str(refusal))])
             self._refused[pair] = RefusedFusion(first, second, ", and ".join(reasons))
             return None
         self._replace([first, second], merged)
+        return merged
+
+    def _merged(self, first: Nest, second: Nest) -> Nest:
+        merged = merge(first, second, self.inputs, self.limits)
+        if merged.nested:
+            whole = forwarded(merged, self.inputs, merged.accesses)
+            if reason := why_no_tensor_cores(whole, self.symbols):
+                raise Refusal(reason)
         return merged
 
     def _replace(self, old: list[Nest], new: Nest) -> None:
@@ -140,7 +150,8 @@ class Grouping:
             if writer is not None:
                 saved[writer] += traffic
             for reader in list(self._readers[buffer])[-LATEST_READERS:]:
-                if writer is nest or points >= WORTH_SHARING * min(nest.points, reader.points):
+                is_large = points >= WORTH_SHARING * min(nest.points, reader.points)
+                if writer is nest or is_large or (nest.nested and reader.nested):
                     saved[reader] += traffic
         saved.pop(nest, None)
         return sorted(saved, key=lambda other: (bool(other.reduced), saved[other]), reverse=True)
@@ -171,7 +182,7 @@ class Grouping:
             if other is None or self._separated(other, nest):
                 continue
             try:
-                merged = merge(other, nest, self.inputs, self.limits)
+                merged = self._merged(other, nest)
             except Refusal:
                 independent = other not in self._predecessors(
                     nest

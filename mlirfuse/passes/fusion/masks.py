@@ -87,6 +87,8 @@ def _applied(node: Scalar, operands: list[float | None]) -> float | None:
     match node.name.partition(".")[2], operands:
         case "select", [condition, chosen, other] if condition is not None:
             return chosen if condition else other
+        case "select", [_, chosen, other] if chosen == other:
+            return chosen
         case "andi", both if 0 in both:
             return 0
         case "ori", both if node.dtype == "i1" and 1 in both:
@@ -108,6 +110,10 @@ def _applied(node: Scalar, operands: list[float | None]) -> float | None:
             return 0
         case "mulf" | "divf", [a, b] if a == -math.inf and b is not None and 0 < b < math.inf:
             return a
+        case "addf" | "subf", [0, 0]:
+            return 0
+        case "negf", [0]:
+            return 0
         case "divf", [0, b] if b != 0:
             return 0
         case "exp" | "exp2", [a] if a == -math.inf:

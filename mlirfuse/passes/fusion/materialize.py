@@ -51,7 +51,7 @@ def definitions_in_order(program: Program) -> list[Definition]:
 
 
 def _operands_of_matmuls(
-    tensors: list[Definition], results: set[Definition]
+    tensors: list[Definition], results: set[Definition], limits: Limits
 ) -> Iterator[Definition]:
     """The matmul template reads matrices from memory. Views of what is there anyway will do."""
     for tensor in tensors:
@@ -65,7 +65,8 @@ def _operands_of_matmuls(
             while is_free(chain[-1]) and chain[-1] not in results:
                 chain.append(chain[-1].operands[0])
             if not isinstance(chain[-1], Input) and chain[-1] not in results:
-                yield next((t for t in chain if len(t.shape) < len(terms.shape)), chain[-1])
+                matrices = (t for t in chain if len(t.shape) < len(terms.shape))
+                yield chain[-1] if limits.tensor_cores else next(matrices, chain[-1])
 
 
 def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -> set[Definition]:
@@ -127,7 +128,7 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
         return is_outer and is_short and reach[reduction] * terms <= elements[reduction]
 
     stored = {output.value for output in program.outputs}
-    stored.update(_operands_of_matmuls(tensors, stored))
+    stored.update(_operands_of_matmuls(tensors, stored, limits))
     cones: dict[Definition, Cone] = {}
     for tensor in tensors:
         cone = cones[tensor] = Cone.of(tensor, [cones[o] for o in tensor.operands])

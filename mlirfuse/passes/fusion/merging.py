@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from mlirfuse.ir.views.matrices import terms_of
 from mlirfuse.ir.views.nodes import (
     Buffer,
     Load,
@@ -19,6 +20,7 @@ from mlirfuse.ir.views.nodes import (
 from mlirfuse.passes.fusion.alignment import align
 from mlirfuse.passes.fusion.cones import Cost
 from mlirfuse.passes.fusion.nest import Nest
+from mlirfuse.schedule.products.gpu import DEEPEST
 from mlirfuse.sizes import Expr, Kind, dense_strides, indirect, offset_of, product
 
 # LLVM's time grows faster than a kernel's length, and a longer kernel spills anyway.
@@ -26,6 +28,7 @@ MOST_OPS = 512
 # More streams than a core's prefetchers follow, and far within a GPU's 4 KB of parameters.
 MOST_BUFFERS = 64
 MOST_SIBLING_PRODUCTS = 3  # more would leave each too few registers for its rows
+MOST_OUTER_PRODUCTS = 2  # beside a nested one
 # A scan that shares its kernel with other sweeps cannot be split, so each row must be short
 # enough for one block or one thread.
 LONGEST_UNSPLIT_SCAN = 1 << 16
@@ -42,6 +45,7 @@ class Limits:
     # Repeating an op of each cost over so many elements takes longer than one more launch.
     long_broadcasts: Mapping[Cost, int]
     shuffles_loads: bool = False  # so a vector may span a short axis and the next one
+    tensor_cores: bool = False  # so a short product is nested in what reads it
     scans_scatter: bool = False  # a scatter may take its values in any order, as a scan gives them
 
 
@@ -52,6 +56,7 @@ GPU_LIMITS = Limits(
     survives_errors=False,
     chains=False,
     long_broadcasts={Cost.ROOT: 1 << 22, Cost.FUNCTION: 1 << 22, Cost.SLOW: 1 << 20},
+    tensor_cores=True,
     scans_scatter=True,
 )
 CPU_LIMITS = Limits(
@@ -78,10 +83,14 @@ def merge(first: Nest, second: Nest, inputs: set[Buffer], limits: Limits) -> Nes
     if host.scatter or (guest.scatter and not (limits.scans_scatter and _feeds(host, guest))):
         raise Refusal("any thread of a scatter may write any element")
     host, guest = _aligned(host, guest)
+    if host.nested and guest.nested:
+        return _checked(_with_nested_products(host, guest, inputs), inputs)
     covers_all = set(guest.axes) == set(host.axes)
     per_row = bool(host.reduced) and not guest.reduced and set(guest.axes) == set(host.parallel)
     if not covers_all and not per_row:
         raise Refusal("one would be repeated along axes that only the other has")
+    if guest.nested or (host.nested and not host.reduced):
+        raise Refusal("a nested product needs a sweep on tensor cores")
     if (
         host.reduced
         and covers_all
@@ -155,6 +164,25 @@ def why_too_large(*nests: Nest) -> str | None:
     if sum(len(nest.accesses) for nest in nests) > MOST_BUFFERS:
         return f"the kernel would use more than {MOST_BUFFERS} buffers"
     return None
+
+
+def _with_nested_products(host: Nest, guest: Nest, inputs: set[Buffer]) -> Nest:
+    """The guest is repeated along a product's columns for free: a warp holds them all."""
+    if not host.reduced or guest.reduced != host.reduced:
+        raise Refusal("they reduce along different axes")
+    repeats = set(host.axes) - set(guest.axes)
+    scores = (n for n in host.loads if not host.nested.isdisjoint(n.offset.atoms))
+    if any(repeats & n.offset.atoms for n in scores) or host.space.count(repeats) > DEEPEST:
+        raise Refusal("one would be repeated along axes that only the other has")
+    joined = _joined(host, guest)
+    sums = [
+        n for n in joined.nodes if isinstance(n, Reduction) and not n.nested_axes and terms_of(n)
+    ]
+    if len(sums) > MOST_OUTER_PRODUCTS or len(joined.nested) > 1:
+        raise Refusal("their products would not fit a warp's registers")
+    if any(store.buffer in inputs for store in joined.stores):
+        raise Refusal("several blocks may still need the old value of what one of them updates")
+    return joined
 
 
 def _feeds(scan: Nest, scatter: Nest) -> bool:

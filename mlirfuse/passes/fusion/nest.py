@@ -110,6 +110,15 @@ class Nest:
         return found
 
     @cached_property
+    def nested(self) -> frozenset[Atom]:
+        """The depth of its nested products, which is none of its own axes."""
+        numbers = {
+            n for node in self.nodes if isinstance(node, Reduction) for n in node.nested_axes
+        }
+        axes = (axis for load in self.loads if numbers for axis in load.offset.of_kind(Kind.AXIS))
+        return frozenset(axis for axis in axes if axis.number in numbers)
+
+    @cached_property
     def reduction_kinds(self) -> set[ReductionKind]:
         return {node.kind for node in self.nodes if isinstance(node, Reduction)}
 
@@ -161,7 +170,7 @@ class Nest:
 
     def refined(self) -> Nest:
         """Split axes wherever that removes a division, as a reshape leaves them."""
-        fixed = self.reduced if self.is_ordered else frozenset()
+        fixed = self.reduced if self.is_ordered else self.nested
         for quotient in sorted({q for e in self._exprs() for q in e.of_kind(Kind.QUOTIENT)}):
             for atom in quotient.dividend.of_kind(Kind.AXIS):
                 step = quotient.dividend.stride(atom)

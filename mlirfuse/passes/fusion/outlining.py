@@ -5,7 +5,16 @@ from dataclasses import dataclass, replace
 
 from mlirfuse.ir.affine import Symbol
 from mlirfuse.ir.views.kernel import Kernel
-from mlirfuse.ir.views.nodes import Buffer, Load, Node, NodeTable, Parameter, Store, in_order
+from mlirfuse.ir.views.nodes import (
+    Buffer,
+    Load,
+    Node,
+    NodeTable,
+    Parameter,
+    Reduction,
+    Store,
+    in_order,
+)
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.sizes import Kind, axis, symbol
 
@@ -40,18 +49,22 @@ def forwarded(nest: Nest, inputs: Container[Buffer], needed: Container[Buffer]) 
 def outline(nest: Nest, symbols: Sequence[Symbol]) -> Outlined:
     nest = nest.coalesced()
     buffers = list(dict.fromkeys(access.buffer for access in (*nest.loads, *nest.stores)))
-    exprs = [atom.bound for atom in nest.axes] + [buffer.size for buffer in buffers]
+    old_axes = (*nest.axes, *sorted(nest.nested))
+    exprs = [atom.bound for atom in old_axes] + [buffer.size for buffer in buffers]
     exprs += [e for node in nest.nodes for e in node.exprs]
     used = list(dict.fromkeys(atom for e in exprs for atom in e.of_kind(Kind.SYMBOL)))
     renamed = {atom: symbol(number).expr for number, atom in enumerate(used)}
-    axes = [axis(number, atom.bound.substitute(renamed)) for number, atom in enumerate(nest.axes)]
+    axes = [axis(number, atom.bound.substitute(renamed)) for number, atom in enumerate(old_axes)]
     own_buffers = {b: Buffer(b.dtype, b.size.substitute(renamed)) for b in buffers}
-    renamed |= {old: new.expr for old, new in zip(nest.axes, axes, strict=True)}
+    renamed |= {old: new.expr for old, new in zip(old_axes, axes, strict=True)}
+    numbers = {old.number: number for number, old in enumerate(old_axes)}
     parameters = [node for node in nest.nodes if isinstance(node, Parameter)]
 
     def localized(node: Node) -> Node:
         if isinstance(node, Parameter):
             return replace(node, position=[p.position for p in parameters].index(node.position))
+        if isinstance(node, Reduction):
+            return replace(node, nested_axes=tuple(numbers[n] for n in node.nested_axes))
         if isinstance(node, (Load, Store)):
             node = replace(node, buffer=own_buffers[node.buffer])
         return node.with_exprs(lambda e: e.substitute(renamed))
@@ -64,6 +77,7 @@ def outline(nest: Nest, symbols: Sequence[Symbol]) -> Outlined:
         axes=tuple(axes),
         parallel_rank=len(nest.parallel),
         stores=stores,
+        nested_rank=len(nest.nested),
     )
     positions = tuple(parameter.position for parameter in parameters)
     return Outlined(kernel, tuple(atom.number for atom in used), positions, tuple(buffers))

@@ -13,7 +13,7 @@ def pack(first: Nest, second: Nest) -> Nest | None:
     flat = len(short.axes) == len(long.axes) == 1 and not short.reduced and not long.reduced
     if not flat or any(nest.axes[0].bound.constant is None for nest in (short, long)):
         return None
-    if why_too_large(short, long):
+    if why_too_large(short, long) or short.nested or long.nested:
         return None
     if short.checks_indices or long.checks_indices:
         return None  # an index past the short nest's end would be reported

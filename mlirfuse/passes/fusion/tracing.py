@@ -125,7 +125,8 @@ class Tracer:
                     t for t in tensors if isinstance(t, ReductionResult) and tensor in t.operands
                 ]
                 nest = self._trace_reduction(tensor, results)
-                self.nests += unpacked(nest) if tensor.combiner.contracts else [nest]
+                is_thin, copies_rows = tensor.combiner.contracts, not limits.tensor_cores
+                self.nests += unpacked(nest, copies_rows=copies_rows) if is_thin else [nest]
             elif tensor in stored and tensor not in self.homes:
                 self.nests.append(self._trace_map(tensor, self._wanted.get(tensor)))
         self.nests += [self._trace_map(tensor, layout) for tensor, layout in copies]

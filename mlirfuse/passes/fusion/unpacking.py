@@ -1,7 +1,7 @@
 """Lets a product read several weights from one word, as nibbles are stored.
 
 The axis that counts within a word is unrolled, so vectors lie along the words. The other operand
-would then be read at a stride, so it is copied once into the order in which it is needed.
+would then be read at a stride, so for a CPU it is copied once into the order in which it is needed.
 """
 
 import functools
@@ -15,7 +15,7 @@ from mlirfuse.sizes import ZERO, Atom, Kind, expr
 MOST_PER_WORD = 8
 
 
-def unpacked(nest: Nest) -> list[Nest]:
+def unpacked(nest: Nest, *, copies_rows: bool) -> list[Nest]:
     """The copies that the product needs, and then the product."""
     weights = max(
         nest.loads, key=lambda load: nest.space.count(load.offset.of_kind(Kind.AXIS)), default=None
@@ -38,7 +38,7 @@ def unpacked(nest: Nest) -> list[Nest]:
         and buffer.size.evaluate(nest.space.hints) < largest
         and buffer is not weights.buffer
     ]
-    copies = {buffer: Buffer(buffer.dtype, buffer.size) for buffer in strided}
+    copies = {buffer: Buffer(buffer.dtype, buffer.size) for buffer in strided if copies_rows}
 
     def redirected(node: Node) -> Node:
         if not isinstance(node, Load) or node.buffer not in copies:

@@ -14,10 +14,12 @@ from dataclasses import replace
 from mlirfuse.ir.views.kernel import Kernel
 from mlirfuse.ir.views.nodes import (
     Combiner,
+    Constant,
     Node,
     NodeTable,
     ReductionKind,
     Result,
+    Scalar,
     Store,
     in_order,
 )
@@ -43,14 +45,32 @@ def online_form(kernel: Kernel) -> Kernel | None:
         return None
     expander = Expander(kernel, table, sums[0].dtype)
     polynomials: dict[Node, Polynomial] = {}
+    cleared: dict[Node, Node] = {}
     for result in (result for result in sums if result.dtype == expander.dtype):
+        summand, clears = _without_cleared_rows(kernel, table, result.reduction.operands[0])
         with suppress(NoOnlineForm):
-            polynomials[result] = expander.expand_summand(result.reduction.operands[0])
+            polynomials[result] = expander.expand_summand(summand)
+            cleared |= {} if clears is None else {result: clears}
     if not polynomials or not expander.references:
         return None
-    stores = _Derivation(expander, polynomials).rewritten(kernel.stores)
+    stores = _Derivation(expander, polynomials).rewritten(kernel.stores, cleared)
     online = replace(kernel, stores=stores)
     return online if len(online.sweeps) < len(kernel.sweeps) else None
+
+
+def _without_cleared_rows(
+    kernel: Kernel, table: NodeTable, summand: Node
+) -> tuple[Node, Node | None]:
+    """A product's weights may be zero in whole rows, as where all is masked. Gives that condition."""
+    for weights in summand.operands if isinstance(summand, Scalar) and summand.contracts else ():
+        while isinstance(weights, Scalar) and weights.name in ("arith.extf", "arith.truncf"):
+            (weights,) = weights.operands
+        match weights:
+            case Scalar(name="arith.select", operands=(holds, Constant(value=0), other)) if (
+                kernel.is_per_row(holds)
+            ):
+                return table.rebuild([summand], replaced={weights: other})[0], holds
+    return summand, None
 
 
 def _with_lower_terms(term: Term) -> Iterator[Term]:
@@ -112,8 +132,14 @@ class _Derivation:
             factors = [self._op("math.exp", deviation(s), approximate=True) for s in term.exponents]
             factors += [*map(deviation, term.deviations), *term.factors]
             factors = factors or [self.table.constant(1, self.dtype)]
-            reduce(term, functools.reduce(functools.partial(self._op, "arith.mulf"), factors))
+            value = functools.reduce(functools.partial(self._op, "arith.mulf"), factors)
+            reduce(term, value if term.operand is None else self._contracted(value, term.operand))
         return [state[key] for key in self.keys]
+
+    def _contracted(self, weights: Node, operand: Node) -> Node:
+        rounded = self.table.op("arith.truncf", weights, dtype=operand.operands[0].dtype)
+        both = self.table.op("arith.extf", rounded, dtype=self.dtype), operand
+        return self.table.add(Scalar(self.dtype, both, "arith.mulf", contracts=True))
 
     def _moved(self, state: State, deltas: Mapping[Shift, Node], term: Term) -> Node:
         """The term's sum, had each deviation been larger by its delta."""
@@ -152,7 +178,7 @@ class _Derivation:
         identity = tuple(self._combiner(key).identity[0] for key in self.keys)
         return Combiner(identity, tuple(merged[key] for key in self.keys))
 
-    def rewritten(self, stores: Sequence[Store]) -> tuple[Store, ...]:
+    def rewritten(self, stores: Sequence[Store], cleared: Mapping[Node, Node]) -> tuple[Store, ...]:
         table, pieces = self.table, self._of_piece()
         add, multiply = (functools.partial(self._op, op) for op in ("arith.addf", "arith.mulf"))
         merged = table.reduction(ReductionKind.MERGE, self._merge(), pieces)
@@ -169,4 +195,8 @@ class _Derivation:
                 factors = table.rebuild([scale], replaced=done) if scale else ()
                 addends.append(functools.reduce(multiply, factors, state[term]))
             done[result] = functools.reduce(add, addends)
+            for holds in table.rebuild(
+                [cleared[result]] if result in cleared else [], replaced=done
+            ):
+                done[result] = self._op("arith.select", holds, 0.0, done[result])
         return table.rebuild_stores(stores, replaced=done)

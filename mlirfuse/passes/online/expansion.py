@@ -5,7 +5,7 @@ reference can be found for any piece of the row. A summand then becomes a polyno
 their exponentials and plain elements, with finite coefficients that are the same all along a row.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlirfuse.ir.views.kernel import Kernel
 from mlirfuse.ir.views.nodes import Argument, Node, NodeTable, Reduction, Scalar, in_order
@@ -22,11 +22,15 @@ class NoOnlineForm(Exception):  # noqa: N818 - an answer, not an error
 
 @dataclass(frozen=True)
 class Term:
-    """The product of `deviations`, of the exponentials of `exponents`, and of plain `factors`."""
+    """The product of `deviations`, of the exponentials of `exponents`, and of plain `factors`.
+
+    In a matrix product, that is then rounded to a half type and multiplied by the `operand`.
+    """
 
     deviations: tuple[Shift, ...] = ()
     exponents: tuple[Shift, ...] = ()
     factors: tuple[Node, ...] = ()
+    operand: Node | None = None
 
 
 # Maps each term to its coefficient. None is one.
@@ -44,13 +48,25 @@ class Expander:
         self._expanded: dict[Node, Polynomial] = {}
 
     def expand_summand(self, summand: Node) -> Polynomial:
-        polynomial = self._expand(summand)
+        weights, operand = self._as_product(summand)
+        polynomial = {replace(t, operand=operand): c for t, c in self._expand(weights).items()}
         for term in polynomial:
             # A bare factor may be there to keep the sum in range, as in sum((x / amax) ** 2).
             # And a deviation changes its sign from piece to piece, where a factor may be infinite.
-            if term.factors and (term.deviations or not term.exponents):
+            if (term.factors or operand) and (term.deviations or not term.exponents):
                 raise NoOnlineForm
         return polynomial
+
+    def _as_product(self, summand: Node) -> tuple[Node, Node | None]:
+        """Beside a nested product, the weights of a matrix product may round at another scale."""
+        if self.kernel.nested and isinstance(summand, Scalar) and summand.contracts:
+            for weights, other in (summand.operands, summand.operands[::-1]):
+                match weights:
+                    case Scalar(
+                        name="arith.extf", operands=(Scalar(name="arith.truncf", operands=(wide,)),)
+                    ) if not self.kernel.ready_after[other] and other.operands:
+                        return wide, other
+        return summand, None
 
     def _expand(self, node: Node) -> Polynomial:
         """Once for each node, however many paths lead to it."""
@@ -90,6 +106,8 @@ class Expander:
         reductions = (node for node in in_order([by]) if isinstance(node, Reduction))
         ops = {node.combiner.single_op for node in reductions if node.operands == (element,)}
         ops &= {"arith.maximumf", "arith.addf"}
+        # Tensor cores add to a running state, which a piece's own mean would not fit.
+        ops -= {"arith.addf"} if self.kernel.nested else set()
         shift = Shift(element, "arith.maximumf" in ops)
         # Where its own statistic is infinite, an element's deviations are not finite either.
         return shift if ops and self._finiteness.holds(by, shift) else None

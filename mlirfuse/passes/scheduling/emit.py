@@ -15,6 +15,7 @@ from mlirfuse.ir.tiles.loops import LoopNest, children
 from mlirfuse.ir.tiles.reader import read_tiled_kernel
 from mlirfuse.ir.views.host import HOST
 from mlirfuse.ir.views.kernel_reader import kernels_in
+from mlirfuse.ir.views.matrices import tiled_matrices
 from mlirfuse.passes.manager.base import Pass
 from mlirfuse.passes.manager.pipeline import Pipeline
 from mlirfuse.targets import GpuTarget
@@ -56,7 +57,8 @@ def _missing(function: Function, kernel: TiledKernel, *, on_gpu: bool) -> str | 
     if not children(function.op, "fuse.launch"):
         return "the kernel has no launch; run fuse-launch first"
     if kernel.rows.block:
-        return None if kernel.staged else "a product must be packed; run fuse-promote first"
+        is_packed = bool(kernel.staged) or (on_gpu and not tiled_matrices(kernel).staged)
+        return None if is_packed else "a product must be packed; run fuse-promote first"
     if on_gpu and kernel.sorts and not kernel.inner.once:
         return "a GPU sorts a row in registers; run fuse-promote first"
     spread = {

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.views.contraction import NoContraction, contraction_of
 from mlirfuse.ir.views.kernel import Kernel
+from mlirfuse.ir.views.matrices import NoMatrices, matrices_of
 from mlirfuse.ir.views.nodes import (
     COSTLY_OPS,
     Access,
@@ -13,13 +14,14 @@ from mlirfuse.ir.views.nodes import (
     Partial,
     Random,
     Reduction,
+    ReductionKind,
     Scalar,
     Store,
     has_thin_product,
     in_order,
 )
 from mlirfuse.passes.online.derivation import online_form
-from mlirfuse.schedule.facts import AccessFacts, KernelFacts, ProductFacts, Strides
+from mlirfuse.schedule.facts import AccessFacts, KernelFacts, MatrixFacts, ProductFacts, Strides
 from mlirfuse.sizes import ZERO, Kind
 
 
@@ -63,6 +65,20 @@ def _product_facts(kernel: Kernel) -> tuple[ProductFacts | None, str]:
     return ProductFacts(rows, columns, left, right, found.left.dtype, found.is_matmul), ""
 
 
+def _matrix_facts(kernel: Kernel, online: Kernel) -> tuple[MatrixFacts | None, str]:
+    try:
+        found, merged = matrices_of(kernel), matrices_of(online)
+    except NoMatrices as reason:
+        return None, str(reason)
+    totals = {product.total for product in merged.outer}
+    plain = (n for n in online.nodes if isinstance(n, Reduction) and n.kind is ReductionKind.REDUCE)
+    statistics = sum(len(n.operands) for n in plain if n not in totals and not n.nested_axes)
+    rows, columns = (tuple(axis.number for axis in own) for own in (found.rows, found.columns))
+    staged_outer = sum(axis in found.columns for axis in found.staged.values())
+    counts = len(found.inner), len(totals), staged_outer, len(found.twins), statistics
+    return MatrixFacts(rows, columns, *counts), ""
+
+
 def _state_bytes(reductions: Iterable[Reduction]) -> int:
     return sum(max(4, size_of(v.dtype)) for each in reductions for v in each.combiner.identity)
 
@@ -82,6 +98,7 @@ def facts_of(kernel: Kernel) -> KernelFacts:
         for n in innermost
     )
     combining = in_order([node for scan in kernel.scans for node in scan.combiner.results])
+    matrices, why_no_matrices = _matrix_facts(kernel, online)
     return KernelFacts(
         axes=kernel.axes,
         parallel_rank=kernel.parallel_rank,
@@ -110,4 +127,7 @@ def facts_of(kernel: Kernel) -> KernelFacts:
         is_thin=has_thin_product(kernel.nodes),
         product=product,
         why_no_product=why_no_product,
+        nested_rank=kernel.nested_rank,
+        matrices=matrices,
+        why_no_matrices=why_no_matrices,
     )

@@ -6,21 +6,24 @@ from torch_mlir import ir
 
 from mlirfuse.dtypes import size_of
 from mlirfuse.errors import LocatedError
+from mlirfuse.fragments import FIRST_STAGE, STAGED_LANES, MmaTile
 from mlirfuse.ir.affine import read_map
 from mlirfuse.ir.fields import attributes_of, read_fields
 from mlirfuse.ir.functions import SIZE
 from mlirfuse.ir.target import target_of
 from mlirfuse.ir.tiles.kernel import Audience, Combine, Memory, ScanStart, Scope, Space
 from mlirfuse.ir.tiles.loops import LoopNest, edit
+from mlirfuse.ir.tiles.reader import read_tiled_kernel
 from mlirfuse.ir.views.bodies import element_type
+from mlirfuse.ir.views.matrices import tiled_matrices
 from mlirfuse.launch import Launch
 from mlirfuse.passes.manager.base import Pass
 from mlirfuse.passes.scheduling.planned import nests_to_schedule
 from mlirfuse.schedule.gpu.shared_memory import scratch_of, transpose_bytes
-from mlirfuse.sizes import ONE, ZERO, Expr, Kind, axes_of, indirect, product
+from mlirfuse.sizes import ONE, ZERO, Expr, Kind, axes_of, expr, indirect, product
 from mlirfuse.targets import GpuTarget
 from mlirfuse.tiling import STRIPS_PER_PACK
-from mlirfuse.units import CACHE_LINE, WORD, ceil_div, padded
+from mlirfuse.units import CACHE_LINE, WARP, WORD, ceil_div, padded
 
 
 @dataclass(frozen=True)
@@ -37,13 +40,46 @@ class AddLaunch(Pass):
         on_gpu = isinstance(target_of(module), GpuTarget)
         for nest, variant in nests_to_schedule(module):
             sizer = _Sizer(nest)
-            launch = sizer.on_gpu(variant.plan.blocks) if on_gpu else sizer.on_cpu()
+            plan = variant.plan
+            if on_gpu and nest.rows.shape.register_tile:
+                launch = _on_tensor_cores(nest, plan.blocks)
+            else:
+                launch = sizer.on_gpu(plan.blocks) if on_gpu else sizer.on_cpu()
+            launch = replace(launch, early=plan.early, listed=plan.listed)
             parameters, bits = tuple(nest.function.parameters), variant.size_class.index_bits
             launch = replace(launch, parameters=parameters, index_bits=bits)
             attributes = attributes_of(replace(launch, partial_symbols=tuple(sizer.partials)))
             with ir.InsertionPoint(nest.rows.op), nest.rows.op.location:
                 op = ir.Operation.create("fuse.launch", attributes=attributes, regions=1)
             op.regions[0].blocks.append().append(nest.rows.op)
+
+
+def _on_tensor_cores(nest: LoopNest, resident_blocks: int) -> Launch:
+    kernel, rows = read_tiled_kernel(nest.function), nest.rows.shape
+    if rows.threads * kernel.inner.threads < WARP or kernel.inner.vector < STAGED_LANES:
+        message = (
+            "tensor cores need warps and vectors; run fuse-distribute and fuse-vectorize first"
+        )
+        raise LocatedError(message, nest.rows.op.location)
+    tile, state = MmaTile.of(rows, kernel.inner), 0
+    if tile.sweep_warps > 1 or rows.splits != 1:
+        products = len({product.total for product in tiled_matrices(kernel).outer})
+        state = tile.state_bytes(products, len(nest.sweeps[0].accumulated) - products)
+    ends = (
+        memory.offset.evaluate(()) + tile.length * memory.pitch for memory in kernel.staged.values()
+    )
+    shared = max(kernel.inner.stages * max(ends, default=0), tile.sweep_warps * state)
+    batches, row_tiles, column_tiles = (rows.steps_along(n, kernel.extents[n]) for n in rows.axes)
+    owners = batches * column_tiles * (row_tiles if rows.groups == 0 else rows.groups)
+    return Launch(
+        workspace_bytes=ZERO if rows.splits == 1 else owners * rows.splits * state,
+        blocks=owners * rows.splits,
+        threads=rows.threads * kernel.inner.threads,
+        resident_blocks=resident_blocks,
+        shared_bytes=expr(FIRST_STAGE + shared),
+        scratch=(0, FIRST_STAGE, 0),
+        counters=ZERO if rows.splits == 1 else owners,
+    )
 
 
 def _memory(op: ir.Operation) -> Memory:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch_mlir import ir
 
 from mlirfuse.dtypes import is_narrow_float, size_of
+from mlirfuse.fragments import COLUMN, STAGED_LANES, MmaTile
 from mlirfuse.ir.target import target_of
 from mlirfuse.ir.tiles.kernel import (
     Combine,
@@ -22,12 +23,14 @@ from mlirfuse.ir.tiles.reader import read_tiled_kernel
 from mlirfuse.ir.tiles.writer import write_tiled_kernel
 from mlirfuse.ir.views.contraction import operands_of
 from mlirfuse.ir.views.kernel_writer import rewrite_kernel
+from mlirfuse.ir.views.matrices import tiled_matrices
 from mlirfuse.ir.views.nodes import Load, Node, Reduction, Store, in_order
 from mlirfuse.passes.manager.base import Pass
 from mlirfuse.passes.scheduling.kernel_facts import access_facts
 from mlirfuse.passes.scheduling.planned import nests_to_schedule
 from mlirfuse.schedule.gpu.shared_memory import can_be_cached, runs_across, transpose_pitch
 from mlirfuse.schedule.plan import Plan, ProductPlan, Promotion
+from mlirfuse.sizes import expr
 from mlirfuse.targets import GpuTarget
 from mlirfuse.tiling import Packing
 
@@ -52,7 +55,9 @@ class Promote(Pass):
         on_gpu = isinstance(target_of(module), GpuTarget)
         for nest, variant in nests_to_schedule(module):
             plan = variant.plan
-            wanted = plan.product or plan.staged or plan.promotion is not Promotion.NOWHERE
+            wanted = (
+                plan.product or plan.mma or plan.staged or plan.promotion is not Promotion.NOWHERE
+            )
             if not wanted or (on_gpu and not _is_as_planned(nest, plan)) or _is_promoted(nest):
                 continue
             is_one_sweep = len(nest.sweeps) == 1 and not nest.rows.shape.groups.atoms
@@ -62,6 +67,8 @@ class Promote(Pass):
             kernel = read_tiled_kernel(nest.function)
             if plan.product is not None:
                 kernel = _packed(kernel, plan.product)
+            if plan.mma is not None:
+                kernel = _staged(kernel, plan.mma.stages)
             kernel = _transposed(kernel) if plan.staged else kernel
             match plan.promotion:
                 case Promotion.REGISTERS:
@@ -93,6 +100,25 @@ def _packed(kernel: TiledKernel, plan: ProductPlan) -> TiledKernel:
     return replace(kernel, staged={load: Memory(Space.CACHE, packing=how) for load, how in copied})
 
 
+def _staged(kernel: TiledKernel, stages: int) -> TiledKernel:
+    """A stage has the lines of one operand after another. Twins have the same."""
+    matrices, tile = tiled_matrices(kernel), MmaTile.of(kernel.rows, kernel.inner)
+    twins = matrices.twins if tile.columns == tile.depth else {}
+    staged, used = dict[Node, Memory](), 0
+    for load, axis in matrices.staged.items():
+        pitch = tile.pitch(tile.depth if axis in kernel.nested else tile.columns)
+        is_whole = kernel.forms[load].alignment >= STAGED_LANES and load.offset.stride(axis) == 1
+        packing = Packing.ALONG_WIDTH if is_whole else Packing.GATHER
+        staged[load] = (
+            staged[twins[load]]
+            if load in twins
+            else Memory(Space.SHARED, expr(used), pitch, packing)
+        )
+        used += 0 if load in twins else tile.length * pitch
+    body = (replace(sweep, loop=replace(sweep.loop, stages=stages)) for sweep in kernel.body)
+    return replace(kernel, staged=staged, body=tuple(body))
+
+
 def _transposed(kernel: TiledKernel) -> TiledKernel:
     rows, inner, staged = kernel.rows, kernel.inner, {}
     for node in kernel.accesses:
@@ -108,9 +134,12 @@ def _in_registers(kernel: TiledKernel) -> TiledKernel:
         body = [replace(sweep, carries=()) for sweep in body[prefixes:]]
         kernel = replace(kernel, scan_starts=dict.fromkeys(kernel.scans, ScanStart(chained=True)))
 
+    beside = [*kernel.nested, kernel.axes[COLUMN]] if kernel.rows.register_tile else []
+
     def can_keep(node: Node) -> bool:
         is_value = not isinstance(node, (Reduction, Store))
-        return is_value and not kernel.is_per_row(node) and node not in kernel.piecewise
+        is_of_point = not kernel.is_per_row(node) and kernel.axes_of[node].isdisjoint(beside)
+        return is_value and is_of_point and node not in kernel.piecewise
 
     def sharing(sweeps: Sequence[Sweep]) -> list[Sweep]:
         """All loads are issued in the first, before anything waits for one."""

@@ -83,7 +83,9 @@ def _split_kernel(function: Function) -> None:
 
     def split(node: Node) -> Node:
         """What a merge covers is computed piecewise anyway."""
-        is_whole = isinstance(node, Reduction) and node not in kernel.piecewise
+        is_whole = (
+            isinstance(node, Reduction) and not node.nested_axes and node not in kernel.piecewise
+        )
         return replace(node, splits=count) if is_whole else node  # type: ignore[call-arg]
 
     stores = NodeTable().rebuild_stores(kernel.stores, split)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from torch_mlir import ir
 
 from mlirfuse.errors import LocatedError
+from mlirfuse.fragments import BATCH, COLUMN, ROW, MmaTile
 from mlirfuse.ir.functions import Function
 from mlirfuse.ir.target import target_of
 from mlirfuse.ir.tiles.kernel import (
@@ -23,22 +24,24 @@ from mlirfuse.ir.tiles.kernel import (
 )
 from mlirfuse.ir.tiles.loops import LoopNest
 from mlirfuse.ir.tiles.writer import write_tiled_kernel
-from mlirfuse.ir.views.contraction import contraction_of, over_batch_row_column
+from mlirfuse.ir.views.contraction import contraction_of
 from mlirfuse.ir.views.kernel import Kernel
 from mlirfuse.ir.views.kernel_reader import kernels_in, read_kernel
 from mlirfuse.ir.views.kernel_writer import rewrite_kernel
+from mlirfuse.ir.views.matrices import matrices_of, over_batch_row_column
 from mlirfuse.ir.views.nodes import Node, NodeTable, Reduction, ReductionKind, Result, in_order
 from mlirfuse.launch import GROUPS, SPLITS
 from mlirfuse.passes.manager.base import Pass
+from mlirfuse.passes.scheduling.bands import band_of
 from mlirfuse.passes.scheduling.kernel_facts import facts_of
 from mlirfuse.passes.scheduling.planned import required_variant, write_variant
 from mlirfuse.schedule.choices import general_variant
 from mlirfuse.schedule.gpu.sorts import LONGEST_SORT
 from mlirfuse.schedule.loops import loops_of
-from mlirfuse.schedule.plan import ProductPlan
+from mlirfuse.schedule.plan import ProductPlan, Promotion
 from mlirfuse.schedule.products.cpu import BLOCK_EXTENTS
 from mlirfuse.schedule.size_class import Variant
-from mlirfuse.sizes import ONE, Expr
+from mlirfuse.sizes import ONE, Expr, expr
 from mlirfuse.targets import GpuTarget, Target
 from mlirfuse.tiling import Loop
 
@@ -51,7 +54,8 @@ class Tile(Pass):
     that it reads. The partial level of a split reduction becomes a sweep that the splits share,
     and its combine a `fuse.combine`. A split scan first sweeps for the total of each split. A
     sort puts its row into a `sorted` slot, from which later sweeps get it. A matrix product
-    gets tiles of rows, columns and depth. A kernel that was not split or made online as its plan
+    gets tiles of rows, columns and depth, and on tensor cores the `band` that its mask lets
+    through. A kernel that was not split or made online as its plan
     expects gets a plan that does without.
     """
 
@@ -71,7 +75,8 @@ class Tile(Pass):
 
 
 def _tiled_product(function: Function, kernel: Kernel, plan: ProductPlan) -> TiledKernel:
-    kernel = over_batch_row_column(kernel, contraction_of(kernel))
+    found = contraction_of(kernel)
+    kernel, _ = over_batch_row_column(kernel, found.rows, found.columns)
     *block, depth = map(function.parameter, BLOCK_EXTENTS)
     rows = Loop((0, 1, 2), True, block=(ONE, *block), register_tile=(plan.rows, plan.vectors))
     sweep = Sweep(Loop((3,), block=(depth,)), kernel.sweeps[0].reductions)
@@ -86,7 +91,7 @@ def _tiled(function: Function, kernel: Kernel, variant: Variant, target: Target)
     if kernel.updates and kernel.reduced and not (on_gpu and kernel.scans):
         message = "a kernel that scatters cannot have reduced axes, but for a scan on a GPU"
         raise LocatedError(message, function.op.location)
-    reductions = [node for node in kernel.nodes if isinstance(node, Reduction)]
+    reductions = [n for n in kernel.nodes if isinstance(n, Reduction) and not n.nested_axes]
     splits = next((node.splits for node in reductions if node.splits is not None), None)
     lacks_split = (plan.split or plan.cluster > 1) and reductions and splits is None
     if lacks_split or (on_gpu and plan.online and not kernel.piecewise):
@@ -99,6 +104,10 @@ def _tiled(function: Function, kernel: Kernel, variant: Variant, target: Target)
     kernel = replace(kernel, stores=NodeTable().rebuild_stores(kernel.stores, _in_one_level))
 
     planned, inner = loops_of(variant.plan, variant.size_class, on_gpu=on_gpu)
+    if variant.plan.mma is not None:
+        is_held = variant.plan.promotion is Promotion.REGISTERS
+        groups = function.parameter(GROUPS) if is_held else planned.groups
+        return _in_fragments(kernel, replace(planned, splits=splits or ONE, groups=groups), inner)
     rows = _undistributed(planned, splits=splits or ONE, cluster=planned.cluster)
     is_shared = len(kernel.sweeps) > 1 or bool(kernel.partials)
     combine = Combine(Scope.GRID, Audience.ALL if is_shared else Audience.ONE)
@@ -117,6 +126,28 @@ def _tiled(function: Function, kernel: Kernel, variant: Variant, target: Target)
         final=tuple(kernel.row_stores),
         forms={node: AccessForm(number) for number, node in enumerate(kernel.accesses)},
         scan_starts=starts,  # type: ignore[arg-type]
+    )
+
+
+def _in_fragments(kernel: Kernel, planned: Loop, inner: Loop) -> TiledKernel:
+    found, tile, accesses = matrices_of(kernel), MmaTile.of(planned, inner), kernel.accesses
+    kernel, moved = over_batch_row_column(kernel, found.rows, found.columns)
+    rows = Loop(
+        axes=(BATCH, ROW, COLUMN),
+        splits=planned.splits,
+        groups=planned.groups,
+        block=(ONE, expr(tile.rows), expr(tile.columns)),
+        register_tile=planned.register_tile,
+        band=band_of(kernel),
+    )
+    loop = Loop(tuple(axis.number for axis in kernel.reduced), True, inner.unroll)
+    combines = () if rows.splits == 1 else (Combine(Scope.GRID, Audience.ONE),)
+    return TiledKernel(
+        **kernel.fields,
+        rows=rows,
+        body=tuple(replace(s, loop=loop) for s in _sweeps(kernel, loop, combines, on_gpu=True)),
+        final=tuple(kernel.row_stores),
+        forms={moved[node]: AccessForm(number) for number, node in enumerate(accesses)},
     )
 
 

@@ -20,6 +20,7 @@ from mlirfuse.schedule.gpu.threads import (
     with_registers,
 )
 from mlirfuse.schedule.plan import Choice, Plan, Promotion
+from mlirfuse.schedule.products import gpu as tensor_cores
 from mlirfuse.targets import GpuTarget
 from mlirfuse.units import LINE, SECTOR, WARP, ceil_div, power_of_two_above, power_of_two_below
 
@@ -28,6 +29,8 @@ POINTWISE_ELEMENTS = 16
 # A block that looks back holds its tile until all earlier ones have loaded theirs. To cover that
 # wait, a multiprocessor needs twice the usual bytes in flight.
 LOOK_BACK_UNROLL = 2
+# With no operand of more bytes, starting a kernel takes about as long as running it.
+BRIEF_KERNEL = 4 << 20
 
 
 def choices(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
@@ -35,12 +38,19 @@ def choices(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     for choice in _preferred(sizes, target):
         plan = choice.plan
         fitting = min(plan.blocks, target.resident_blocks, target.threads // plan.threads)
-        for blocks in (max(1, fitting), 1):
+        is_brief = sizes.facts.is_thin or max(map(sizes.traffic, sizes.patterns)) <= BRIEF_KERNEL
+        is_alone = not waits_for_grid(plan, sizes.facts) and not (plan.split and sizes.facts.scans)
+        plan = replace(plan, early=target.starts_early and is_brief and is_alone)
+        for blocks in range(max(1, fitting), 0, -1) if plan.mma else (max(1, fitting), 1):
             yield replace(choice, plan=replace(plan, blocks=blocks))
 
 
 def _preferred(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
-    if sizes.facts.sorts:
+    if sizes.facts.matrices and 0 not in sizes.extents:
+        yield from tensor_cores.choices(sizes, target)
+    if sizes.facts.nested_rank:
+        yield Choice(general_plan(sizes, target), "its nested product does not suit tensor cores")
+    elif sizes.facts.sorts:
         plan = sorts.in_one_tile(
             vectorized(Plan(sizes.parallel, sizes.reduced), sizes), sizes, target
         )

@@ -1,0 +1,1 @@
+"""Lowers the kernels whose products run on tensor cores."""

@@ -1,0 +1,64 @@
+"""The tile of a kernel on tensor cores, in the fragments that `mma.sync` multiplies.
+
+A warp's fragment has 16 rows. A *quad* of threads holds two of them, 8 apart, and each thread of
+it one vector of every *chunk* of the sweep.
+"""
+
+from dataclasses import dataclass
+
+from mlirfuse.tiling import Loop
+from mlirfuse.units import WARP, WIDEST_ACCESS, WORD, padded
+
+FRAGMENT_ROWS, FRAGMENT_COLUMNS, FRAGMENT_DEPTH = 16, 8, 16
+QUAD = 4
+HALF = 2  # the bytes of an operand's element
+STAGED_LANES = WIDEST_ACCESS // HALF
+# The axes of such a kernel, once it is tiled. Those of its sweeps follow, and then its depth.
+BATCH, ROW, COLUMN = range(3)
+FIRST_STAGE = 16  # shared memory before it is for a flag
+
+
+@dataclass(frozen=True)
+class MmaTile:
+    """A warp has `row_fragments` by `column_fragments`, and sums `depth_fragments` in a nest."""
+
+    row_warps: int
+    sweep_warps: int
+    row_fragments: int
+    column_fragments: int
+    depth_fragments: int
+    lanes: int
+    chunks: int
+
+    @staticmethod
+    def of(rows: Loop, sweep: Loop) -> "MmaTile":
+        warps = rows.threads // (WARP // QUAD), sweep.threads // QUAD
+        row_fragments, column_fragments, depth_fragments = rows.register_tile
+        fragments = row_fragments, column_fragments, depth_fragments
+        return MmaTile(*warps, *fragments, sweep.vector, sweep.unroll)
+
+    @property
+    def rows(self) -> int:
+        return self.row_warps * self.row_fragments * FRAGMENT_ROWS
+
+    @property
+    def columns(self) -> int:
+        return self.column_fragments * FRAGMENT_COLUMNS
+
+    @property
+    def depth(self) -> int:
+        return self.depth_fragments * FRAGMENT_DEPTH
+
+    @property
+    def length(self) -> int:
+        """Along the sweep. A staged operand has so many lines."""
+        return self.sweep_warps * self.chunks * QUAD * self.lanes
+
+    @staticmethod
+    def pitch(width: int) -> int:
+        """An odd multiple of 16 bytes, so that 8 staged lines lie in different banks."""
+        return width * HALF + WIDEST_ACCESS
+
+    def state_bytes(self, products: int, statistics: int) -> int:
+        """Of all rows, with so many sums for each column and so many values for each row."""
+        return padded(self.rows * (products * self.columns * WORD + statistics * 2 * WORD))

@@ -1,0 +1,185 @@
+"""Products on tensor cores: thin ones, and short ones nested in the kernels that reduce them."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICES, Compiled, check, check_backward, numbers, on
+from operators.exactly import check_exactly
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from mlirfuse.frontend.partition import nested_products
+from mlirfuse.frontend.stand_ins import standing_in_for_a_gpu
+
+
+@pytest.fixture(params=DEVICES[1:])
+def device(request, monkeypatch):
+    monkeypatch.setattr(nested_products, "FEWEST_ELEMENTS", 1 << 10)
+    with standing_in_for_a_gpu() if request.param == "emulator" else contextlib.nullcontext():
+        yield request.param
+
+
+def halves(*shapes, dtype=torch.bfloat16):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+
+def assert_on_tensor_cores(compiled, count=1):
+    assert len({k.name for k in compiled.kernels if "mma(" in k.plan}) == count, compiled.plans
+
+
+def distance(scores):
+    rows, columns = (torch.arange(n, device=scores.device) for n in scores.shape[-2:])
+    return columns - rows[:, None]
+
+
+def causal(q, k, v):
+    scores = 30 * torch.tanh(q @ k.mT * q.shape[-1] ** -0.5 / 30)
+    return scores.masked_fill(distance(scores) > 0, -math.inf).softmax(-1) @ v
+
+
+def sliding(q, k, v):
+    scores = q @ k.mT / 8
+    is_seen = (distance(scores) <= 3) & (distance(scores) > -70)
+    return scores.where(is_seen, -math.inf).softmax(-1) @ v
+
+
+@pytest.mark.sliced
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 512, 96), (8, 1024, 40), (19, 333, 101)]
+)
+def test_a_thin_product_with_its_epilogue(device, dtype, rows, depth, columns):
+    def fn(x, gate, up, bias):
+        return F.linear(x, gate, bias).relu() * F.linear(x, up)
+
+    shapes = (rows, depth), (columns, depth), (columns, depth), (columns,)
+    arguments = [numbers(*shape).sign().to(dtype) for shape in shapes]
+    assert_on_tensor_cores(check(fn, *arguments, device=device, kernels=1))
+
+
+@pytest.mark.sliced(most=2)
+@pytest.mark.parametrize(("rows", "columns"), [(1, 128), (5, 200), (20, 131)])
+def test_weights_that_lie_along_the_columns(device, rows, columns):
+    x, weights = halves((rows, 700), (700, columns))
+    assert_on_tensor_cores(check(lambda x, w: x @ w + 1, x, weights, device=device, kernels=1))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("stored", [torch.int8, torch.uint8])
+def test_every_byte_is_converted_exactly(device, dtype, stored):
+    weights = (
+        torch.arange(256 * 128).view(256, 128).t().contiguous().t().add(torch.arange(256)[:, None])
+    )
+    x = torch.eye(128, dtype=dtype)[5:12]
+    compiled = check_exactly(
+        lambda x, w: F.linear(x, w.to(dtype)), x, weights.to(stored).contiguous(), device=device
+    )
+    assert_on_tensor_cores(compiled)
+
+
+@pytest.mark.sliced(most=2)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [1, 8])
+def test_nibbles_are_unpacked_and_scaled_in_registers(device, dtype, rows):
+    def fn(x, packed, scale):
+        weights = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).to(x.dtype) - 8
+        return F.linear(x, (weights.unflatten(-1, (-1, 128)) * scale[..., None]).flatten(-2))
+
+    x, scale = halves((rows, 1024), (72, 8), dtype=dtype)
+    packed = torch.randint(256, (72, 512), dtype=torch.uint8)
+    assert_on_tensor_cores(check(fn, x, packed, scale, device=device, kernels=1))
+
+
+@pytest.mark.sliced
+@pytest.mark.parametrize("attention", [causal, sliding])
+@pytest.mark.parametrize(("length", "width"), [(256, 64), (49, 32), (203, 24), (130, 19)])
+def test_attention_is_one_kernel(device, attention, length, width):
+    arguments = halves(*[(2, 2, length, width)] * 3)
+    compiled = check(attention, *arguments, device=device, kernels=1, keeps_stages=True)
+    assert_on_tensor_cores(compiled)
+    tiled = next(stage for stage in compiled.kernels[0].stages if stage.name == "tile")
+    assert "band = " in tiled.text
+
+
+def test_attention_follows_its_sizes(device):
+    compiled = Compiled(causal, device, dynamic=True)
+    for shape in ((2, 3, 150, 32), (3, 2, 37, 16), (2, 2, 5, 264)):
+        check(causal, *halves(shape, shape, shape), device=device, compiled=compiled)
+    assert len(compiled.graphs) == 1 and "mma(" in compiled.plans[0]
+
+
+def test_heads_that_are_views_and_weights_without_a_softmax(device):
+    def fn(x, bias):
+        q, k, v = x.unflatten(-1, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+        return (torch.sigmoid(q @ k.mT + bias) @ v).transpose(1, 2).flatten(2)
+
+    arguments = halves((2, 100, 192), (2, 100, 100), dtype=torch.float16)
+    assert_on_tensor_cores(check(fn, *arguments, device=device))
+
+
+@pytest.mark.sliced(most=2)
+@pytest.mark.parametrize(("attention", "length"), [(causal, 160), (sliding, 171)])
+def test_a_backward_pass_stores_no_scores(device, attention, length):
+    compiled = check_backward(attention, *halves(*[(1, 2, length, 32)] * 3), device=device)
+    assert max(kernel.bytes_moved for kernel in compiled.kernels) < 2 * length * length * 4
+    assert sum("mma(" in plan for plan in compiled.plans) == 3, compiled.plans
+
+
+@pytest.mark.parametrize("length", [700, 2100])
+def test_few_queries_share_each_key_and_split_the_cache(device, length):
+    def fn(q, k, v, visible):
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+
+    visible = torch.arange(length) < torch.tensor([length - 30, 0]).view(2, 1, 1, 1)
+    arguments = halves((2, 4, 1, 64), *[(2, 1, length, 64)] * 2)
+    compiled = check(fn, *arguments, visible, device=device, kernels=1)
+    assert "parts, online" in compiled.plans[0]
+
+
+def test_nearest_centres_keep_eagers_ties(device):
+    def fn(x, centres):
+        return (centres.square().sum(-1) - 2 * x @ centres.T).min(-1)
+
+    compiled = check_exactly(
+        fn, numbers(150, 24).bfloat16(), numbers(333, 24).bfloat16() * 3, device=device
+    )
+    assert_on_tensor_cores(compiled)
+
+
+def test_late_interaction(device):
+    def fn(queries, documents):
+        return torch.einsum("qid,njd->qnij", queries, documents).amax(-1).sum(-1)
+
+    assert_on_tensor_cores(check(fn, *halves((3, 32, 32), (5, 90, 32)), device=device))
+
+
+def test_a_contrastive_loss(device):
+    def fn(a, b):
+        logits = (a @ b.T).float()
+        return (logits.logsumexp(0) + logits.logsumexp(1) - 2 * logits.diagonal()).mean()
+
+    assert_on_tensor_cores(check(fn, *halves((140, 32), (140, 32)), device=device), 2)
+
+
+def test_a_narrow_linear_layer_with_its_norm(device):
+    def fn(x, weight, residual):
+        return F.layer_norm(F.linear(x, weight) + residual, (96,))
+
+    compiled = check(fn, *halves((1000, 48), (96, 48), (1000, 96)), device=device, kernels=1)
+    assert "compute_at(registers)" in compiled.plans[0]
+
+
+def test_flex_attention_with_its_gradient(device):
+    q, k, v = on(device, halves(*[(1, 2, 128, 32)] * 3))
+    mask = create_block_mask(lambda b, h, i, j: i > j, None, None, 128, 128, device=q.device)
+
+    def plain(q, k, v):
+        scores = (q @ k.mT * 32**-0.5).tanh()
+        return torch.ops.aten._safe_softmax(scores.where(distance(scores) < 0, -math.inf), -1) @ v
+
+    compiled = Compiled(lambda *qkv: flex_attention(*qkv, lambda s, *_: s.tanh(), mask), device)
+    check_backward(plain, q, k, v, device=device, compiled=compiled)
+    assert sum("mma(" in plan for plan in compiled.plans) == 3, compiled.plans
