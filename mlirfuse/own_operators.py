@@ -18,6 +18,12 @@ def peak(x: torch.Tensor, dim: int) -> torch.Tensor:
     return x.sum(dim, keepdim=True).fill_(-math.inf)
 
 
+def require(x: torch.Tensor, condition: torch.Tensor, message: str) -> torch.Tensor:
+    if not condition.all():
+        raise RuntimeError(message)
+    return x.clone()
+
+
 def upsampled_format(x: torch.Tensor, kernel: str) -> torch.memory_format:
     keeps = "backward" not in kernel or any(name in kernel for name in _KEEP_THEIR_FORMAT)
     return torch_private.suggest_memory_format(x) if keeps else torch.contiguous_format
@@ -40,4 +46,4 @@ def attention(order: list[int], *operands: Any) -> torch.Tensor:
     return result.permute(order).contiguous().permute(inverse)
 
 
-IMPLEMENTATIONS = {"attention": attention, "peak": peak, "upsample": upsample}
+IMPLEMENTATIONS = {"attention": attention, "peak": peak, "require": require, "upsample": upsample}

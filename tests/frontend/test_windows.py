@@ -19,7 +19,8 @@ from operators.exactly import check_exactly
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from mlirfuse.frontend.decompositions import decompositions, pooling
+from mlirfuse.frontend.decompositions import adaptive_maxima, decompositions, pooling
+from mlirfuse.frontend.stand_ins import standing_in_for_a_gpu
 
 pytestmark = pytest.mark.sliced
 
@@ -54,6 +55,23 @@ def max_pool(choose, x, rank):
     return lambda x: getattr(F, f"max_pool{rank}d_with_indices")(x, *settings)
 
 
+def dilated_max_pool(choose, x, rank):
+    size, stride, padding = geometry(choose, rank)
+    gaps = [
+        choose.randint(1, min(3, (n - 1) // max(k - 1, 1)))
+        for n, k in zip(x.shape[2:], size, strict=True)
+    ]
+    settings = size, stride, padding, gaps, choose.random() < 0.5
+    x[x == 4], x[x < 0] = torch.nan, -1 if x.is_cuda else -torch.inf
+    return lambda x: getattr(F, f"max_pool{rank}d_with_indices")(x, *settings)
+
+
+def adaptive_max_pool(choose, x, rank):
+    size = [choose.randint(1, 7) for _ in range(rank)]
+    x[x == 4], x[x < 0] = torch.nan, -1 if x.is_cuda else -torch.inf
+    return lambda x: getattr(F, f"adaptive_max_pool{rank}d_with_indices")(x, size)
+
+
 def linear(choose, x, rank):
     mode, align = ["linear", "bilinear", "trilinear"][rank - 1], choose.random() < 0.5
     scales = tuple(
@@ -79,9 +97,13 @@ def results_and_gradient(fn, x):
 
 
 @pytest.mark.parametrize("device", REAL_DEVICES)
-@pytest.mark.parametrize("family", [average_pool, adaptive_pool, max_pool, linear, nearest])
+@pytest.mark.parametrize(
+    "family",
+    [average_pool, adaptive_pool, max_pool, dilated_max_pool, adaptive_max_pool, linear, nearest],
+)
 def test_random_geometries_agree_with_eager(family, device, monkeypatch):
     monkeypatch.setattr(pooling, "_gathers_quickly", lambda *_: True)
+    monkeypatch.setattr(adaptive_maxima, "is_for_gpu", lambda _: True)
     choose, gathered = random.Random(family.__name__), 0
     for _ in range(12):
         rank = choose.choice([1, 2, 2, 3])
@@ -104,10 +126,11 @@ def test_random_geometries_agree_with_eager(family, device, monkeypatch):
         # Eager's CUDA gradient is wrong for a channels-last image with padding.
         lambda x: F.avg_pool2d(x, 3, 2, int(x.is_cpu), ceil_mode=True, count_include_pad=False),
         lambda x: F.max_pool2d(x.relu(), 3, 2, 1),
+        lambda x: F.max_pool2d(x, 2, 1, 1, dilation=(2, 3)),
         lambda x: F.adaptive_avg_pool2d(x.contiguous(), (4, 5)),
         lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
     ],
-    ids=["average", "max", "adaptive", "bilinear"],
+    ids=["average", "max", "dilated", "adaptive", "bilinear"],
 )
 def test_nothing_is_left_to_aten(fn, device):
     check_backward(fn, channels_last(numbers(2, 16, 6, 7)), device=device)
@@ -134,6 +157,27 @@ def test_ties_nan_and_windows_of_minus_infinity_have_eagers_indices(device):
     x = numbers(1, 2, 7, 9)
     x[x == 4], x[x < 2] = torch.nan, -torch.inf
     check_exactly(lambda x: F.max_pool2d_with_indices(x, 3, 2, 1), x.half(), device=device)
+
+
+@pytest.mark.sliced(most=1)
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_adaptive_maximum_of_images_of_changing_sizes(device):
+    def fn(x):
+        return F.adaptive_max_pool2d_with_indices(x, (3, 4))
+
+    compiled = Compiled(fn, device, dynamic=True)
+    for shape in (2, 5, 7, 9), (3, 2, 20, 11), (2, 3, 5, 6):
+        x = numbers(*shape)
+        x[x == 4], x[x < 2] = torch.nan, -torch.inf
+        check_exactly(fn, x, device=device, compiled=compiled)
+    assert len(compiled.graphs) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_a_gpu_gathers_the_gradient_of_an_adaptive_maximum(device):
+    x = channels_last(numbers(2, 16, 6, 7))
+    with standing_in_for_a_gpu():
+        check_backward(lambda x: F.adaptive_max_pool2d(x, (4, 3)), x, device=device)
 
 
 def test_a_max_pool_saves_a_byte_for_each_window():

@@ -130,6 +130,30 @@ def scatter(g, x):
     return g.add(*choice(forms))
 
 
+def segments(g, x):
+    if not (shape := g.shape_of(x := _floating(g, x))):
+        raise Unfit(x)
+    choice = g.random.choice
+    offsets = f"{g.input([choice([2, 5, 40])], 'int64', shape[0] + 1)}.sort()[0]"
+    reduction, kind = choice([("sum", "sum"), ("max", "exact"), ("min", "exact")])
+    settings = f"offsets={offsets}.clamp(max={x}.shape[0]), initial={choice([None, 1])}"
+    return g.add(f"torch.segment_reduce({x}, '{reduction}', {settings})", kind)
+
+
+def through_a_mask(g, x):
+    """The mask is a pattern, so that the count of what it chooses follows from the shape."""
+    axis, period = _axis(g, x), g.random.choice([2, 3, 40])
+    mask = f"torch.arange({x}.shape[{axis}], device={x}.device) % {period} == 0"
+    values = f"{x}[{':, ' * axis}::{period}].flip({axis})"
+    arguments = f"{x}, [{'None, ' * axis}{mask}], {values}, {g.random.choice([True, False])}"
+    return g.add(f"torch.ops.aten.index_put({arguments})")
+
+
+def histogram(g, x):
+    limits = g.random.choice(["", "", ", -2, 3"])
+    return g.add(f"{x}.float().histc({g.random.choice([1, 7, 64])}{limits})", "step")
+
+
 def rank(g, x):
     axis, choice = _axis(g, x), g.random.choice
     forms = [
@@ -147,9 +171,13 @@ def window(g, x):
     image, choice = f"{x}.reshape(1, -1, *{x}.shape[-2:])", g.random.choice
     size, stride, padding, ceils = choice([2, 3]), choice([1, 2]), choice([0, 1]), choice([0, 1])
     geometry = f"{size}, {stride}, {padding}, ceil_mode={bool(ceils)}"
+    patches = f"{size}, {choice([1, 2])}, {padding}, {stride}"
     forms = [
         (f"F.max_pool2d({image}, {geometry})", "exact"),
+        (f"F.max_pool2d({image}, {size}, {stride}, {padding}, 2, {bool(ceils)})", "exact"),
+        (f"F.adaptive_max_pool2d({image}, {(choice([1, 2, 5]), choice([1, 4, 7]))})", "exact"),
         (f"F.avg_pool2d({image}, {geometry})", "rounded"),
+        (f"F.fold(F.unfold({image}, {patches}), {x}.shape[-2:], {patches})", "sum"),
     ]
     return g.add(*choice(forms))
 
@@ -320,8 +348,11 @@ WEIGHTS = {
     pieces: 3,
     gather: 2,
     scatter: 4,
+    segments: 1,
+    through_a_mask: 1,
+    histogram: 1,
     rank: 3,
-    window: 1,
+    window: 2,
     product: 4,
     attention: 2,
     unary: 5,

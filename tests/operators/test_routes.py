@@ -219,7 +219,7 @@ def test_every_rule_has_a_reason():
     shown = [EXCEPTIONS.get(op) or EXCEPTIONS[op.overloadpacket] for op in operators]
     # A name is that of an operator of our own or of Inductor's, which torch-mlir cannot know.
     unshown = [op for op, rule in EXCEPTIONS.items() if rule not in shown]
-    assert unshown == ["prims::fma", "mlirfuse::uniform"]
+    assert unshown == ["prims::fma", "mlirfuse::require", "mlirfuse::uniform"]
 
 
 @each(DIFFERS)

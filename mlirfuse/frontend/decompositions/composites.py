@@ -6,6 +6,7 @@ from torch import fx
 
 from mlirfuse.frontend.decompositions.bags import embedding_bag
 from mlirfuse.frontend.decompositions.flex import flex_attention
+from mlirfuse.frontend.decompositions.masks import differentiable_put
 
 
 def replace_composites(module: fx.GraphModule) -> None:
@@ -13,4 +14,7 @@ def replace_composites(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
         if node.op == "call_function" and node.target in ours:
             node.target = ours[node.target]
+            module.recompile()
+        elif put := differentiable_put(node):
+            node.op, node.target = "call_function", put
             module.recompile()

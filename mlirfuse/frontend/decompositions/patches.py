@@ -54,7 +54,9 @@ def _fold(
     if is_plain and all(guard_or_false(a == b) for a, b in zip(tiles, image, strict=True)):
         pixels = patches.permute(0, 1, 4, 2, 5, 3).clone(memory_format=torch.contiguous_format)
         return pixels.flatten(4).flatten(2, 3)
-    if taps > MOST_TAPS or list(stride) != [1, 1]:
+    if list(stride) != [1, 1]:
+        return _strided_fold(patches, image, size, dilation, padding, stride)
+    if taps > MOST_TAPS:
         return NotImplemented
 
     def placed(*place: int) -> torch.Tensor:
@@ -68,6 +70,27 @@ def _fold(
         return NotImplemented  # a tap could lie wholly outside the image
     summed = total(itertools.starmap(placed, itertools.product(*map(range, size))))
     return summed.to(patches.dtype).contiguous()
+
+
+def _strided_fold(
+    patches: torch.Tensor, image: Pair, size: Pair, dilation: Pair, padding: Pair, stride: Pair
+) -> Any:
+    """Along each dimension in turn, a pixel adds the taps of its own remainder by the stride."""
+    if max(size) > MOST_TAPS:
+        return NotImplemented
+    x = patches.to(computation_type(patches.dtype))
+    along = zip(image, size, dilation, padding, stride, strict=True)
+    for dim, (extent, k, step, pad, jump) in enumerate(along, -2):
+        room, inner = (extent + jump - 1) // jump, [0, 0] * (-1 - dim)
+        phases: list[list[torch.Tensor]] = [[] for _ in range(jump)]
+        for n in range(k):
+            shift, phase = divmod(n * step - pad, jump)
+            tap = F.pad(x.select(2, n), [*inner, max(shift, 0), pad + step * k])
+            phases[phase].append(tap.narrow(dim, max(-shift, 0), room))
+        zeros = torch.zeros_like(next(taps[0] for taps in phases if taps))
+        x = torch.stack([total(taps) if taps else zeros for taps in phases], dim)
+        x = x.flatten(dim - 1, dim).narrow(dim, 0, extent)
+    return x.to(patches.dtype).clone(memory_format=torch.contiguous_format)
 
 
 def patch_decompositions() -> dict[Any, Callable[..., Any]]:

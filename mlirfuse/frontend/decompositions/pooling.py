@@ -16,7 +16,7 @@ from mlirfuse.frontend.decompositions.windows import (
     has_dense_rows,
     holders,
     in_passes,
-    positions,
+    longest_run,
     takes,
     taps,
     tile_sums,
@@ -42,18 +42,25 @@ _OFFSETS: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictio
 
 
 def _windows(
-    rank: int, size: Sequence[int], stride: Sequence[int], padding: Sequence[int], ceil_mode: bool
+    rank: int,
+    size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    dilation: Sequence[int] = (1,),
 ) -> list[Window]:
     """None for a geometry that eager rejects."""
-    given = [list(n) * (rank if len(n) == 1 else 1) for n in (size, stride or size, padding)]
+    geometry = size, stride or size, padding, dilation
+    given = [list(n) * (rank if len(n) == 1 else 1) for n in geometry]
     if any(len(numbers) != rank for numbers in given):
         return []
     windows = []
-    for dim, k, step, pad in zip(range(-rank, 0), *given, strict=True):
-        if min(k, step) < 1 or not 0 <= pad <= k // 2:
+    for dim, k, step, pad, gap in zip(range(-rank, 0), *given, strict=True):
+        if min(k, step, gap) < 1 or not 0 <= pad <= k // 2:
             return []
         # A last, partial window must start inside the image.
-        windows.append(Window(dim, k, step, pad, min(pad + step - 1, k - 1) if ceil_mode else pad))
+        after = min(pad + step - 1, gap * (k - 1)) if ceil_mode else pad
+        windows.append(Window(dim, k, step, pad, after, gap))
     return windows
 
 
@@ -147,11 +154,7 @@ def _adaptive_runs(x: torch.Tensor, dim: int, new: int, is_gradient: bool) -> An
         start, end = bounds(run, new, old) if is_gradient else (first, stop)
         return run < stop, 1 / (end - start).to(x.dtype)
 
-    return weighted_runs(x, dim, first, _longest_run(old, new), weigh)
-
-
-def _longest_run(old: int, new: int) -> int:
-    return math.ceil((old + new - math.gcd(old, new)) / new)
+    return weighted_runs(x, dim, first, longest_run(old, new), weigh)
 
 
 def _adaptive(rank: int, gradient: torch.Tensor | None, x: torch.Tensor, size: Any = ()) -> Any:
@@ -162,7 +165,7 @@ def _adaptive(rank: int, gradient: torch.Tensor | None, x: torch.Tensor, size: A
     pairs = list(zip(x.shape[2:], size, strict=True))
     if all(old % new == 0 for old, new in pairs):
         return _average(rank, gradient, x, [old // new for old, new in pairs])
-    if any(_longest_run(max(pair), min(pair)) > MOST_TAPS // 2 for pair in pairs):
+    if any(longest_run(max(pair), min(pair)) > MOST_TAPS // 2 for pair in pairs):
         return NotImplemented
     if not is_for_gpu(x) and has_channels_last(x):  # eager's one pass is faster
         return NotImplemented
@@ -200,22 +203,25 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Any:
     """The first of equal maxima wins, and the last NaN."""
-    windows = _windows(rank, size, stride, padding, ceil_mode)
-    if not _are_small(windows) or not takes(x, rank) or set(dilation) != {1}:
+    windows = _windows(rank, size, stride, padding, ceil_mode, dilation)
+    if not _are_small(windows) or not takes(x, rank):
         return NotImplemented
     if rank == 3 and has_channels_last(x):  # eager's index of a window of -inf lies outside it
         return NotImplemented
     (_, best), *others = taps(x, windows, -math.inf)
     starts = [w.starts(best) for w in windows]
-    offsets = _offset([(-start).clamp(min=0) for start in starts], windows).int()
-    for place, tap in others:
+    firsts = [w.first_inside(start) for w, start in zip(windows, starts, strict=True)]
+    offsets = _offset(firsts, windows).int()
+    for own, tap in others:
         wins = (tap > best) | (tap != tap)
-        best, offsets = tap.where(wins, best), torch.where(wins, _offset(place, windows), offsets)
+        best, offsets = tap.where(wins, best), torch.where(wins, _offset(own, windows), offsets)
     layout = suggest_memory_format(x)
     offsets = offsets.expand(best.shape).to(torch.uint8).contiguous(memory_format=layout)
     indices: Any = 0
     for w, start in zip(windows, starts, strict=True):
-        indices = indices * x.shape[w.dim] + start + offsets // _pitch(w, windows) % w.size
+        place = offsets // _pitch(w, windows) % w.size
+        pixel = start + (place if w.dilation == 1 else place.long() * w.dilation)
+        indices = indices * x.shape[w.dim] + pixel
     best, indices = (t.clone(memory_format=layout) for t in (best, indices))
     if (trace := get_proxy_mode()) is not None:
         _OFFSETS.setdefault(trace, {})[indices.untyped_storage()] = (
@@ -249,29 +255,8 @@ def _max_pool_backward(gradient: torch.Tensor, x: torch.Tensor, *arguments: Any)
     return _like(x, total(terms))
 
 
-def _global_max_pool(x: torch.Tensor, size: Sequence[int]) -> Any:
-    """As for any pool, the first of equal maxima wins, and the last NaN."""
-    if not takes(x, 2) or not statically_known_true(sym_eq(list(size), [1, 1])):
-        return NotImplemented
-    pixels = x.flatten(2)
-    best, first = pixels.max(2)
-    last_nan = positions(x, -1, pixels.shape[2]).where(pixels != pixels, -1).amax(2)
-    results = best, last_nan.where(last_nan >= 0, first)
-    return tuple(t[..., None, None].clone(memory_format=suggest_memory_format(x)) for t in results)
-
-
-def _global_max_pool_backward(gradient: torch.Tensor, x: torch.Tensor, index: torch.Tensor) -> Any:
-    if not takes(x, 2) or not statically_known_true(sym_eq(list(gradient.shape[2:]), [1, 1])):
-        return NotImplemented
-    place = positions(x, -2, x.shape[2]) * x.shape[3] + positions(x, -1, x.shape[3])
-    return _like(x, gradient.where(place == index, 0))
-
-
 def pooling_decompositions() -> dict[Any, Callable[..., Any]]:
-    table: dict[str, Callable[..., Any]] = {
-        "adaptive_max_pool2d": _global_max_pool,
-        "adaptive_max_pool2d_backward": _global_max_pool_backward,
-    }
+    table: dict[str, Callable[..., Any]] = {}
     for rank in (2, 3):
         table |= {
             f"avg_pool{rank}d": functools.partial(_average, rank, None),

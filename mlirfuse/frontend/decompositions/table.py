@@ -12,16 +12,21 @@ from typing import Any
 import torch
 
 from mlirfuse.frontend.decompositions.activations import activation_decompositions
+from mlirfuse.frontend.decompositions.adaptive_maxima import adaptive_maximum_decompositions
 from mlirfuse.frontend.decompositions.attention import attention_decompositions
+from mlirfuse.frontend.decompositions.bins import bin_decompositions
 from mlirfuse.frontend.decompositions.conditions import where_it_holds
 from mlirfuse.frontend.decompositions.early import marker_entry
 from mlirfuse.frontend.decompositions.layouts import with_eager_layouts
 from mlirfuse.frontend.decompositions.libraries import library_decompositions
 from mlirfuse.frontend.decompositions.losses import loss_decompositions
+from mlirfuse.frontend.decompositions.masks import mask_decompositions
 from mlirfuse.frontend.decompositions.padding import padding_decompositions
 from mlirfuse.frontend.decompositions.patches import patch_decompositions
 from mlirfuse.frontend.decompositions.pooling import pooling_decompositions
 from mlirfuse.frontend.decompositions.random import random_decompositions
+from mlirfuse.frontend.decompositions.requirements import require_operator
+from mlirfuse.frontend.decompositions.segments import segment_decompositions
 from mlirfuse.frontend.decompositions.softmax import softmax_decompositions
 from mlirfuse.frontend.decompositions.upsampling import upsampling_decompositions
 from mlirfuse.frontend.partition.support import is_statically_empty
@@ -133,4 +138,7 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
     }
     table |= upsampling_decompositions() | pooling_decompositions() | library_decompositions()
     table |= attention_decompositions() | patch_decompositions() | padding_decompositions()
+    table |= adaptive_maximum_decompositions() | bin_decompositions()
+    table |= segment_decompositions() | mask_decompositions()
+    require_operator()
     return table if eager_random else table | random_decompositions()

@@ -67,12 +67,28 @@ class Window:
     stride: int
     before: int
     after: int
+    dilation: int = 1
 
     @property
-    def shifts(self) -> range:
-        """The windows that may hold pixel `i`, counted from window `i // stride`."""
-        first = math.ceil((self.before - self.size + 1) / self.stride)
+    def span(self) -> int:
+        return self.dilation * (self.size - 1) + 1
+
+    @property
+    def reach(self) -> range:
+        """The windows that may span pixel `i`, counted from window `i // stride`."""
+        first = math.ceil((self.before - self.span + 1) / self.stride)
         return range(first, math.ceil(self.before / self.stride) + 1)
+
+    @property
+    def shifts(self) -> list[int]:
+        """Those that may hold it, and not only in a gap between their pixels."""
+        held = {-((n * self.dilation - self.before) // self.stride) for n in range(self.size)}
+        return sorted(held)
+
+    def first_inside(self, starts: torch.Tensor) -> torch.Tensor:
+        """The first place of each window that is not in the padding before the image."""
+        skipped = (-starts).clamp(min=0)
+        return skipped if self.dilation == 1 else (skipped + self.dilation - 1) // self.dilation
 
     def starts(self, result: torch.Tensor) -> torch.Tensor:
         return positions(result, self.dim, result.shape[self.dim]) * self.stride - self.before
@@ -81,9 +97,12 @@ class Window:
         """Where each pixel lies in the window at that shift, and whether that is inside it."""
         first = self.before - shift * self.stride
         if self.stride == 1:
-            return first, True
+            return first // self.dilation, True
         place = positions(image, self.dim, image.shape[self.dim]) % self.stride + first
-        return place, (place >= 0) & (place < self.size)
+        inside = (place >= 0) & (place < self.span)
+        if self.dilation == 1:
+            return place, inside
+        return place // self.dilation, inside & (place % self.dilation == 0)
 
 
 def _padded(x: torch.Tensor, pads: Sequence[tuple[int, int]], fill: float = 0) -> Any:
@@ -96,16 +115,16 @@ def taps(
     """Each place in the window, in eager's order, with the pixel there of every window."""
     x = _padded(x, [(w.before, w.after) for w in windows], fill)
     for dim, window in enumerate(windows, 2):
-        x = x.unfold(dim, window.size, window.stride)
+        x = x.unfold(dim, window.span, window.stride)
     for place in itertools.product(*(range(w.size) for w in windows)):
-        yield place, x[(..., *place)]
+        yield place, x[(..., *(n * w.dilation for n, w in zip(place, windows, strict=True)))]
 
 
 def holders(
     result: torch.Tensor, image: torch.Tensor, windows: Sequence[Window]
 ) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
     """Each shift, with the result of the window there for every pixel, or zero past the edge."""
-    spread = _padded(result, [(-w.shifts[0], len(w.shifts)) for w in windows])
+    spread = _padded(result, [(-w.reach[0], len(w.reach)) for w in windows])
     for w in (w for w in windows if w.stride > 1):
         shape = list(spread.unsqueeze(w.dim).shape)
         shape[w.dim] = w.stride
@@ -113,7 +132,7 @@ def holders(
     for shifts in itertools.product(*(w.shifts for w in windows)):
         holder = spread
         for w, shift in zip(windows, shifts, strict=True):
-            start = (shift - w.shifts[0]) * w.stride
+            start = (shift - w.reach[0]) * w.stride
             holder = aten.slice(holder, w.dim, start, start + image.shape[w.dim])
         yield shifts, holder
 
@@ -144,6 +163,11 @@ def in_passes(x: torch.Tensor, dims: Iterable[int], apply: Callable[..., Any]) -
     for dim in dims:
         image = apply(image, dim - moved, dim)
     return image.movedim(-1 if moved else 1, 1)
+
+
+def longest_run(old: int, new: int) -> int:
+    """The most pixels in one of `new` adaptive windows."""
+    return math.ceil((old + new - math.gcd(old, new)) / new)
 
 
 def weighted_runs(

@@ -10,6 +10,7 @@ from torch import fx
 
 from mlirfuse.frontend.importer.rules import combiners
 from mlirfuse.frontend.importer.rules.base import Rules, Site, aten
+from mlirfuse.frontend.importer.rules.checks import histogram_range
 from mlirfuse.frontend.importer.rules.gathers import addressing, advanced, by_mask, checked
 from mlirfuse.frontend.importer.rules.views import reshaped
 from mlirfuse.frontend.importer.scattering import Scattering, accumulation_type
@@ -258,16 +259,19 @@ def _histogram_objection(x: torch.Tensor, _: Any = 100, low: Any = 0, high: Any 
     if x.dtype not in (torch.float32, torch.float64):
         return "ATen finds the bins of this type in another way on each device"
     are_numbers = all(isinstance(edge, (int, float)) for edge in (low, high))
-    if not are_numbers or not -math.inf < low < high < math.inf:
-        return "its range comes from the data, or is symbolic"
+    if not are_numbers or not -math.inf < low <= high < math.inf:
+        return "its range is not finite, or is symbolic"
+    if low == high and x.is_cuda:
+        return "a NaN in the data must raise an error that leaves the GPU usable"
     return None
 
 
 @scatter_rule(aten.histc, objection=_histogram_objection)
-def histogram(site: Site, x: Term, _: Any, low: float, high: float = 0) -> Term:
-    bins, (first, last) = site.index(site.shape[0]), (x.of(edge) for edge in (low, high))
+def histogram(site: Site, x: Term, _: Any = 100, low: float = 0, high: float = 0) -> Term:
+    bins = site.index(site.shape[0])
+    first, last = histogram_range(site, x) if low == high else (x.of(low), x.of(high))
     inside = (x >= first) & (x <= last)
     position = inside.where((x - first) * bins.to(x.dtype) / (last - first), 0).to(torch.int64)
-    where = Scattering(site, x.shape, [indirect(0).expr], [position.minimum(bins - 1)])
+    where = Scattering(site, x.shape, [indirect(0).expr], [position.minimum(bins - 1).maximum(0)])
     zeros = site.term(0, torch.int64).expand(site.shape)
     return where.only_where(inside).reduced("add", zeros, zeros.of(1))

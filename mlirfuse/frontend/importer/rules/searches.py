@@ -6,6 +6,7 @@ import torch
 
 from mlirfuse.frontend.importer.rules.base import Case, Rules, Site, aten
 from mlirfuse.frontend.importer.rules.promotion import common_dtype
+from mlirfuse.frontend.importer.symbols import Size
 from mlirfuse.frontend.importer.terms import Term
 from mlirfuse.sizes import indices_of, indirect
 
@@ -13,16 +14,29 @@ RULES = Rules()
 
 # Comparing with each of 64 boundaries took a third of the time of ATen's binary search.
 MOST_COMPARED = 64
+MOST_SEARCHED = 1 << 36
 _MANY = Case(
     f"over {MOST_COMPARED} boundaries",
-    lambda site, *_, **__: site.fake_arguments[1].numel() > MOST_COMPARED,
+    lambda site, *_, **__: not _are_few(site.fake_arguments[1].numel()),
 )
+
+
+def _are_few(count: Size) -> bool:
+    return isinstance(count, int) and count <= MOST_COMPARED
+
+
+def _steps(length: Size) -> int | None:
+    """Enough for the most boundaries that the guards allow. Steps past the end change nothing."""
+    if isinstance(length, int):
+        return length.bit_length()
+    most = length.node.shape_env.bound_sympy(length.node.expr).upper
+    return int(most).bit_length() if most.is_Integer and most < MOST_SEARCHED else None
 
 
 def _objection(
     ordered: torch.Tensor, values: torch.Tensor, *, sorter: Any = None, **_: Any
 ) -> str | None:
-    if not ordered.dim() or not isinstance(ordered.shape[-1], int):
+    if not ordered.dim() or _steps(ordered.shape[-1]) is None:
         return "the number of steps in its search is not known"
     if torch.bool in (ordered.dtype, values.dtype) or ordered.device != values.device:
         return "ATen does not search such operands"
@@ -33,14 +47,18 @@ def _objection(
 def search(
     site: Site, ordered: Term, values: Term, *, right: bool = False, side: str = "", **_: Any
 ) -> Term:
-    dtype, length = common_dtype(*site.fake_arguments), ordered.shape[-1].constant or 0
+    return _searched(site, ordered, values, site.fake_arguments[0], right or side == "right")
+
+
+def _searched(site: Site, ordered: Term, values: Term, boundaries: Any, right: bool) -> Term:
+    dtype, length = common_dtype(*site.fake_arguments), site.index(ordered.shape[-1])
     ordered, values = site.computing(ordered, dtype), site.computing(values, dtype)
     place = [*indices_of(site.shape)[: len(ordered.shape) - 1], indirect(0).expr]
-    start, end = (site.term(edge, torch.int64).expand(site.shape) for edge in (0, length))
-    for _step in range(length.bit_length()):
+    start, end = length.of(0).expand(site.shape), length.expand(site.shape)
+    for _step in range(_steps(boundaries.shape[-1]) or 0):
         middle = (start + end).op("arith.shrsi", 1)
         probe = ordered.view(site.shape, place, data=[middle.minimum(length - 1)])
-        is_past = probe > values if right or side == "right" else probe >= values
+        is_past = probe > values if right else probe >= values
         start, end = is_past.where(start, (middle + 1).minimum(end)), is_past.where(middle, end)
     return start
 
@@ -52,5 +70,5 @@ def search(
     reduces=True,
     is_foreign=True,
 )
-def bucketize(site: Site, values: Term, ordered: Term, **settings: Any) -> Term:
-    return search(site, ordered, values, **settings)
+def bucketize(site: Site, values: Term, ordered: Term, *, right: bool = False, **_: Any) -> Term:
+    return _searched(site, ordered, values, site.fake_arguments[1], right)

@@ -5,6 +5,7 @@ from typing import Any
 
 from mlirfuse.frontend.importer.rules import (
     arithmetic,
+    checks,
     creation,
     division,
     functions,
@@ -23,6 +24,7 @@ from mlirfuse.torch_private import OpOverload
 
 _OURS = (
     arithmetic,
+    checks,
     creation,
     division,
     functions,
