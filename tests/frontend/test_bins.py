@@ -1,14 +1,11 @@
 """Counts and searches whose bins are only known at run time."""
 
-import contextlib
 import math
 
 import pytest
 import torch
 from harness import DEVICES, Compiled, numbers
 from operators.exactly import check_exactly, check_outcome, normal
-
-from mlirfuse.frontend.stand_ins import standing_in_for_a_gpu
 
 # ATen is only given the two extremes.
 SIZING = ["aten.bincount.default"]
@@ -22,10 +19,9 @@ def test_bincount(dtype, device):
         return torch.bincount(x.abs(), weights, minlength=7)
 
     compiled = Compiled(fn, device, dynamic=True)
-    with standing_in_for_a_gpu() if device == "emulator" else contextlib.nullcontext():
-        for count, scale in (3000, 1), (50, 31):
-            arguments = (numbers(count) * scale).int(), dtype and normal(count).round().to(dtype)
-            check_exactly(fn, *arguments, device=device, compiled=compiled, left_to_aten=SIZING)
+    for count, scale in (3000, 1), (50, 31):
+        arguments = (numbers(count) * scale).int(), dtype and normal(count).round().to(dtype)
+        check_exactly(fn, *arguments, device=device, compiled=compiled, left_to_aten=SIZING)
     assert len(compiled.graphs) == 1
 
 

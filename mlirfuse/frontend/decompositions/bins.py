@@ -6,9 +6,7 @@ from typing import Any
 import torch
 
 from mlirfuse.frontend.importer.rules.searches import MOST_SEARCHED
-from mlirfuse.frontend.importer.scattering import GPU_COPIES, RUN_PER_COPY, VALUES_PER_ELEMENT
 from mlirfuse.frontend.importer.symbols import traced_size
-from mlirfuse.frontend.stand_ins import is_for_gpu
 from mlirfuse.torch_private import guard_or_false, statically_known_true
 
 aten = torch.ops.aten
@@ -26,10 +24,7 @@ def _bound_length(ordered: torch.Tensor) -> Any:
 
 
 def _bincount(x: torch.Tensor, weights: torch.Tensor | None = None, minlength: Any = 0) -> Any:
-    """ATen counts only the two extremes, which gives the number of bins and eager's errors.
-
-    A GPU spreads its atomics over private copies, as many as that number makes worthwhile.
-    """
+    """ATen counts only the two extremes, which gives the number of bins and eager's errors."""
     is_index = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
     if x.dim() != 1 or not is_index or not guard_or_false(x.shape[0] > 2):
         return NotImplemented
@@ -42,12 +37,7 @@ def _bincount(x: torch.Tensor, weights: torch.Tensor | None = None, minlength: A
     else:
         return NotImplemented
     bins = aten.bincount(torch.stack([x.amin(), x.amax()]), None, minlength).shape[0]
-    if not is_for_gpu(x):
-        return values.new_zeros(bins).index_add(0, x.long(), values)
-    copies = torch.sym_min(GPU_COPIES, x.shape[0] // (VALUES_PER_ELEMENT * (bins + 1)) + 1)
-    run = torch.arange(x.shape[0], device=x.device) // RUN_PER_COPY % GPU_COPIES
-    place = run * copies // GPU_COPIES * bins + x
-    return values.new_zeros(copies * bins).index_add(0, place, values).view(copies, bins).sum(0)
+    return values.new_zeros(bins).index_add(0, x.long(), values)
 
 
 def bin_decompositions() -> dict[Any, Callable[..., Any]]:
