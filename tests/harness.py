@@ -109,6 +109,10 @@ class EmulatedGpu(GpuDevice):
 
         return run
 
+    def launch_listed(self, binary, sized):
+        shape = sized.blocks, binary.launch.threads, sized.shared_bytes, 1, False
+        self.kernels[binary].launch(*shape, sized.fixed)
+
     def time(self, run):
         return CpuDevice.time(self, run)
 

@@ -4,7 +4,7 @@ import functools
 import logging
 import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -16,6 +16,7 @@ from mlirfuse.driver.debugging.counting import counting_calls
 from mlirfuse.driver.debugging.library_calls import described
 from mlirfuse.driver.debugging.recording import open_record
 from mlirfuse.driver.host_code import compile_host
+from mlirfuse.driver.listed import PendingCalls
 from mlirfuse.driver.products import why_library
 from mlirfuse.driver.regions import Compiled, RegionCompiler, numbers_of
 from mlirfuse.driver.session import Session
@@ -163,6 +164,7 @@ class _Assembler:
         )
         self.regions = RegionCompiler(session, _shape_env(module), record)
         self.partitioner = Partitioner(module.graph, functools.partial(why_library, self.regions))
+        self.listed = PendingCalls(self.regions)
         self.graph, self.launches = fx.Graph(), 0
         self.values: dict[fx.Node, Any] = {}
         self.called: dict[str, Compiled] = {}
@@ -182,6 +184,9 @@ class _Assembler:
             is_backward=self.kind == "backward",
             donates=donates,
         ):
+            if not isinstance(step, Region) and self._waits_in_list(step):
+                continue
+            self._run_listed()
             if isinstance(step, Region):
                 self._run_region(step)
             elif body := self.bodies.named_by(step):
@@ -257,9 +262,37 @@ class _Assembler:
         )
         return base if is_known and starts_alike and view.dtype == base.meta["val"].dtype else None
 
+    def _waits_in_list(self, node: fx.Node) -> bool:
+        if node.target is operator.getitem:
+            return node.args[0] in self.listed.pending
+        if node.target is not outlined or self.listed.body_of(node) is None:
+            return False
+        if self.listed.waits_for_pending(node):
+            self._run_listed()
+        self.listed.add(node)
+        return True
+
+    def _run_listed(self) -> None:
+        emit = self.graph.call_function
+        for body, nodes in self.listed.taken():
+            operands = map(self._flat_operands, nodes)
+            calls = tuple(tuple(own[position] for position in body.operands) for own in operands)
+            results = self._call_region(body.region, (calls,))
+            self.launches += len(nodes) - 1  # the host's work for each is like a launch's
+            for number, node in enumerate(nodes):
+                if node.users:
+                    self._define_results(
+                        node, emit(operator.getitem, (results, number)), body.results
+                    )
+
     def _run_outlined(self, node: fx.Node) -> None:
+        program = self.bodies.outlined(node.meta[CALL].body)
+        results = self.graph.call_function(operator.call, (program, self._flat_operands(node)))
+        self.launches += program.artifact.launches
+        self._define_results(node, results, range(len(node.meta["val"])))
+
+    def _flat_operands(self, node: fx.Node) -> list[Any]:
         call, emit = node.meta[CALL], self.graph.call_function
-        program = self.bodies.outlined(call.body)
         length = [] if call.length is None else [self._size(sympy_of(call.length))]
 
         def flat(source: fx.Node) -> Any:
@@ -270,10 +303,12 @@ class _Assembler:
                 return emit(reinterpreted, (value, tuple(length), (1,), 0))
             return emit(torch.flatten, (emit(torch.permute, (value, memory_order(tensor))),))
 
-        results = emit(operator.call, (program, [*length, *fx.node.map_arg(node.args, flat)]))
-        self.launches += program.artifact.launches
+        return [*length, *fx.node.map_arg(node.args, flat)]
+
+    def _define_results(self, node: fx.Node, results: fx.Node, positions: Sequence[int]) -> None:
         for item in node.users:
-            value, tensor = emit(operator.getitem, (results, item.args[1])), item.meta["val"]
+            value = self.graph.call_function(operator.getitem, (results, positions[item.args[1]]))
+            tensor = item.meta["val"]
             if tensor.dim() > 1:
                 value = self._laid_out_as(tensor, value)
             self.values[item] = value
@@ -297,15 +332,19 @@ class _Assembler:
             return
         numbers = numbers_of(region)
         sources = [*region.inputs, *(numbers[position] for position in compiled.by_value)]
-        results = self.graph.call_function(compiled.run, (*sizes, *map(self._value, sources)))
-        results.meta["callee"] = compiled.artifact.name
-        self.called[compiled.artifact.name] = compiled
-        self.launches += len(compiled.artifact.kernels)
+        results = self._call_region(compiled, (*sizes, *map(self._value, sources)))
         for number, node in enumerate(region.outputs):
             self.values[node] = self.graph.call_function(operator.getitem, (results, number))
             self.values[node].meta["val"] = node.meta["val"]
         self.laid_out.update(region.outputs)
         self.values.update((node, self._value(node.args[0])) for node in region.updates)
+
+    def _call_region(self, compiled: Compiled, arguments: tuple[Any, ...]) -> fx.Node:
+        results = self.graph.call_function(compiled.run, arguments)
+        results.meta["callee"] = compiled.artifact.name
+        self.called[compiled.artifact.name] = compiled
+        self.launches += len(compiled.artifact.kernels)
+        return results
 
     def _run_eagerly(self, region: Region) -> None:
         copies: dict[fx.Node, fx.Node] = {}

@@ -100,7 +100,12 @@ def _structure(region: Region) -> Hashable:
 
 
 class RegionCompiler:
-    def __init__(self, session: Session, shape_env: Any, record: GraphRecord | None) -> None:
+    """With a `listed` name, its regions take the arguments of many calls at once."""
+
+    def __init__(
+        self, session: Session, shape_env: Any, record: GraphRecord | None, listed: str = ""
+    ) -> None:
+        self.listed = listed
         self.session, self.shape_env, self.record = session, shape_env, record
         self._compiled: dict[Hashable, Compiled | None] = {}
         self.has_failures = False
@@ -123,7 +128,7 @@ class RegionCompiler:
         key = _structure(region)
         if key not in self._compiled:
             try:
-                name = f"region_{len(self._compiled)}"
+                name = self.listed or f"region_{len(self._compiled)}"
                 with compiling(f"{name}, of {len(region.nodes)} operators"), mlir_context():
                     self._compiled[key] = self._compile(region, name)
             except Exception as error:
@@ -188,7 +193,16 @@ class RegionCompiler:
         )
         ranges = [SizeRange(symbols.hint(size), *symbols.bounds(size)) for size in sizes]
         artifact = RegionArtifact(
-            name, region.device, code, program, signature, own, eager, ranges, _line_of(region)
+            name,
+            region.device,
+            code,
+            program,
+            signature,
+            own,
+            eager,
+            ranges,
+            _line_of(region),
+            bool(self.listed),
         )
         compiled = CompiledRegion(artifact, kernels, device, eager, failed)
         for refusal in program.refusals:
@@ -231,7 +245,7 @@ class RegionCompiler:
         self, region: CompiledRegion, hints: Mapping[sympy.Symbol, int | None]
     ) -> None:
         known = [hint for hint in hints.values() if hint is not None]
-        if len(known) < len(hints):
+        if len(known) < len(hints) or self.listed:
             return
         if not self.session.user_hints.keys().isdisjoint(hints):
             region.prepare(known, adopts=True)

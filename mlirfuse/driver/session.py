@@ -23,6 +23,7 @@ class Session:
     new_record: Callable[[str], GraphRecord] | None = None
     keeps_stages: bool = True  # whether records also get each kernel's text after each pass
     profiles: bool = False  # whether records also count calls, and can time ATen's
+    is_export: bool = False  # no call will be able to compile a variant
     user_hints: Mapping[sympy.Symbol, int] = field(default_factory=dict)
 
     def is_for_gpu(self, place: torch.device) -> bool:

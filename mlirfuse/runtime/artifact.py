@@ -103,6 +103,7 @@ class RegionArtifact:
     eager: EagerGraph | None = None
     sizes: Sequence[SizeRange] = ()
     line: Line = "", 0
+    is_listed: bool = False  # it takes the arguments of many calls, and gives the results of each
 
 
 @dataclass(frozen=True)

@@ -242,6 +242,16 @@ class CudaDevice(GpuDevice):
         )
         return load_builtin(request.launchers, LAUNCH_ON_GPU, record)
 
+    def launch_listed(self, binary: Binary, sized: SizedLaunch) -> None:
+        config, function = _config(binary.launch, sized), int(self._function(binary))
+        config.stream = stream = torch_private._cuda_getCurrentRawStream(self.index)
+        self._context_of(stream)
+        parameters = (ctypes.c_char_p * 1)(sized.fixed)
+        status = _library().cuLaunchKernelEx(
+            ctypes.byref(config), ctypes.c_void_p(function), parameters, None
+        )
+        _checked((_driver().CUresult(status),))
+
     def time(self, run: Callable[[], object]) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.empty(2 * self._cache_bytes, dtype=torch.int8, device=self.name).max()  # empties L2

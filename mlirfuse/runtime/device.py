@@ -12,6 +12,7 @@ import torch
 from mlirfuse import torch_private
 from mlirfuse.host_abi import Torch
 from mlirfuse.launch import Launch
+from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import Target
 from mlirfuse.torch_private import DisableTorchFunction, unset_fake_temporarily
 
@@ -43,6 +44,7 @@ class Request:
     changing: struct.Struct  # packs the arguments of one call
     written: Mapping[int, int]  # the bytes that are surely written behind each of them
     launchers: bytes  # object code
+    variant: Variant | None = None
 
     @property
     def kinds(self) -> bytes:

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from mlirfuse.errors import CompileError
 from mlirfuse.launch import SPLITS
-from mlirfuse.runtime.device import Device, Launcher, Request
+from mlirfuse.runtime.device import Binary, Device, Launcher, Request
 from mlirfuse.targets import GpuTarget
 
 
@@ -22,6 +22,18 @@ class SizedLaunch:
     cooperative: bool
     fixed: bytes
 
+    @staticmethod
+    def of(request: Request) -> "SizedLaunch":
+        launch, sizes = request.binary.launch, request.sizes
+        return SizedLaunch(
+            blocks=launch.blocks.evaluate(sizes),
+            shared_bytes=launch.shared_bytes.evaluate(sizes),
+            workspace_bytes=launch.workspace_bytes.evaluate(sizes),
+            counters=launch.counters.evaluate(sizes),
+            cooperative=launch.cooperative and request.planned[SPLITS] > 1,
+            fixed=launch.fixed_arguments(sizes),
+        )
+
 
 class GpuDevice(Device):
     target: GpuTarget
@@ -30,16 +42,12 @@ class GpuDevice(Device):
     @abstractmethod
     def launcher_for(self, request: Request, sized: SizedLaunch) -> Launcher: ...
 
+    def launch_listed(self, binary: Binary, sized: SizedLaunch) -> None:
+        """Its `fixed` bytes are the whole table of arguments."""
+        raise CompileError(f"there is no {self.target.arch_name} device to run on")
+
     def launcher(self, request: Request) -> Launcher:
-        launch, sizes = request.binary.launch, request.sizes
-        sized = SizedLaunch(
-            blocks=launch.blocks.evaluate(sizes),
-            shared_bytes=launch.shared_bytes.evaluate(sizes),
-            workspace_bytes=launch.workspace_bytes.evaluate(sizes),
-            counters=launch.counters.evaluate(sizes),
-            cooperative=launch.cooperative and request.planned[SPLITS] > 1,
-            fixed=launch.fixed_arguments(sizes),
-        )
+        sized = SizedLaunch.of(request)
         return self.launcher_for(request, sized) if sized.blocks else lambda *_: None
 
 

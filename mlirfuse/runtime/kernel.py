@@ -1,6 +1,7 @@
 """Picks a kernel's variant for a call's sizes, and works out its launch."""
 
 from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
 
 from mlirfuse.errors import CompileError
 from mlirfuse.launch import changing_arguments
@@ -8,6 +9,7 @@ from mlirfuse.runtime.artifact import KernelArtifact
 from mlirfuse.runtime.device import Binary, Device, Request
 from mlirfuse.schedule.choices import choose_variant, general_variant, planned_numbers
 from mlirfuse.schedule.facts import Sizes
+from mlirfuse.schedule.legality import objection
 from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import Target
 
@@ -46,6 +48,20 @@ class Kernel:
         """Unless it `adopts` the variant, the sizes are a guess that may never be called."""
         return self.request(*self.choose(symbols, misaligned, target), symbols, target)
 
+    def listed_request(
+        self, symbols: Sequence[int], misaligned: Container[int], target: Target
+    ) -> Request:
+        """Of a variant whose one launch serves many calls."""
+        variant, sizes = self.choose(symbols, misaligned, target)
+        variant = replace(variant, plan=replace(variant.plan, listed=True))
+        if reason := objection(variant.plan, sizes, target):
+            raise CompileError(reason)
+        self.adopt(variant, sizes, symbols)
+        return self.request(variant, sizes, symbols, target)
+
+    def adopt(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> None:
+        """Keep a variant that is about to run. This kind of kernel cannot get new ones."""
+
     def request(
         self, variant: Variant, sizes: Sizes, symbols: Sequence[int], target: Target
     ) -> Request:
@@ -59,4 +75,4 @@ class Kernel:
         }
         changing = changing_arguments(scalars, self.artifact.buffer_count)
         values = binary.launch.sizes(symbols, planned)
-        return Request(binary, values, planned, changing, written, self.routines)
+        return Request(binary, values, planned, changing, written, self.routines, variant)

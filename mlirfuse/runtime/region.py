@@ -15,7 +15,9 @@ from mlirfuse.runtime.artifact import RegionArtifact
 from mlirfuse.runtime.chain import ChainRequest
 from mlirfuse.runtime.cpu_loader import load_builtin
 from mlirfuse.runtime.device import Device, Launcher, Request
+from mlirfuse.runtime.gpu_device import GpuDevice
 from mlirfuse.runtime.kernel import Kernel
+from mlirfuse.runtime.listed import UNTYPED, ListedCalls
 from mlirfuse.sizes import evaluated
 from mlirfuse.targets import CpuTarget, Target
 
@@ -23,7 +25,6 @@ log = logging.getLogger(__name__)
 
 # The oldest shape is forgotten past this many. Its variants stay, so it is soon bound again.
 MOST_SHAPES = 4096
-_UNTYPED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Outputs = tuple[torch.Tensor, ...]
 Key = tuple[Any, ...]
@@ -69,7 +70,11 @@ class CompiledRegion:
             unbound=self._unbound,
             recover=self._recover,
         )
-        self.run = load_builtin(code.function, host_abi.ENTRY, constants, (code.routines,))
+        self._run_one = load_builtin(code.function, host_abi.ENTRY, constants, (code.routines,))
+        self.run: Callable[..., Any] = self._run_one
+        if artifact.is_listed:
+            assert isinstance(device, GpuDevice)
+            self.run = ListedCalls(artifact, self.kernels, device, self._run_one)
 
     def forget_shapes(self) -> None:
         with self._lock:
@@ -126,7 +131,7 @@ class CompiledRegion:
         for step in program.steps:
             if isinstance(step, Allocation):
                 bound += [evaluated(step.shape, symbols), evaluated(step.strides, symbols)]
-                dtype = dtypes.get(step.value, _UNTYPED[size_of(step.dtype)])
+                dtype = dtypes.get(step.value, UNTYPED[size_of(step.dtype)])
                 bound.append(dtype if step.reuses is None else 0)
             elif is_profiled and isinstance(target, CpuTarget):  # the profiler names a GPU's
                 bound.append(_named(next(launchers), step.kernel))
@@ -155,7 +160,7 @@ class CompiledRegion:
                 copies[number] = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
         if not copies:
             return self.eager(*arguments)
-        outputs: Outputs = self.run(*sizes, *(copies.get(n, v) for n, v in enumerate(values)))
+        outputs: Outputs = self._run_one(*sizes, *(copies.get(n, v) for n, v in enumerate(values)))
         return outputs
 
     def _recover(self, *arguments: object) -> Outputs:

@@ -60,7 +60,7 @@ def anchor_of(sizes: Sizes, axis: int) -> AccessPattern | None:
 
 
 def interleaved_alignment(pattern: AccessPattern, axis: int, vector: int) -> int:
-    """Of the run of memory that holds a vector with a small stride. Its own start is rounded down."""
+    """Of the run of memory that holds a vector with a small stride, from a multiple of that."""
     step = pattern.strides[axis]
     if step not in SMALL_STRIDES or step * pattern.facts.itemsize > WIDEST_ACCESS:
         return 1

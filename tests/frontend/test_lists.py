@@ -1,8 +1,10 @@
 """The `_foreach_*` operators: eager's results, in place, from one kernel for any shapes."""
 
+from unittest import mock
+
 import pytest
 import torch
-from harness import DEVICES, Compiled, check, check_backward, numbers, on
+from harness import DEVICES, Compiled, check, check_backward, device_named, numbers, on
 from operators.exactly import check_exactly, normal
 from peaks import measurable, peak_bytes
 from torch._inductor import inductor_prims
@@ -220,3 +222,22 @@ def test_a_library_result_is_flattened_in_its_own_order():
     x = numbers(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     left = ["aten.convolution.default"]
     check_exactly(fn, x, numbers(3, 3, 1, 1), device="cpu", left_to_aten=left)
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_a_gpu_launches_once_for_all_tensors(device):
+    def step(parameters, gradients):
+        norm = torch.stack(torch._foreach_norm(gradients)).norm()
+        torch._foreach_add_(parameters, torch._foreach_div(gradients, norm), alpha=-0.5)
+        return norm
+
+    shapes = [(3, 5), (70001,), (2,), (129, 3, 3), *((n + 2, 7) for n in range(20))]
+    gradients = on(device, [numbers(*shape) for shape in shapes])
+    ours, eager = ([g.flip(0) for g in gradients] for _ in range(2))
+    for parameters in (ours, eager):  # one that no vector can load
+        parameters[1] = torch.cat([gradients[1][:1], parameters[1]])[1:]
+    compiled, target = Compiled(step, device), device_named(device)
+    with mock.patch.object(target, "launch_listed", wraps=target.launch_listed) as launch:
+        torch.testing.assert_close(compiled(ours, gradients), step(eager, gradients))
+    torch.testing.assert_close(ours, eager)
+    assert launch.call_count == 2

@@ -47,7 +47,9 @@ def export(
     wanted, path = None if target is None else _parsed(target), Path(path)
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise ExportError(f"cannot write {path}: it is a folder, or its folder does not exist")
-    session = Session(Options.of(None, None), functools.cache(functools.partial(_device, wanted)))
+    session = Session(
+        Options.of(None, None), functools.cache(functools.partial(_device, wanted)), is_export=True
+    )
     with without_collections():
         program = exported_program(model, args, kwargs, dynamic_shapes)
         own = flattened(program, _placement(wanted))

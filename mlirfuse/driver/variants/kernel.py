@@ -92,12 +92,16 @@ class FusedKernel(Kernel):
             if meanwhile := self._stand_in(variant, sizes, target):
                 self._compile_later(variant, sizes, symbols)
                 return self.request(meanwhile, sizes, symbols, target)
-            with compiling(self.name), without_collections():
-                self._announce(variant, sizes, symbols)
-                self.artifact.binaries[variant] = self.binary(variant)
+            self.adopt(variant, sizes, symbols)
         if self.on_request is not None:
             self.on_request(self._described(variant, sizes, symbols, ()))
         return self.request(variant, sizes, symbols, target)
+
+    def adopt(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> None:
+        if variant not in self.artifact.binaries:
+            with compiling(self.name), without_collections():
+                self._announce(variant, sizes, symbols)
+                self.artifact.binaries[variant] = self.binary(variant)
 
     def _announce(self, variant: Variant, sizes: Sizes, symbols: Sequence[int]) -> None:
         plan = format_plan(variant.plan)

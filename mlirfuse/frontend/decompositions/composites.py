@@ -10,6 +10,7 @@ from mlirfuse.frontend.decompositions.attention import attention_on_gpu, has_few
 from mlirfuse.frontend.decompositions.bags import embedding_bag
 from mlirfuse.frontend.decompositions.flex import flex_attention
 from mlirfuse.frontend.decompositions.layouts import memory_order
+from mlirfuse.frontend.decompositions.masks import differentiable_put
 
 
 def replace_composites(module: fx.GraphModule) -> None:
@@ -17,6 +18,9 @@ def replace_composites(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
         if node.op == "call_function" and node.target in ours:
             node.target = ours[node.target]
+            module.recompile()
+        elif put := differentiable_put(node):
+            node.op, node.target = "call_function", put
             module.recompile()
     for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         arguments, keywords = fx.node.map_arg((node.args, node.kwargs), _example)

@@ -1,6 +1,7 @@
 """A small convolution of each channel by itself is a weighted sum of taps."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from mlirfuse.frontend.decompositions.windows import (
     Window,
     along,
+    fills_vectors,
     has_dense_rows,
     takes,
     taps,
@@ -19,6 +21,7 @@ from mlirfuse.frontend.importer.terms import computation_type
 from mlirfuse.torch_private import statically_known_true, suggest_memory_format
 
 _MOST_WEIGHTS = 9
+_WIDEST_ROW = 7  # of the weights, with channels innermost
 # Shorter rows leave most of a vector empty, and the library is faster.
 _SHORTEST_ROW = 12
 
@@ -40,16 +43,18 @@ def _windows(
     is_plain = {*stride, *dilation} == {1} and len(padding) == rank and x.dtype == weight.dtype
     if not is_plain or not statically_known_true(weight.shape[1] == 1) or rank > 2:
         return []
-    if math.prod(sizes) > _MOST_WEIGHTS or not takes(x, rank):
-        return []
-    if statically_known_true(x.shape[-1] < _SHORTEST_ROW):
-        return []
-    # With channels innermost, the weights of a vector's lanes lie apart.
-    is_dense = has_dense_rows(x) and suggest_memory_format(weight) == torch.contiguous_format
-    if not is_dense or not x.shape[1] == weight.shape[0] == groups > 1:
+    if not takes(x, rank) or not x.shape[1] == weight.shape[0] == groups > 1:
         return []
     geometry = zip(range(-rank, 0), sizes, padding, strict=True)
     return [Window(dim, size, 1, pad, pad) for dim, size, pad in geometry]
+
+
+def _has_few_taps_along_rows(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    if math.prod(weight.shape[2:]) > _MOST_WEIGHTS or statically_known_true(
+        x.shape[-1] < _SHORTEST_ROW
+    ):
+        return False
+    return has_dense_rows(x) and suggest_memory_format(weight) == torch.contiguous_format
 
 
 def _like(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
@@ -64,10 +69,25 @@ def _correlated(x: torch.Tensor, weight: torch.Tensor, windows: Sequence[Window]
     )
 
 
+def _correlated_by_rows(x: torch.Tensor, weight: torch.Tensor, windows: Sequence[Window]) -> Any:
+    """A sum over the window's rows, each of which is unrolled. Channels are its last dimension."""
+    wide, (rows, columns) = computation_type(x.dtype), windows
+    padded = torch.constant_pad_nd(x, [columns.before, columns.after, rows.before, rows.after])
+    pixels = padded.unfold(2, rows.size, 1).unfold(3, columns.size, 1).movedim(1, -1)
+    weights = weight[:, 0].movedim(0, -1)
+    terms = ((pixels[..., n, :].to(wide), weights[:, n].to(wide)) for n in range(columns.size))
+    first = torch.mul(*next(terms))
+    return functools.reduce(lambda row, term: torch.addcmul(row, *term), terms, first).sum(3)
+
+
 def depthwise(x: torch.Tensor, weight: torch.Tensor, bias: Any, *geometry: Any) -> Any:
-    if not (windows := _windows(x, weight, *geometry)):
+    windows = _windows(x, weight, *geometry)
+    if not windows or (bias is not None and bias.dtype != x.dtype):
         return NotImplemented
-    if bias is not None and bias.dtype != x.dtype:
+    if len(windows) == 2 and fills_vectors(x) and max(weight.shape[2:]) <= _WIDEST_ROW:
+        result = _correlated_by_rows(x, weight, windows)
+        return _like(x, result if bias is None else result + bias).movedim(-1, 1)
+    if not _has_few_taps_along_rows(x, weight):
         return NotImplemented
     result = _correlated(x, weight, windows)
     return _like(x, result if bias is None else result + along(bias, 1 - x.dim()))
@@ -77,7 +97,8 @@ def depthwise_backward(
     gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, _: Any, *arguments: Any
 ) -> Any:
     *geometry, wanted = arguments
-    if not (windows := _windows(x, weight, *geometry)) or not has_dense_rows(gradient):
+    windows = _windows(x, weight, *geometry)
+    if not windows or not _has_few_taps_along_rows(x, weight) or not has_dense_rows(gradient):
         return NotImplemented
     wide, pixels = gradient.to(computation_type(x.dtype)), [w.dim for w in windows]
     full = [

@@ -33,7 +33,7 @@ def flex_attention(
     score_buffers: Sequence[Any] = (),
     mask_buffers: Sequence[Any] = (),
 ) -> Any:
-    """Only tensor cores compute the scores again for a gradient. Elsewhere torch's operator does."""
+    """Only tensor cores recompute scores for a gradient. Elsewhere torch's operator stays."""
     arguments = query, key, value, score_mod, block_mask, scale, kernel_options
     learns, buffers_learn = (
         torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(own))

@@ -1,7 +1,7 @@
 """Writes a kernel's nodes as linalg ops.
 
-A tensor has the parallel axes, or also the reduced ones, or also the nested ones. Scalar ops that no
-reduction or gather separates share one `linalg.generic` for each of those ranks.
+A tensor has the parallel axes, or also the reduced ones, or also the nested ones. Scalar ops that
+no reduction or gather separates share one `linalg.generic` for each of those ranks.
 """
 
 from collections import defaultdict

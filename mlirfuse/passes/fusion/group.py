@@ -35,6 +35,7 @@ from mlirfuse.passes.fusion.reuse import (
     with_scatters_in_place,
 )
 from mlirfuse.passes.fusion.short_axes import with_short_axis_flattened
+from mlirfuse.passes.fusion.stencils import with_loads_shared, with_weights_transposed
 from mlirfuse.passes.fusion.tracing import Tracer
 from mlirfuse.passes.manager.base import Pass
 from mlirfuse.passes.normalize.normalize import normalize_foreign
@@ -81,6 +82,7 @@ class _Fusion:
             needed = {layout.buffer for layout in self.traced.results}
             needed.update(buffer for update in updates for buffer in update.reads)
             nests = with_products_nested(nests, needed, self.program.symbols)
+        nests = [each for nest in nests for each in with_weights_transposed(nest)]
         self.nests = self.grouping.run(nests, updates)
 
     def write(self) -> None:
@@ -107,7 +109,7 @@ class _Fusion:
                 stages = (with_reuses(stage, reuses) for stage in step.stages)
                 calls.append(Calls(list(map(written, step.wholes, stages)), step))
             elif (placed := with_reuses(step, reuses)).stores:
-                calls.append(Calls([written(step, placed)]))
+                calls.append(Calls([written(step, with_loads_shared(placed))]))
         refusals = [
             f"{names[r.first]} and {names[r.second]}: {r.reason}"
             for r in self.grouping.refusals

@@ -36,6 +36,7 @@ MOST_EVALUATIONS = 256
 MOST_READS = 32
 # A reduction is written out term by term if that takes no more ops than this.
 MOST_UNROLLED_OPS = 64
+FEWEST_LOOPED_TERMS = 4  # the result of a shorter reduction costs about as much as its operand
 
 
 def definitions_in_order(program: Program) -> list[Definition]:
@@ -69,6 +70,12 @@ def _operands_of_matmuls(
                 yield chain[-1] if limits.tensor_cores else next(matrices, chain[-1])
 
 
+def _lies_along_others(tensor: Definition, terms: int) -> bool:
+    """Whether it is an argument whose innermost dimension is longer than so many terms."""
+    pairs = zip(tensor.shape, tensor.strides, strict=True) if isinstance(tensor, Input) else ()
+    return any(stride == 1 and (extent.constant or 0) > terms for extent, stride in pairs)
+
+
 def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -> set[Definition]:
     """A reduction that is left out is to be unrolled."""
     elements = {t: math.prod(n.evaluate(program.hints) for n in t.shape) for t in tensors}
@@ -77,8 +84,11 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
     gathered: dict[Definition, set[int]] = defaultdict(set)  # along which dimensions
     viewed: Counter[Definition] = Counter()  # at how many places views read it
     reach: Counter[Definition] = Counter()  # the most elements of anything that depends on it
+    reduced_again: set[Definition] = set()
     for tensor in reversed(tensors):
         free = is_free(tensor)
+        if isinstance(tensor, TensorReduction) or tensor in reduced_again:
+            reduced_again.update(tensor.operands)
         for operand in set(tensor.operands):
             reach[operand] = max(reach[operand], reach[tensor], elements[tensor])
             readers[operand] += max(1, readers[tensor]) if free else 1
@@ -117,11 +127,19 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
         return cone.op_count > RECOMPUTE_OPS or (readers[tensor] > 1 and traffic > allowed)
 
     def unrolls(reduction: TensorReduction, cone: Cone) -> bool:
-        """As distances between points do: its result would outweigh all that it reads."""
+        """If it is a step towards another, or if its result would outweigh all that it reads."""
         terms = product(reduction.shape[d] for d in reduction.dimensions).constant
-        if reduction.kind is not ReductionKind.REDUCE or not terms or cone.holds_reduction:
+        if reduction.kind is not ReductionKind.REDUCE or not terms:
             return False
         if any(isinstance(t, Elementwise) and has_matmul([t.body]) for t in reduction.operands):
+            return False
+        if (
+            terms <= FEWEST_LOOPED_TERMS
+            and reduction in reduced_again
+            and cone.op_count <= RECOMPUTE_OPS
+        ):
+            return all(_lies_along_others(read, terms) for read in cone.reads)
+        if cone.holds_reduction:
             return False
         is_outer = sum(elements[read] for read in cone.reads) < elements[reduction] // terms
         is_short = terms * (1 + cone.op_count) <= MOST_UNROLLED_OPS

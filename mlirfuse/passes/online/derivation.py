@@ -61,7 +61,7 @@ def online_form(kernel: Kernel) -> Kernel | None:
 def _without_cleared_rows(
     kernel: Kernel, table: NodeTable, summand: Node
 ) -> tuple[Node, Node | None]:
-    """A product's weights may be zero in whole rows, as where all is masked. Gives that condition."""
+    """A product's weights may be zero in rows that are wholly masked. Also gives which rows."""
     for weights in summand.operands if isinstance(summand, Scalar) and summand.contracts else ():
         while isinstance(weights, Scalar) and weights.name in ("arith.extf", "arith.truncf"):
             (weights,) = weights.operands

@@ -8,6 +8,7 @@ from mlirfuse.schedule.gpu.threads import (
     BLOCK,
     BUSY_THREADS_PER_SM,
     LARGE_BLOCK,
+    PARTIALS_REGISTERS,
     ROW_REGISTERS,
     SMALL_BLOCK,
     SMALL_KERNEL,
@@ -58,7 +59,10 @@ def choose(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
     threads = min(threads, power_of_two_above(iterations), largest // tile_rows)
     tile_rows = max(tile_rows, SMALL_BLOCK // threads)
     plan = replace(plan, threads_per_row=threads, rows_per_tile=tile_rows)
-    plan = with_registers(plan, widened(STREAMING_REGISTERS, sizes))
+    has_many_sums = facts.sweeps == 1 and facts.state_bytes * plan.vector >= 2 * STREAMING_REGISTERS
+    plan = with_registers(
+        plan, PARTIALS_REGISTERS if has_many_sums else widened(STREAMING_REGISTERS, sizes)
+    )
     if threads >= one_wave:
         return Choice(plan, "the columns are enough to fill the device")
     return streamed(plan, sizes, target)

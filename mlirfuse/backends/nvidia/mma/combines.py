@@ -124,7 +124,7 @@ class SharedRows:
 
     @contextmanager
     def _each_element(self) -> Iterator[tuple[Row, Value]]:
-        """The real ones. Neighbouring threads follow the longer side, along which the result lies."""
+        """The real ones. Neighbouring threads follow the side along which the result lies."""
         layout, size = self.layout, self.evaluator.size
         rows = smaller(size(layout.extents[ROW]) - self.first_row, self.tile.rows)
         columns = smaller(size(layout.extents[COLUMN]) - layout.first_column, self.tile.columns)

@@ -1,7 +1,7 @@
 """Computes a product's operand in pairs of halves, as when weights are unpacked and scaled.
 
 A sum or product of two halves, rounded to a half, is the same whether or not it passes through
-f32. A small integer becomes a half by bit operations, where a conversion would be four times slower.
+f32. A small integer becomes a half by bit operations, which are faster than a conversion.
 """
 
 from mlirfuse.backends.nvidia.evaluator import GpuEvaluator
