@@ -36,7 +36,7 @@ class _Binding:
 
 
 class ListedCalls:
-    """Takes the arguments of each call. `run_one` serves those that cannot share a launch."""
+    """`run_one` serves the calls that cannot share a launch."""
 
     def __init__(
         self,
@@ -52,7 +52,8 @@ class ListedCalls:
         self._requests = functools.cache(self._listed_requests)
         self._binding = functools.cache(self._bound)
 
-    def __call__(self, calls: Sequence[Sequence[Any]]) -> list[Outputs]:
+    def run(self, calls: Sequence[Sequence[Any]]) -> list[Outputs]:
+        """Takes the arguments of each call."""
         count, builtins = self.program.convention.sizes, self.device.builtins
         are_plain = [self._is_plain(call[:count], call[count:]) for call in calls]
         plain = list(itertools.compress(calls, are_plain))

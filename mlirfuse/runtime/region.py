@@ -74,7 +74,7 @@ class CompiledRegion:
         self.run: Callable[..., Any] = self._run_one
         if artifact.is_listed:
             assert isinstance(device, GpuDevice)
-            self.run = ListedCalls(artifact, self.kernels, device, self._run_one)
+            self.run = ListedCalls(artifact, self.kernels, device, self._run_one).run
 
     def forget_shapes(self) -> None:
         with self._lock:

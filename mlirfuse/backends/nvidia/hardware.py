@@ -39,32 +39,34 @@ def kernel_function(
     module: ir.Module, name: str, argument_dtypes: Sequence[str], threads: int, blocks_per_sm: int
 ) -> Iterator[list[Value]]:
     """Add a gpu.module with one kernel for blocks of `threads`, and build inside the kernel."""
-    is_table = [dtype == TABLE for dtype in argument_dtypes]
-    argument_dtypes = ["ptr" if dtype == TABLE else dtype for dtype in argument_dtypes]
+    takes_table = list(argument_dtypes) == [TABLE]
+    argument_dtypes = ["ptr"] if takes_table else argument_dtypes
     types = [mlir_type(dtype) for dtype in argument_dtypes]
     attributes = {
         "sym_name": ir.StringAttr.get(name),
-        "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
-        "kernel": ir.UnitAttr.get(),
         "nvvm.maxntid": ir.DenseI32ArrayAttr.get([threads]),
         "nvvm.minctasm": number_attribute(blocks_per_sm, "i32"),
     }
-    if any(is_table):
-        table = {"llvm.byval": ir.TypeAttr.get(ir.Type.parse(f"!llvm.array<{TABLE_WORDS} x i64>"))}
-        table["llvm.align"] = number_attribute(8, "i64")
-        attributes["arg_attrs"] = ir.ArrayAttr.get(
-            [ir.DictAttr.get(table if t else {}) for t in is_table]
-        )
+    if takes_table:  # the lowering of a gpu.func would lose `byval`
+        dialect, table = "llvm", f"llvm.byval = !llvm.array<{TABLE_WORDS} x i64>, llvm.align = 8"
+        attributes["function_type"] = ir.TypeAttr.get(ir.Type.parse("!llvm.func<void (ptr)>"))
+        attributes |= {
+            "nvvm.kernel": ir.UnitAttr.get(),
+            "arg_attrs": ir.Attribute.parse(f"[{{{table}}}]"),
+        }
+    else:
+        dialect, signature = "gpu", ir.TypeAttr.get(ir.FunctionType.get(types, []))
+        attributes |= {"kernel": ir.UnitAttr.get(), "function_type": signature}
     with ir.InsertionPoint(module.body):
         module_name = {"sym_name": ir.StringAttr.get(f"{name}_module")}
         gpu_module = ir.Operation.create("gpu.module", attributes=module_name, regions=1)
     with ir.InsertionPoint(gpu_module.regions[0].blocks.append()):
         _declare_shared_memory()
-        function = ir.Operation.create("gpu.func", attributes=attributes, regions=1)
+        function = ir.Operation.create(f"{dialect}.func", attributes=attributes, regions=1)
     entry = function.regions[0].blocks.append(*types)
     with ir.InsertionPoint(entry):
         yield [Value(*pair) for pair in zip(entry.arguments, argument_dtypes, strict=True)]
-        ir.Operation.create("gpu.return")
+        ir.Operation.create(f"{dialect}.return")
 
 
 def thread_id() -> Value:

@@ -7,7 +7,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from mlirfuse.dtypes import size_of
+from mlirfuse.dtypes import is_float, size_of
 from mlirfuse.ir.views.nodes import ReductionKind, has_matmul
 from mlirfuse.ir.views.program import (
     Definition,
@@ -114,10 +114,20 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
         if viewed[tensor] > 1 and cone.reads_at_several_places:
             return True  # or the places would multiply from one such tensor to the next
         reduced_reads = (read for read in cone.reads if isinstance(read, ReductionResult))
-        if tensor in broadcast and any(
-            elements[read] == elements[tensor] for read in reduced_reads
-        ):
+        combined = [read for read in reduced_reads if elements[read] == elements[tensor]]
+        narrows = is_float(tensor.dtype) and any(
+            size_of(tensor.dtype) < size_of(r.dtype) for r in combined
+        )
+        if (combined and tensor in broadcast) or (narrows and tensor in reduced_again):
             return True  # work after a combine, which joins the reduction's kernel
+        is_within_terms = broadcast.get(tensor, 0) <= FEWEST_LOOPED_TERMS * elements[tensor]
+        if (
+            cone.holds_reduction
+            and tensor in broadcast
+            and is_within_terms
+            and tensor in reduced_again
+        ):
+            return False  # as a mean is for a variance, whose unrolled terms all share it
         if broadcast.get(tensor, 0) >= limits.long_broadcasts.get(cone.cost, math.inf):
             return True
         if readers[tensor] <= 1 and tensor not in broadcast:
