@@ -1,4 +1,4 @@
-"""Decides whether an operator that could have one gets a kernel of ours or stays a library call."""
+"""Decides whether a product gets a kernel of ours or stays a library call."""
 
 import functools
 import logging
@@ -13,13 +13,13 @@ from mlirfuse.driver.regions import RegionCompiler
 from mlirfuse.driver.variants.binaries import describe
 from mlirfuse.driver.variants.trials import median_seconds
 from mlirfuse.frontend.importer.rules.base import THIN
-from mlirfuse.frontend.importer.rules.table import PRODUCTS, positional_arguments, rule_for
+from mlirfuse.frontend.importer.rules.table import PRODUCTS
 from mlirfuse.frontend.importer.symbols import SymbolTable
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
 from mlirfuse.frontend.partition.nested_products import scores_of
 from mlirfuse.frontend.partition.partitioner import Region, tensor_inputs
 from mlirfuse.frontend.partition.reduced_products import continues_chain, feeds_reduction
-from mlirfuse.frontend.partition.support import FUSED_OPERANDS, NESTED, fake, objection, tensors_in
+from mlirfuse.frontend.partition.support import FUSED_OPERANDS, NESTED, objection
 from mlirfuse.frontend.partition.thin import computed_operands, thin_objection
 from mlirfuse.ir.views.contraction import OPERAND_TYPES
 from mlirfuse.sizes import evaluated
@@ -35,18 +35,8 @@ _timings: dict[str, tuple[float, ...]] = {}
 
 def why_library(regions: RegionCompiler, node: fx.Node) -> str | None:
     """None if the node, which has a rule, is to be ours."""
-    if node.target in PRODUCTS:
-        return _why_library_product(regions, node)
-    rule = rule_for(node.target)
-    if rule is None or rule.cpu_objection is None:
+    if node.target not in PRODUCTS:
         return None
-    device = regions.session.device_for(tensors_in(node.meta["val"])[0].device)
-    arguments, keywords = positional_arguments(node.target, fake(node.args), fake(node.kwargs))
-    is_cpu = isinstance(device.target, CpuTarget)
-    return rule.cpu_objection(*arguments, **keywords) if is_cpu else None
-
-
-def _why_library_product(regions: RegionCompiler, node: fx.Node) -> str | None:
     options = regions.session.options
     device = regions.session.device_for(node.meta["val"].device)
     on_cpu = isinstance(device.target, CpuTarget)

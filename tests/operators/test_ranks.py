@@ -19,8 +19,9 @@ def with_ties(*shape, dtype=torch.float32):
 
 
 def assert_is_stable_top(compiled, x, count, dim=-1, largest=True):
-    values, positions = compiled(x)
-    expected = x.sort(dim=dim, descending=largest, stable=True)
+    """By the CPU's sort, since CUDA's puts a NaN with a sign first."""
+    values, positions = (result.cpu() for result in compiled(x))
+    expected = x.cpu().sort(dim=dim, descending=largest, stable=True)
     assert torch.equal(positions, expected.indices.narrow(dim, 0, count))
     assert str(values.tolist()) == str(expected.values.narrow(dim, 0, count).tolist())
     assert compiled.kernels and not compiled.fallbacks

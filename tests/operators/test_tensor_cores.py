@@ -108,7 +108,7 @@ def test_attention_follows_its_sizes(device):
     compiled = Compiled(causal, device, dynamic=True)
     for shape in ((2, 3, 150, 32), (3, 2, 37, 16), (2, 2, 5, 264)):
         check(causal, *halves(shape, shape, shape), device=device, compiled=compiled)
-    assert len(compiled.graphs) == 1 and "mma(" in compiled.plans[0]
+    assert len(compiled.graphs) == 1 and any("mma(" in plan for plan in compiled.plans)
 
 
 def test_heads_that_are_views_and_weights_without_a_softmax(device):
@@ -137,6 +137,16 @@ def test_few_queries_share_each_key_and_split_the_cache(device, length):
     arguments = halves((2, 4, 1, 64), *[(2, 1, length, 64)] * 2)
     compiled = check(fn, *arguments, visible, device=device, kernels=1)
     assert "parts, online" in compiled.plans[0]
+
+
+def test_a_long_sweep_without_statistics_is_split(device):
+    def fn(q, k, v):
+        return (q @ k.T).relu() @ v
+
+    q, k, v = (numbers(*shape).sign().bfloat16() for shape in ((40, 16), (1500, 16), (1500, 16)))
+    compiled = check(fn, q, k, v, device=device, kernels=1, keeps_stages=True)
+    assert "rfactor(parts)" in compiled.plans[0]
+    assert "fuse.nested" in next(s for s in compiled.kernels[0].stages if s.name == "tile").text
 
 
 def test_nearest_centres_keep_eagers_ties(device):

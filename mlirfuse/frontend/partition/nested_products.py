@@ -22,6 +22,7 @@ HALVES = torch.bfloat16, torch.float16
 # A smaller result stays in L2, and a library is as fast. Before a second product, two launches go.
 FEWEST_ELEMENTS, FEWEST_BETWEEN_PRODUCTS = 1 << 22, 1 << 12
 SHORTEST_ROW = 16  # a shorter one leaves most of a chunk empty
+WIDEST_HIDDEN_LAYER = 4  # in depths
 _COPIES = aten._to_copy.default, aten.clone.default
 
 
@@ -121,13 +122,21 @@ def _reads_stored_scores(scores: Scores) -> bool:
     return False
 
 
+def _repays_recomputing(scores: Scores) -> bool:
+    """It takes twice the products, which is more than storing a hidden layer takes."""
+    product = next(iter(scores.wide))
+    rows, columns = map(traced_size, fake(product).shape[-2:])
+    depth = traced_size(fake(product.args[-1]).shape[-2])
+    return columns in scores.row_lengths or min(rows, columns) > WIDEST_HIDDEN_LAYER * depth
+
+
 def recomputed_scores(joint: fx.Graph, is_for_gpu: Callable[[torch.device], bool]) -> list[fx.Node]:
     """The nodes that a backward pass should compute again by tiles, from the rows' statistics.
 
     Each pass may round them in its own way, so none may be tested for equality.
     """
     products = (n for n in joint.nodes if n.target in PRODUCTS and is_for_gpu(fake(n).device))
-    found = (scores for scores in map(scores_of, products) if scores and scores.products)
+    found = (s for s in map(scores_of, products) if s and s.products and _repays_recomputing(s))
     tests = aten.eq, aten.ne
     return [
         node

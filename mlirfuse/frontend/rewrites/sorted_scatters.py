@@ -1,7 +1,7 @@
 """Chooses the sums by index that a GPU runs in sorted order, and sorts each index once for all.
 
-Atomics have no order, and queue up at a popular element. A sort costs about as much as a scatter
-of a few words for each index.
+Atomics have no order, so a sum whose bits must repeat is sorted. Others by the same indices then
+share that sort. By themselves they are faster with atomics.
 """
 
 import functools
@@ -25,8 +25,6 @@ from mlirfuse.torch_private import statically_known_true, sym_eq
 
 aten = torch.ops.aten
 
-# Where bits need not repeat, the sort pays for so many bytes at each of so many indices.
-WIDE_SLICE, MANY_INDICES = 256, 1 << 17
 _PUTS = aten.index_put.default, aten._unsafe_index_put.default
 _MASKED, _EMBEDDING = aten._unsafe_masked_index_put_accumulate, aten.embedding_dense_backward
 _OTHERS = aten.index_add, aten.index_copy, aten.index_reduce, aten.scatter, aten.scatter_add
@@ -55,7 +53,7 @@ def sort_scatters(graph: fx.Graph, is_for_gpu: Callable[[torch.device], bool]) -
     updated = updated_inputs(graph) if nodes else set()
     sums = {node: _as_sum(node) for node in nodes if viewed(node.args[0]) not in updated}
     keys = {node: _key(node, found) for node, found in sums.items() if found}
-    wanted = {key for node, key in keys.items() if _must_repeat(node) or _pays(node, sums[node])}
+    wanted = {key for node, key in keys.items() if _must_repeat(node)}
     sorts: dict[Hashable, Sequence[fx.Node]] = {}
     for node in nodes:
         if (found := sums.get(node)) and keys[node] in wanted:
@@ -133,13 +131,6 @@ def _extents(x: torch.Tensor, indices: Sequence[Any]) -> list[Any]:
 
 def _key(node: fx.Node, found: _Sum) -> Hashable:
     return *filter(None, found.indices), str(_extents(fake(node), found.indices)), found.wraps
-
-
-def _pays(node: fx.Node, found: _Sum | None) -> bool:
-    assert found is not None
-    x, count = fake(node), max(traced_size(fake(i).numel()) for i in found.indices if i)
-    slices = traced_size(math.prod(_extents(x, found.indices)))
-    return count >= MANY_INDICES and traced_size(x.numel()) * x.itemsize >= WIDE_SLICE * slices
 
 
 def _rewrite(node: fx.Node, found: _Sum, sorts: dict[Hashable, Any], key: Hashable) -> None:

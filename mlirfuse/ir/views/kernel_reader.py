@@ -88,7 +88,7 @@ class KernelReader:
                 results = [self.bodies.scalars[op.operands[0]]]
             case "linalg.generic":
                 results = self._generic(op)
-            case "linalg.reduce" if tuple(op.attributes["dimensions"]) == self.nested_axes != ():
+            case "linalg.reduce" if self._is_nested(op):
                 results = self.reduction_of(op, nested_axes=self.nested_axes)
             case "linalg.reduce":
                 results = self.read_reduce(op)
@@ -142,6 +142,11 @@ class KernelReader:
         reduced = range(self.parallel_rank, len(self.axes) - len(self.nested_axes))
         if list(op.attributes["dimensions"]) != list(reduced):
             raise LocatedError("expected exactly the kernel's reduced axes", op.location)
+
+    def _is_nested(self, op: ir.OpView) -> bool:
+        """The dimensions of a split's levels are not the kernel's axes."""
+        is_level = op.operands[0] in self.chunked or op.operands[0] in self.partial
+        return not is_level and tuple(op.attributes["dimensions"]) == self.nested_axes != ()
 
     def read_reduce(self, op: ir.OpView) -> list[Node]:
         if op.operands[0] in self.partial:

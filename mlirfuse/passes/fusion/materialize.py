@@ -143,12 +143,10 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
             return False
         if any(isinstance(t, Elementwise) and has_matmul([t.body]) for t in reduction.operands):
             return False
-        if (
-            terms <= FEWEST_LOOPED_TERMS
-            and reduction in reduced_again
-            and cone.op_count <= RECOMPUTE_OPS
-        ):
-            return all(_lies_along_others(read, terms) for read in cone.reads)
+        is_step = reduction in reduced_again and cone.op_count <= RECOMPUTE_OPS
+        is_short = is_step and terms <= FEWEST_LOOPED_TERMS
+        if is_short and all(_lies_along_others(read, terms) for read in cone.reads):
+            return True
         if cone.holds_reduction:
             return False
         is_outer = sum(elements[read] for read in cone.reads) < elements[reduction] // terms

@@ -99,13 +99,11 @@ class Rule:
     """`build` takes the site and the operator's arguments, and gives a term or several.
 
     `objection` takes the fake arguments and says why they have to stay with ATen, if they do.
-    `cpu_objection` says the same of a kernel for a CPU.
     A rule that is `only` for some calls leaves the others to torch-mlir.
     """
 
     build: Callable[..., Any]
     objection: Callable[..., str | None] | None = None
-    cpu_objection: Callable[..., str | None] | None = None
     is_view: bool = False
     reduces: bool = False
     only: Case | None = None

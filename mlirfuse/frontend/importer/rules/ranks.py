@@ -174,8 +174,7 @@ def _objection(x: torch.Tensor, dim: int, longest: int) -> str | None:
 @ranking(
     aten.sort.default,
     aten.sort.stable,
-    objection=lambda x, dim=-1, *_, **__: _objection(x, dim, _LONGEST_ROW),
-    cpu_objection=lambda x, dim=-1, *_, **__: _objection(x, dim, LONGEST_SORT),
+    objection=lambda x, dim=-1, *_, **__: _objection(x, dim, LONGEST_SORT),
 )
 def sort(site: Site, x: Term, dim: int = -1, descending: bool = False, **_: Any) -> list[Term]:
     x = _swapped(x, dim)
