@@ -61,6 +61,22 @@ def test_a_thin_product_with_its_epilogue(device, dtype, rows, depth, columns):
 
 
 @pytest.mark.sliced(most=2)
+@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.float32), (3, torch.bfloat16)])
+@pytest.mark.parametrize("widths", [(256, 64, 64), (70, 133, 90)])
+def test_products_of_one_input_share_a_launch(device, rows, dtype, widths):
+    def fn(x, *parameters):
+        pairs = zip(parameters[::2], parameters[1::2], strict=True)
+        return [F.linear(x, weights.to(x.dtype), bias).relu() for weights, bias in pairs]
+
+    parameters = [
+        each
+        for width in widths
+        for each in (numbers(width, 512).sign().to(torch.int8), numbers(width).to(dtype))
+    ]
+    check(fn, numbers(rows, 512).sign().to(dtype), *parameters, device=device, kernels=1)
+
+
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize(("rows", "columns"), [(1, 128), (5, 200), (20, 131)])
 def test_weights_that_lie_along_the_columns(device, rows, columns):
     x, weights = halves((rows, 700), (700, columns))

@@ -5,14 +5,14 @@ from mlirfuse.codegen.arguments import Arguments
 from mlirfuse.codegen.evaluator import Evaluator
 from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.points import Point
-from mlirfuse.codegen.scalars import stored_type
+from mlirfuse.codegen.scalars import from_stored, stored_type
 from mlirfuse.codegen.vectors import concatenated, iota
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import advance, load, store
-from mlirfuse.ir.builders.values import Value
+from mlirfuse.ir.builders.values import Value, constant, select
 from mlirfuse.ir.tiles.kernel import TiledKernel
-from mlirfuse.ir.views.nodes import Load, Store, Update
+from mlirfuse.ir.views.nodes import Load, Node, Scalar, Store, Update, loads_chosen_by
 from mlirfuse.targets import GpuTarget
 from mlirfuse.tiling import SMALL_STRIDES
 from mlirfuse.units import WIDEST_ACCESS, WORD
@@ -50,6 +50,41 @@ class GpuEvaluator(Evaluator):
     ) -> None:
         super().__init__(kernel, arguments, math, f"i{kernel.launch.index_bits}")
         self.target, self.block = target, block
+
+    def _compute(self, point: Point, node: Node) -> Value:
+        """A choice among loads is one load from the chosen address, which needs fewer registers."""
+        loads = loads_chosen_by(node) if isinstance(node, Scalar) else []
+        if not loads or (found := self.chosen_address(point, node)) is None:
+            return super()._compute(point, node)
+        (address, condition), dtype = found, stored_type(node.dtype)
+        lanes = point.lanes if self.varies(point, node) else 1
+        alignment = min(self.kernel.form_of(load).alignment for load in loads)
+        flags = set.intersection(*(set(self.load_flags(load)) for load in loads))
+
+        def read() -> list[Value]:
+            return [load_in_pieces(address, dtype, lanes, alignment, *flags).bitcast(dtype)]
+
+        (value,) = branch(condition, read, lambda: [constant(0, dtype, lanes)])
+        return from_stored(value, node.dtype)
+
+    def chosen_address(self, point: Point, node: Node) -> tuple[Value, Value] | None:
+        """Of a load or a choice among loads, and whether to read it. None if lanes may differ."""
+        if isinstance(node, Load):
+            is_run = point.axis is None or self.runs_along(node, point.axis)
+            if node.operands or point.mask is not None or (self.varies(point, node) and not is_run):
+                return None
+            condition, guard = self._guards(point, node, ())
+            condition = constant(1, "i1") if condition is None else condition
+            return (self.address_at(node, point), condition) if guard is None else None
+        test, *choices = node.operands
+        are_alike = len({self.varies(point, choice) for choice in choices}) == 1
+        if self.varies(point, test) or not are_alike:
+            return None
+        first, second = (self.chosen_address(point, choice) for choice in choices)
+        if first is None or second is None:
+            return None
+        holds = self.value(point, test)
+        return select(holds, first[0], second[0]), select(holds, first[1], second[1])
 
     def _packed(self, node: Load, offset: Value, lanes: int) -> Value:
         address, flags = self.address(node, offset), self.load_flags(node)

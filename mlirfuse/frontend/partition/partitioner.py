@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from mlirfuse.frontend.importer.rules.base import THIN
 from mlirfuse.frontend.importer.rules.table import PRODUCTS, rule_for
 from mlirfuse.frontend.importer.symbols import sympy_of, traced_size
 from mlirfuse.frontend.partition.support import (
@@ -84,7 +85,8 @@ class Partitioner:
     """`steps` gives what to run, in order. `objections` says why each ATen call is one.
 
     A matrix product that has no reason `why_library` starts a region: its operands must be stored,
-    but for its `FUSED_OPERANDS`. Products that are `NESTED` may share one.
+    but for its `FUSED_OPERANDS`. Products that are `NESTED` may share one, and so may thin ones
+    whose operands are stored already.
     """
 
     def __init__(self, graph: fx.Graph, why_library: Callable[[fx.Node], str | None]) -> None:
@@ -183,7 +185,7 @@ class Partitioner:
                 # A region orders a write with the reads of that very tensor, but of no alias.
                 others = overwritten - {node.args[0]} if overwritten else ()
                 early = self._late_readers(others, node, after=0)
-                if early or (node.target in PRODUCTS and NESTED not in node.meta):
+                if early or self._starts_region(node, pending):
                     yield from self._flush(pending + early, self.position[node])
                     pending = []
                 pending += [node] * (node in self.anchors)
@@ -206,6 +208,13 @@ class Partitioner:
                 pending = []
             self.ready.add(node)
             yield node
+
+    def _starts_region(self, node: fx.Node, pending: list[fx.Node]) -> bool:
+        if node.target not in PRODUCTS or NESTED in node.meta:
+            return False
+        stored = (self.base_of(s) for s in tensor_inputs(node) if not self._stays_inside(s, node))
+        is_sibling = THIN in node.meta and self.ready.issuperset(stored)
+        return not (is_sibling and self.constraints.stored.isdisjoint(pending))
 
     def _ends_region(self, node: fx.Node, pending: list[fx.Node]) -> bool:
         if node.target is pinned:
@@ -259,6 +268,7 @@ class Partitioner:
         for group in self._by_device(wanted):
             roots = group - self.ready
             members = self._cone(roots, set())
+            self._pull_siblings(members, roots, now)
             self._pull_forward(members, roots, now)
             ordered = sorted(members, key=self.position.__getitem__)
             while ordered:
@@ -289,6 +299,17 @@ class Partitioner:
                 if node in self.reductions:
                     stack += [user for user in node.users if user.target is operator.getitem]
         return members
+
+    def _pull_siblings(self, members: set[fx.Node], roots: set[fx.Node], now: int) -> None:
+        """Take in the earlier thin products of an input that one of the members multiplies."""
+        inputs = {self.base_of(node.args[-2]) for node in members if THIN in node.meta}
+        for node in (reader for source in inputs for reader in self._readers(source)):
+            is_due = THIN in node.meta and self.position[node] < now and node not in self.done
+            if is_due and node not in members and self.base_of(node.args[-2]) in inputs:
+                grown = self._cone([node], set(members))
+                if self._can_run(grown - members, grown, now):
+                    members |= grown
+                    roots.add(node)
 
     def _pull_forward(self, members: set[fx.Node], roots: set[fx.Node], now: int) -> None:
         """Take in later anchors that read the region's data and wait for no ATen call."""

@@ -246,6 +246,14 @@ def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     return list(ordered)
 
 
+def loads_chosen_by(node: Node) -> list[Load]:
+    """The loads whose value it is, or among which it selects. Empty if it is anything else."""
+    if isinstance(node, Scalar) and node.name == "arith.select":
+        first, second = map(loads_chosen_by, node.operands[1:])
+        return first and second and first + second
+    return [node] if isinstance(node, Load) else []
+
+
 def has_matmul(nodes: Iterable[Node]) -> bool:
     return any(isinstance(node, Scalar) and node.contracts for node in nodes)
 

@@ -2,16 +2,24 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 from mlirfuse.ir.affine import Symbol
-from mlirfuse.ir.views.nodes import Access, Buffer, Partial, ReductionKind, in_order
-from mlirfuse.passes.fusion.merging import Limits, Refusal, merge, merge_across_rows
+from mlirfuse.ir.views.nodes import (
+    Access,
+    Buffer,
+    Partial,
+    ReductionKind,
+    has_thin_product,
+    in_order,
+)
+from mlirfuse.passes.fusion.merging import Limits, Refusal, merge, merge_across_rows, why_too_large
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.passes.fusion.nesting import why_no_tensor_cores
 from mlirfuse.passes.fusion.outlining import forwarded
 from mlirfuse.passes.fusion.packing import pack
+from mlirfuse.passes.fusion.stacking import likeness, stack
 from mlirfuse.sizes import Atom, Expr, Kind, symbol
 
 # A shared input is worth a merge if it is at least this share of the smaller nest's points.
@@ -55,6 +63,8 @@ class Grouping:
             is_short = nest.space.count(nest.reduced) <= SHORT_COLUMN
             self._add(nest, across_rows=not (is_used_in_place and is_short))
         self._share_launches()
+        if self.limits.stacks:
+            self._stack_products()
         return self._in_order()
 
     @property
@@ -184,15 +194,31 @@ class Grouping:
             try:
                 merged = self._merged(other, nest)
             except Refusal:
-                independent = other not in self._predecessors(
-                    nest
-                ) and nest not in self._predecessors(other)
-                packed = pack(other, nest) if independent else None
+                packed = pack(other, nest) if self._are_independent(other, nest) else None
                 if packed is None:
                     continue
                 merged = packed
             self._replace([other, nest], merged)
             latest[shape] = merged
+
+    def _stack_products(self) -> None:
+        alike: dict[Hashable, dict[Nest, Nest]] = defaultdict(dict)
+        for nest in self._nests:
+            updates = any(store.buffer in self.inputs for store in nest.stores)
+            if has_thin_product(nest.nodes) and not updates:
+                plain = forwarded(nest, self.inputs, nest.accesses).coalesced()
+                alike[likeness(plain) or nest][nest] = plain
+        for candidates in alike.values():
+            group: list[Nest] = []
+            for nest in candidates:
+                if all(self._are_independent(nest, other) for other in group):
+                    group += [] if why_too_large(*group, nest) else [nest]
+            if len(group) > 1:
+                self._replace(group, stack([candidates[nest] for nest in group]))
+
+    def _are_independent(self, a: Nest, b: Nest) -> bool:
+        are_neighbours = a in self._predecessors(b) or b in self._predecessors(a)
+        return not are_neighbours and not self._separated(a, b)
 
     def _in_order(self) -> list[Nest]:
         nests = list(self._nests)

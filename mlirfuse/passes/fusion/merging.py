@@ -46,6 +46,7 @@ class Limits:
     long_broadcasts: Mapping[Cost, int]
     shuffles_loads: bool = False  # so a vector may span a short axis and the next one
     tensor_cores: bool = False  # so a short product is nested in what reads it
+    stacks: bool = False  # thin products, since a launch takes as long as megabytes of weights
     scans_scatter: bool = False  # a scatter may take its values in any order, as a scan gives them
 
 
@@ -57,6 +58,7 @@ GPU_LIMITS = Limits(
     chains=False,
     long_broadcasts={Cost.ROOT: 1 << 22, Cost.FUNCTION: 1 << 22, Cost.SLOW: 1 << 20},
     tensor_cores=True,
+    stacks=True,
     scans_scatter=True,
 )
 CPU_LIMITS = Limits(
@@ -95,7 +97,7 @@ def merge(first: Nest, second: Nest, inputs: set[Buffer], limits: Limits) -> Nes
         host.reduced
         and covers_all
         and has_matmul([*host.nodes, *guest.nodes])
-        and not _are_siblings(host, guest)
+        and not _are_siblings(host, guest, limits)
     ):
         raise Refusal("only work on its result can join a matrix product")
     if guest.reduced and guest.reduced != host.reduced:
@@ -193,8 +195,15 @@ def _feeds(scan: Nest, scatter: Nest) -> bool:
     return is_apart and reads_it and is_whole
 
 
-def _are_siblings(*nests: Nest) -> bool:
-    """Thin products may share a sweep, unless their rows could grow to need the matmul template."""
+def _are_siblings(host: Nest, guest: Nest, limits: Limits) -> bool:
+    """Thin products may share a sweep, unless their rows could grow to need the matmul template.
+
+    Where they could be stacked, that gives more blocks, so one has to need the other's result.
+    """
+    nests = host, guest
+    needs = (s.buffer in b.reads for a, b in (nests, nests[::-1]) for s in a.stores)
+    if limits.stacks and not any(needs):
+        return False
     is_static = all(axis.bound.constant for nest in nests for axis in nest.parallel)
     sums = {node for nest in nests for node in nest.nodes if isinstance(node, Reduction)}
     written = {store.buffer for nest in nests for store in nest.stores}

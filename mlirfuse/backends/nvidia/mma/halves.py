@@ -8,13 +8,14 @@ from mlirfuse.backends.nvidia.evaluator import GpuEvaluator
 from mlirfuse.codegen.points import Point, both
 from mlirfuse.codegen.scalars import stored_type
 from mlirfuse.ir.builders.values import Value, apply, constant, select
-from mlirfuse.ir.views.nodes import Constant, Load, Node, Scalar, in_order
+from mlirfuse.ir.views.nodes import Constant, Node, Scalar, in_order, loads_chosen_by
 from mlirfuse.ir.views.ranges import ranges_of
+from mlirfuse.units import WORD
 
 _ARITHMETIC = "arith.addf", "arith.subf", "arith.mulf"
-# The bits of the number whose last place is worth 1, and that number.
-_UNIT_STEP = {"bf16": (0x4300, 128), "f16": (0x6400, 1024)}
-_BOTH = 0x10001  # times a pattern for one half
+_CONVERSIONS = "arith.sitofp", "arith.uitofp"
+# The high byte of the number whose last place is worth 1, and that number.
+_UNIT_STEP = {"bf16": (0x43, 128), "f16": (0x64, 1024)}
 
 
 def words_of(evaluator: GpuEvaluator, point: Point, operand: Node) -> Value:
@@ -27,61 +28,80 @@ def words_of(evaluator: GpuEvaluator, point: Point, operand: Node) -> Value:
 class _Halves:
     def __init__(self, evaluator: GpuEvaluator, point: Point, dtype: str) -> None:
         self.evaluator, self.point, self.dtype = evaluator, point, dtype
+        self.high_byte, self.unit = _UNIT_STEP[dtype]
 
     def of(self, node: Node) -> Value:
-        match node:
-            case Scalar(name="arith.truncf", operands=(Scalar() as wide,)) if (
-                wide not in self.point
-            ):
-                if wide.name in _ARITHMETIC and all(map(self._is_half, wide.operands)):
-                    return apply(wide.name, *(self.of(each.operands[0]) for each in wide.operands))
-                if wide.name in ("arith.sitofp", "arith.uitofp") and (
-                    small := self._converted(wide)
-                ):
-                    return small[0]
+        match self._before_rounding(node):
+            case Scalar(name=name, operands=operands) if name in _ARITHMETIC:
+                if all(map(self._is_half, operands)):
+                    return self._arithmetic(name, *(each.operands[0] for each in operands))
+            case Scalar(name=name, operands=(number,)) if name in _CONVERSIONS:
+                if _is_byte(number):
+                    return self._of_byte(number, is_signed=name == "arith.sitofp")
+                if self._is_small(number):
+                    return self._above_unit(self._field(number)) - self.unit
         stored = self.evaluator.value(self.point, node).splat(self.point.lanes)
         return stored.bitcast(stored_type(self.dtype)).bitcast(self.dtype)
+
+    def _before_rounding(self, node: Node) -> Node | None:
+        is_rounded = isinstance(node, Scalar) and node.name == "arith.truncf"
+        return node.operands[0] if is_rounded and node.operands[0] not in self.point else None
 
     def _is_half(self, wide: Node) -> bool:
         is_widened = isinstance(wide, Scalar) and wide.name == "arith.extf"
         return is_widened and wide.operands[0].dtype == self.dtype
 
-    def _converted(self, conversion: Scalar) -> list[Value]:
-        """Empty unless the integer is some bits of a loaded byte."""
-        (number,), (bits, unit) = conversion.operands, _UNIT_STEP[self.dtype]
+    def _arithmetic(self, name: str, first: Node, second: Node) -> Value:
+        """A whole zero point joins the conversion's own subtraction, as neither rounds."""
+        match name, self._before_rounding(first), second:
+            case "arith.subf", Scalar(name=kind, operands=(number,)), Scalar(
+                name="arith.truncf", operands=(Constant(value=zero),)
+            ):
+                if kind in _CONVERSIONS and zero in range(self.unit) and self._is_small(number):
+                    return self._above_unit(self._field(number)) - (self.unit + zero)
+        return apply(name, self.of(first), self.of(second))
+
+    def _is_small(self, number: Node) -> bool:
         low, high = ranges_of(in_order([number]))[number]
-        is_byte = isinstance(number, Load) and number.dtype == "i8"
-        if not (is_byte or (0 <= low <= high < unit and _is_field(number))):
-            return []
+        return 0 <= low <= high < self.unit and _is_field(number)
 
-        def above_unit(words: Value) -> Value:
-            return (words | bits * _BOTH).bitcast(self.dtype)
+    def _above_unit(self, words: Value) -> Value:
+        """Each byte of them in the last places of a half."""
+        low = words.bitcast("i8")
+        picks = [pick for lane in range(self.point.lanes) for pick in (lane, low.lanes)]
+        return low.shuffle(picks, constant(self.high_byte, "i8", low.lanes)).bitcast(self.dtype)
 
-        words = self._field(number)
-        if not is_byte:
-            return [above_unit(words) - unit]
-        is_signed = conversion.name == "arith.sitofp"
-        words = words if is_signed else words ^ 0x80 * _BOTH
+    def _of_byte(self, number: Node, *, is_signed: bool) -> Value:
+        words, top = self._field(number), _in_each_byte(0x80)
+        words = words if is_signed else words ^ top
         if self.dtype == "bf16":  # its top bit falls into the exponent, and so doubles the unit
-            signed = above_unit(words & 0x7F * _BOTH) - above_unit(words & 0x80 * _BOTH)
+            signed = self._above_unit(words & _in_each_byte(0x7F)) - self._above_unit(words & top)
         else:
-            signed = above_unit(words ^ 0x80 * _BOTH) - (unit + 0x80)
-        return [signed if is_signed else signed + 0x80]
+            signed = self._above_unit(words ^ top) - (self.unit + 0x80)
+        return signed if is_signed else signed + 0x80
 
     def _field(self, number: Node) -> Value:
-        """Unsigned, in 16 bits for each lane."""
+        """Unsigned, in a byte for each lane."""
         match number:
             case Scalar(name="arith.andi", operands=(source, Constant(value=mask))):
-                return self._field(source) & (int(mask) & 0xFF) * _BOTH
+                return self._field(source) & _in_each_byte(int(mask))
             case Scalar(name="arith.shrsi", operands=(source, Constant(value=distance))):
-                return (
-                    self._field(source).shift_in_zeros(distance) & (0xFF >> int(distance)) * _BOTH
-                )
+                shifted = self._field(source).shift_in_zeros(distance)
+                return shifted & _in_each_byte(0xFF >> int(distance))
             case Scalar(operands=(source,)):
                 return self._field(source)
         loaded = self.evaluator.value(self.point, number).splat(self.point.lanes)
-        picks = [pick for lane in range(loaded.lanes) for pick in (lane, loaded.lanes)]
-        return loaded.shuffle(picks, constant(0, "i8", loaded.lanes)).bitcast("i32")
+        if loaded.lanes < WORD:
+            loaded = loaded.shuffle([lane % loaded.lanes for lane in range(WORD)])
+        return loaded.bitcast("i32")
+
+
+def _in_each_byte(pattern: int) -> int:
+    return int.from_bytes([pattern & 0xFF] * WORD, signed=True)
+
+
+def _is_byte(number: Node) -> bool:
+    return number.dtype == "i8" and bool(loads_chosen_by(number))
 
 
 def _is_field(number: Node) -> bool:
@@ -93,4 +113,4 @@ def _is_field(number: Node) -> bool:
             return source.dtype != "i8" and 0 <= distance < 8 and _is_field(source)
         case Scalar(name="arith.extui" | "arith.trunci", operands=(source,)):
             return number.dtype != "i1" and _is_field(source)
-    return isinstance(number, Load) and number.dtype == "i8"
+    return _is_byte(number)

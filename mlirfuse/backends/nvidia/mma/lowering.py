@@ -1,6 +1,7 @@
 """Lowers a tiled kernel for tensor cores: a block takes a tile of rows through all sweeps."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mlirfuse.backends.nvidia import hardware
 from mlirfuse.backends.nvidia.evaluator import GpuEvaluator
@@ -13,7 +14,7 @@ from mlirfuse.codegen.points import Point, both
 from mlirfuse.fragments import COLUMN, FRAGMENT_COLUMNS
 from mlirfuse.ir.builders.control import branch, loop, when
 from mlirfuse.ir.builders.values import Value, smaller
-from mlirfuse.ir.views.nodes import Store
+from mlirfuse.ir.views.nodes import Load, Store, in_order, loads_chosen_by
 
 # A kernel that starts early asks L2 for so many tiles of its weights, while the last one ends.
 PREFETCHED_TILES = 2
@@ -59,8 +60,12 @@ class MmaProgram:
         first, end = layout.tiles(first_row)
         with loop(first, smaller(end, first + PREFETCHED_TILES), 1, first.dtype) as number:
             for point, load in sweep.loads(sweep.tiles(number, is_whole=False)):
-                if not load.operands and not load.guards:
-                    hardware.prefetch_l2(self.evaluator.address_at(load, point))
+                reads = {node for node in in_order([load]) if isinstance(node, Load)}
+                reads_first = reads != set(loads_chosen_by(load))
+                start = replace(point, lanes=1, mask=None)
+                if not reads_first and (found := self.evaluator.chosen_address(start, load)):
+                    with when(found[1]):
+                        hardware.prefetch_l2(found[0])
 
     def _run(self, first_row: Value) -> None:
         layout, rows, registers = self.layout, self.layout.rows(first_row), Registers()

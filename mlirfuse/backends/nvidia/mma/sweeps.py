@@ -23,7 +23,6 @@ from mlirfuse.ir.views.matrices import Product
 from mlirfuse.ir.views.nodes import (
     Argument,
     Combiner,
-    Load,
     Node,
     NodeTable,
     Reduction,
@@ -31,6 +30,7 @@ from mlirfuse.ir.views.nodes import (
     Result,
     Scalar,
     in_order,
+    loads_chosen_by,
 )
 
 T = TypeVar("T")
@@ -87,10 +87,14 @@ class MmaSweep:
             Tile(s, [self.layout.point(s, n, is_whole=is_whole) for n in steps]) for s in scopes
         ]
 
-    def loads(self, tiles: Sequence[Tile]) -> Iterator[tuple[Point, Load]]:
+    def loads(self, tiles: Sequence[Tile]) -> Iterator[tuple[Point, Node]]:
         """What a thread reads for its rows' points, at addresses that wait for no reduction."""
         kernel = self.layout.kernel
-        for node in (node for node in self.sweep.nodes if isinstance(node, Load)):
+        choices = [node for node in self.sweep.nodes if loads_chosen_by(node)]
+        parts = {
+            operand for node in choices if isinstance(node, Scalar) for operand in node.operands
+        }
+        for node in (node for node in choices if node not in parts):
             axes = {axis.number for axis in kernel.axes_of[node]}
             is_late = any(isinstance(other, Result) for other in in_order(node.operands))
             if ROW in axes and COLUMN not in axes and not kernel.is_per_row(node) and not is_late:
