@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from harness import DEVICES, check, numbers
+from harness import DEVICES, check, check_backward, numbers
 
 pytestmark = [pytest.mark.parametrize("device", ["cpu:cores=4", *DEVICES[1:]]), pytest.mark.sliced]
 
@@ -49,3 +49,11 @@ def test_a_scan_of_a_scan_and_a_reduction_share_a_kernel(device):
 def test_integers_widen_as_in_eager(device):
     x = numbers(3, 500).to(torch.int8).abs()
     check(lambda x: (x.cumsum(1), (x > 1).cumsum(1)), x, device=device, kernels=1)
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+def test_the_gradient_of_a_running_product_with_zeros(dim, device):
+    x = 1 + numbers(9, 40) / 50
+    x[1, 0] = x[2, 7] = x[3, 5] = x[3, 30] = x[4, 39] = x[8, 7] = 0
+    compiled = check_backward(lambda x: x.cumprod(dim), x, device=device)
+    assert not compiled.fallbacks and len(compiled.kernels) <= 6

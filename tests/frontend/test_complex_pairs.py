@@ -27,6 +27,11 @@ def test_a_rotary_embedding_and_its_gradients(dynamic):
     check_backward(wide_rotary, torch.randn(3, 5, 4, 64), torch.randn(5, 32, 2), compiled=compiled)
 
 
+def test_a_rotary_embedding_of_halves(device):
+    x, turns = torch.randn(2, 7, 3, 64).bfloat16(), torch.randn(7, 32, 2)
+    check(rotary, x, turns, device=device, kernels=1)
+
+
 def test_the_casts_around_it_share_its_kernel():
     x, turns = torch.randn(2, 7, 3, 64).bfloat16(), torch.randn(7, 32, 2)
     compiled = Compiled(rotary)
@@ -34,12 +39,12 @@ def test_the_casts_around_it_share_its_kernel():
     assert (len(compiled.kernels), compiled.fallbacks) == (1, [])
 
 
-def test_polar_form():
+def test_polar_form(device):
     def fn(size, angle):
         z = torch.polar(size, angle) * torch.complex(angle, size).conj()
         return z.abs(), z.angle(), z.sum(0).imag
 
-    check(fn, torch.rand(5, 33) + 0.5, torch.rand(5, 33) + 0.5)
+    check(fn, torch.rand(5, 33) + 0.5, torch.rand(5, 33) + 0.5, device=device)
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])

@@ -210,3 +210,13 @@ def test_flex_attention_with_its_gradient(device, monkeypatch):
     compiled = Compiled(lambda *qkv: flex_attention(*qkv, lambda s, *_: s.tanh(), mask), device)
     check_backward(plain, q, k, v, device=device, compiled=compiled)
     assert sum("mma(" in plan for plan in compiled.plans) == 3, compiled.plans
+
+
+@pytest.mark.parametrize("device", ["cuda"] * ("cuda" in DEVICES), indirect=True)
+def test_attention_for_which_torch_has_no_kernel(device):
+    def fn(q, k, v, visible):
+        return F.scaled_dot_product_attention(q, k, v, visible.expand(2, 1, 128, 128))
+
+    visible = torch.ones(128, 1, dtype=torch.bool)
+    compiled = check(fn, *halves(*[(2, 3, 128, 64)] * 3), visible, device=device)
+    assert_on_tensor_cores(compiled)

@@ -1,4 +1,4 @@
-"""Attention with few queries, as two products around a softmax.
+"""Attention as two products around a softmax.
 
 The heads that share their keys become rows of one product, so each key is read once for them all.
 """
@@ -63,18 +63,20 @@ def _attention(
     return unpermuted(mixed.to(query.dtype).permute(order).contiguous(), order), statistics
 
 
-def has_few_queries_on_gpu(
+def is_ours_on_gpu(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     attn_mask: torch.Tensor | None = None,
     dropout_p: float = 0,
     is_causal: bool = False,
+    *,
+    enable_gqa: bool = False,
     **_: Any,
 ) -> bool:
-    """It takes the arguments of `scaled_dot_product_attention`."""
+    """With few queries, or where torch has no fused kernel. It takes the arguments of torch's."""
     tensors = [tensor for tensor in (query, key, value, attn_mask) if tensor is not None]
-    if not is_for_gpu(query) or any(t.requires_grad or t.is_nested for t in tensors):
+    if not is_for_gpu(query) or any(t.is_nested for t in tensors):
         return False
     are_alike = all((t.dim(), t.dtype) == (4, query.dtype) for t in (query, key, value))
     if dropout_p or is_causal or not are_alike or query.dtype not in HALVES:
@@ -82,7 +84,21 @@ def has_few_queries_on_gpu(
     heads = sym_eq([*key.shape[:2], query.shape[0]], [*value.shape[:2], key.shape[0]])
     is_narrow = all(traced_size(t.shape[3]) <= DEEPEST for t in (key, value))
     is_grouped = statically_known_true(heads) and guard_or_false(query.shape[1] % key.shape[1] == 0)
-    return is_narrow and is_grouped and _has_few_queries(query, key)
+    if not is_narrow or not is_grouped:
+        return False
+    if _has_few_queries(query, key) and not any(t.requires_grad for t in tensors):
+        return True
+    return query.is_cuda and _lacks_kernel(query, key, value, attn_mask, 0.0, False, enable_gqa)
+
+
+def _lacks_kernel(*arguments: Any) -> bool:
+    """Unless the user has turned the fused kernels off, as for precision."""
+    cuda, call = torch.backends.cuda, torch.backends.cuda.SDPAParams(*arguments)
+    is_static = all(type(n) is int for t in arguments[:3] for n in t.shape)  # asking would guard
+    if not is_static or not cuda.mem_efficient_sdp_enabled() or not arguments[1].numel():
+        return False
+    tests = cuda.can_use_flash_attention, cuda.can_use_efficient_attention
+    return not any(test(call) for test in (*tests, cuda.can_use_cudnn_attention))
 
 
 def attention_on_gpu(

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from mlirfuse.frontend.decompositions.attention import attention_on_gpu, has_few_queries_on_gpu
+from mlirfuse.frontend.decompositions.attention import attention_on_gpu, is_ours_on_gpu
 from mlirfuse.frontend.decompositions.bags import embedding_bag
 from mlirfuse.frontend.decompositions.flex import flex_attention
 from mlirfuse.frontend.decompositions.layouts import memory_order
 from mlirfuse.frontend.decompositions.masks import differentiable_put
+from mlirfuse.frontend.decompositions.running_products import cumprod, is_differentiated_cumprod
 
 
 def replace_composites(module: fx.GraphModule) -> None:
@@ -22,9 +23,12 @@ def replace_composites(module: fx.GraphModule) -> None:
         elif put := differentiable_put(node):
             node.op, node.target = "call_function", put
             module.recompile()
+        elif is_differentiated_cumprod(node):
+            node.op, node.target = "call_function", cumprod
+            module.recompile()
     for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         arguments, keywords = fx.node.map_arg((node.args, node.kwargs), _example)
-        if _example(node) is not None and has_few_queries_on_gpu(*arguments, **keywords):
+        if _example(node) is not None and is_ours_on_gpu(*arguments, **keywords):
             node.target = attention_on_gpu
             node.update_kwarg("order", memory_order(_example(node)))
             module.recompile()

@@ -1,4 +1,4 @@
-"""Spells complex arithmetic on the CPU as arithmetic on real and imaginary parts, which fuses.
+"""Spells complex arithmetic as arithmetic on real and imaginary parts, which fuses.
 
 The formulas are eager's own, down to the products with zero that turn an infinity into NaN. Each
 result is packed into a complex tensor again, which is dropped if only such arithmetic reads it.
@@ -69,9 +69,8 @@ def _applies(node: fx.Node) -> bool:
     values = fake([node, *node.all_input_nodes])
     if len(tensors_in(values)) < len(values):
         return False  # a symbolic number
-    is_plain = all(
-        x.is_cpu and x.layout == torch.strided and not x.is_nested and x.dim() < HIGHEST_RANK
-        for x in values
+    is_plain = len({x.device for x in values}) == 1 and all(
+        x.layout == torch.strided and not x.is_nested and x.dim() < HIGHEST_RANK for x in values
     )
     kinds = {x.dtype for x in values if x.is_complex()}
     if (

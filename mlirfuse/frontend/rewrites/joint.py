@@ -55,6 +55,7 @@ def forward_and_backward(
     )
     _repeat_biases(joint.graph)
     _save_less_for_max_pools(joint.graph)
+    _repeat_windows(joint.graph)
     for node in recomputed_scores(joint.graph, nests_products):
         if node.meta.get("partitioner_tag") != "is_backward":
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
@@ -146,6 +147,15 @@ def _repeat_biases(graph: fx.Graph) -> None:
                     bias, copy = graph.node_copy(biased.args[1]), graph.node_copy(biased)
                     copy.update_arg(1, bias)
                     reader.replace_input_with(biased, copy)
+
+
+def _repeat_windows(graph: fx.Graph) -> None:
+    """The cut would store a padded copy, though the padding fuses with what reads its windows."""
+    for node in graph.find_nodes(op="call_function", target=aten.unfold.default):
+        while node.target in (aten.unfold.default, aten.constant_pad_nd.default):
+            if node.meta.get("partitioner_tag") != "is_backward":
+                node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+            node = node.args[0]
 
 
 def _save_less_for_max_pools(graph: fx.Graph) -> None:

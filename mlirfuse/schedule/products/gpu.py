@@ -191,13 +191,13 @@ def _staged(sizes: Sizes, target: GpuTarget) -> Choice:
         plan = replace(plan, mma=MmaPlan(1, columns, depth, 1))
         is_large = held * CHUNK * depth * FRAGMENT_DEPTH * 2 > target.shared // 4
         row_warps *= 2 if is_large and rows > WARPS * FRAGMENT_ROWS else 1
-        return Choice(
-            _warps(plan, row_warps, 1, registers(1, held)), "a row's scores fit a quad's registers"
-        )
+        # Nothing hides the loads of short rows but other blocks, which repays a few spills.
+        budget = registers(1, held) * 2 // 3 if held <= 2 else registers(1, held)
+        return Choice(_warps(plan, row_warps, 1, budget), "a row's scores fit a quad's registers")
     # Each warp reads all that is staged, so taller ones leave shared memory more time.
     is_tall = batches * ceil_div(rows, 2 * WARPS * FRAGMENT_ROWS) >= target.sms
     is_tall = is_tall and -rows % (2 * WARPS * FRAGMENT_ROWS) <= rows // 8
-    shapes = [(2, 2), (2, 1)] * is_tall + [(1, 2)]
+    shapes = [(2, 2)] * (is_tall and matrices.outer > 0) + [(2, 1)] * is_tall + [(1, 2)]
     fragments, unroll = next((s for s in shapes if registers(*s) <= MOST_REGISTERS), (1, 1))
     plan = replace(plan, unroll=min(unroll, chunks), mma=MmaPlan(fragments, columns, depth, 3))
     plan = _warps(plan, row_warps, 1, registers(fragments, unroll))

@@ -53,10 +53,8 @@ class _Halves:
 
     def _arithmetic(self, name: str, first: Node, second: Node) -> Value:
         """A whole zero point joins the conversion's own subtraction, as neither rounds."""
-        match name, self._before_rounding(first), second:
-            case "arith.subf", Scalar(name=kind, operands=(number,)), Scalar(
-                name="arith.truncf", operands=(Constant(value=zero),)
-            ):
+        match name, self._before_rounding(first), _literal(second):
+            case "arith.subf", Scalar(name=kind, operands=(number,)), float(zero):
                 if kind in _CONVERSIONS and zero in range(self.unit) and self._is_small(number):
                     return self._above_unit(self._field(number)) - (self.unit + zero)
         return apply(name, self.of(first), self.of(second))
@@ -94,6 +92,13 @@ class _Halves:
         if loaded.lanes < WORD:
             loaded = loaded.shuffle([lane % loaded.lanes for lane in range(WORD)])
         return loaded.bitcast("i32")
+
+
+def _literal(half: Node) -> float | None:
+    match half:
+        case Scalar(name="arith.truncf", operands=(Constant(value=value),)):
+            return value
+    return None
 
 
 def _in_each_byte(pattern: int) -> int:
