@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from harness import Compiled, check, check_backward, strides_that_matter
+from harness import DEVICES, Compiled, check, check_backward, strides_that_matter
 
 
 def rotary(x, turns):
@@ -27,6 +27,7 @@ def test_a_rotary_embedding_and_its_gradients(dynamic):
     check_backward(wide_rotary, torch.randn(3, 5, 4, 64), torch.randn(5, 32, 2), compiled=compiled)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_rotary_embedding_of_halves(device):
     x, turns = torch.randn(2, 7, 3, 64).bfloat16(), torch.randn(7, 32, 2)
     check(rotary, x, turns, device=device, kernels=1)
@@ -39,6 +40,7 @@ def test_the_casts_around_it_share_its_kernel():
     assert (len(compiled.kernels), compiled.fallbacks) == (1, [])
 
 
+@pytest.mark.parametrize("device", DEVICES)
 def test_polar_form(device):
     def fn(size, angle):
         z = torch.polar(size, angle) * torch.complex(angle, size).conj()
