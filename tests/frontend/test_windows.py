@@ -1,5 +1,6 @@
 """Pools, small depthwise convolutions and the gradients of interpolation, as gathers."""
 
+import contextlib
 import functools
 import random
 
@@ -220,6 +221,21 @@ def test_a_causal_convolution_fuses(device):
         return F.conv1d(F.pad(x, (3, 0)), w, b, groups=len(w)).relu()
 
     check_backward(fn, numbers(2, 3, 21), numbers(3, 1, 4), numbers(3), device=device)
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_a_gpu_leaves_only_the_weights_gradient_to_the_library(device):
+    def fn(x, w):
+        return F.conv2d(x, w, padding=(2, 1), groups=16).relu()
+
+    x = numbers(2, 16, 9, 8).contiguous(memory_format=torch.channels_last)
+    with standing_in_for_a_gpu() if device == "emulator" else contextlib.nullcontext():
+        arguments = on(device, [x.requires_grad_(), numbers(16, 1, 5, 5).requires_grad_()])
+        compiled = Compiled(fn, device)
+        got, eager = (torch.autograd.grad(f(*arguments).sum(), arguments) for f in (compiled, fn))
+    torch.testing.assert_close(got, eager)
+    assert compiled.fallbacks == ["aten.convolution_backward.default"]
+    assert any("convolution_backward" in kernel.name for kernel in compiled.kernels)
 
 
 def test_a_depthwise_convolution_with_more_padding_than_it_needs():

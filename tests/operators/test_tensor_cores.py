@@ -101,12 +101,15 @@ def test_every_byte_is_converted_exactly(device, dtype, stored):
 @pytest.mark.parametrize("rows", [1, 8])
 def test_nibbles_are_unpacked_and_scaled_in_registers(device, dtype, rows):
     def fn(x, packed, scale):
-        weights = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).to(x.dtype) - 8
+        weights = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).to(x.dtype)
+        weights = (weights.float() - 8).to(x.dtype) if rows == 1 else weights - 8
         return F.linear(x, (weights.unflatten(-1, (-1, 128)) * scale[..., None]).flatten(-2))
 
     x, scale = halves((rows, 1024), (72, 8), dtype=dtype)
     packed = torch.randint(256, (72, 512), dtype=torch.uint8)
-    assert_on_tensor_cores(check(fn, x, packed, scale, device=device, kernels=1))
+    compiled = check(fn, x, packed, scale, device=device, kernels=1, keeps_stages=True)
+    assert_on_tensor_cores(compiled)
+    assert "cvt.rn.f32.u" not in compiled.kernels[0].stages[-1].text
 
 
 @pytest.mark.sliced
@@ -159,7 +162,7 @@ def test_a_long_sweep_without_statistics_is_split(device):
     def fn(q, k, v):
         return (q @ k.T).relu() @ v
 
-    q, k, v = (numbers(*shape).sign().bfloat16() for shape in ((40, 16), (1500, 16), (1500, 16)))
+    q, k, v = (numbers(*shape).sign().bfloat16() for shape in ((70, 16), (1500, 16), (1500, 16)))
     compiled = check(fn, q, k, v, device=device, kernels=1, keeps_stages=True)
     assert "rfactor(parts)" in compiled.plans[0]
     assert "fuse.nested" in next(s for s in compiled.kernels[0].stages if s.name == "tile").text

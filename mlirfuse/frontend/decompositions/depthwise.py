@@ -18,6 +18,7 @@ from mlirfuse.frontend.decompositions.windows import (
     total,
 )
 from mlirfuse.frontend.importer.terms import computation_type
+from mlirfuse.frontend.stand_ins import is_for_gpu
 from mlirfuse.torch_private import statically_known_true, suggest_memory_format
 
 _MOST_WEIGHTS = 9
@@ -57,6 +58,10 @@ def _has_few_taps_along_rows(x: torch.Tensor, weight: torch.Tensor) -> bool:
     return has_dense_rows(x) and suggest_memory_format(weight) == torch.contiguous_format
 
 
+def _suits_rows(x: torch.Tensor, windows: Sequence[Window]) -> bool:
+    return len(windows) == 2 and fills_vectors(x) and all(w.size <= _WIDEST_ROW for w in windows)
+
+
 def _like(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     return result.to(x.dtype).contiguous()
 
@@ -84,7 +89,7 @@ def depthwise(x: torch.Tensor, weight: torch.Tensor, bias: Any, *geometry: Any) 
     windows = _windows(x, weight, *geometry)
     if not windows or (bias is not None and bias.dtype != x.dtype):
         return NotImplemented
-    if len(windows) == 2 and fills_vectors(x) and max(weight.shape[2:]) <= _WIDEST_ROW:
+    if _suits_rows(x, windows):
         result = _correlated_by_rows(x, weight, windows)
         return _like(x, result if bias is None else result + bias).movedim(-1, 1)
     if not _has_few_taps_along_rows(x, weight):
@@ -94,17 +99,24 @@ def depthwise(x: torch.Tensor, weight: torch.Tensor, bias: Any, *geometry: Any) 
 
 
 def depthwise_backward(
-    gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, _: Any, *arguments: Any
+    gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *arguments: Any
 ) -> Any:
     *geometry, wanted = arguments
     windows = _windows(x, weight, *geometry)
-    if not windows or not _has_few_taps_along_rows(x, weight) or not has_dense_rows(gradient):
-        return NotImplemented
-    wide, pixels = gradient.to(computation_type(x.dtype)), [w.dim for w in windows]
+    pixels = [w.dim for w in windows]
     full = [
         dataclasses.replace(w, before=w.size - 1 - w.before, after=w.size - 1 - w.after)
         for w in windows
     ]
+    if wanted[0] and is_for_gpu(x) and _suits_rows(x, windows) and fills_vectors(gradient):
+        of_input = _like(x, _correlated_by_rows(gradient, weight.flip(pixels), full))
+        others = [False, *wanted[1:]]  # the library's kernel for those is the faster
+        call = functools.partial(torch.ops.aten.convolution_backward, gradient, x, weight, bias)
+        rest = call(*geometry, others)[1:] if any(others) else (None, None)
+        return of_input.movedim(-1, 1), *rest
+    if not windows or not _has_few_taps_along_rows(x, weight) or not has_dense_rows(gradient):
+        return NotImplemented
+    wide = gradient.to(computation_type(x.dtype))
     of_input = _like(x, _correlated(gradient, weight.flip(pixels), full))
     sums = [(wide * tap).sum([0, *pixels]) for _, tap in taps(x, windows)]
     row = windows[-1].size  # a long concatenation would not fuse

@@ -49,6 +49,8 @@ def scores_of(product: fx.Node) -> Scores | None:
         columns = traced_size(fake(product).shape[-1])
         is_held = scores.row_lengths == {columns} and columns <= LONGEST_HELD_ROW
         return scores if is_held and not scores.products else None
+    if scores.products and _is_hidden_layer(product, scores):
+        return None
     if len(scores.products) > 1 and _reads_stored_scores(scores):
         return None  # one of them would read those across their layout
     return scores if scores.products or scores.row_lengths else None
@@ -122,12 +124,12 @@ def _reads_stored_scores(scores: Scores) -> bool:
     return False
 
 
-def _repays_recomputing(scores: Scores) -> bool:
-    """It takes twice the products, which is more than storing a hidden layer takes."""
-    product = next(iter(scores.wide))
-    rows, columns = map(traced_size, fake(product).shape[-2:])
-    depth = traced_size(fake(product.args[-1]).shape[-2])
-    return columns in scores.row_lengths or min(rows, columns) > WIDEST_HIDDEN_LAYER * depth
+def _is_hidden_layer(product: fx.Node, scores: Scores) -> bool:
+    """It is not much larger than the layer's input, so a library's faster products win."""
+    *batch, rows, columns = map(traced_size, fake(product).shape)
+    depth = traced_size(fake(product.args[-2]).shape[-1])
+    is_narrow = min(rows, columns) <= WIDEST_HIDDEN_LAYER * depth
+    return is_narrow and not batch and columns not in scores.row_lengths
 
 
 def recomputed_scores(joint: fx.Graph, is_for_gpu: Callable[[torch.device], bool]) -> list[fx.Node]:
@@ -136,7 +138,7 @@ def recomputed_scores(joint: fx.Graph, is_for_gpu: Callable[[torch.device], bool
     Each pass may round them in its own way, so none may be tested for equality.
     """
     products = (n for n in joint.nodes if n.target in PRODUCTS and is_for_gpu(fake(n).device))
-    found = (s for s in map(scores_of, products) if s and s.products and _repays_recomputing(s))
+    found = (scores for scores in map(scores_of, products) if scores and scores.products)
     tests = aten.eq, aten.ne
     return [
         node

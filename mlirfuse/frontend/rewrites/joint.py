@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from mlirfuse.frontend.decompositions.random import is_draw
 from mlirfuse.frontend.partition.nested_products import recomputed_scores
+from mlirfuse.frontend.partition.partitioner import elements
 from mlirfuse.frontend.partition.support import fake
 from mlirfuse.frontend.rewrites.aliases import may_alias
 from mlirfuse.frontend.rewrites.saved import (
@@ -22,6 +23,7 @@ from mlirfuse.frontend.rewrites.saved import (
 from mlirfuse.torch_private import (
     OpOverload,
     _functorch,
+    free_unbacked_symbols,
     fx_graph_cse,
     is_non_overlapping_and_dense_or_false,
     min_cut_rematerialization_partition,
@@ -32,6 +34,7 @@ from mlirfuse.torch_private import (
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _DRAWS_QUICKLY = {"cuda"}
+_GATHERS = aten.index.Tensor, aten.index_select.default, aten.embedding.default
 _MAX_POOLS = {
     aten.max_pool2d_with_indices_backward.default: 2,
     aten.max_pool3d_with_indices_backward.default: 3,
@@ -56,9 +59,9 @@ def forward_and_backward(
     _repeat_biases(joint.graph)
     _save_less_for_max_pools(joint.graph)
     _repeat_windows(joint.graph)
+    _repeat_gathers(joint.graph)
     for node in recomputed_scores(joint.graph, nests_products):
-        if node.meta.get("partitioner_tag") != "is_backward":
-            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+        _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
     with _functorch.config.patch(cse=False), unrepeatable_results_saved():
         forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
     # The cut loses these where it makes the graph return a generator's state.
@@ -153,9 +156,21 @@ def _repeat_windows(graph: fx.Graph) -> None:
     """The cut would store a padded copy, though the padding fuses with what reads its windows."""
     for node in graph.find_nodes(op="call_function", target=aten.unfold.default):
         while node.target in (aten.unfold.default, aten.constant_pad_nd.default):
-            if node.meta.get("partitioner_tag") != "is_backward":
-                node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+            _recompute(node)
             node = node.args[0]
+
+
+def _repeat_gathers(graph: fx.Graph) -> None:
+    """The cut would store their results, even where those outweigh what they are taken from."""
+    for node in (node for node in graph.nodes if node.target in _GATHERS):
+        is_sized = not free_unbacked_symbols(fake(node))
+        if is_sized and fake(node).is_floating_point() and elements(node) >= elements(node.args[0]):
+            _recompute(node)
+
+
+def _recompute(node: fx.Node, policy: CheckpointPolicy = CheckpointPolicy.PREFER_RECOMPUTE) -> None:
+    if node.meta.get("partitioner_tag") != "is_backward":
+        node.meta.setdefault("recompute", policy)
 
 
 def _save_less_for_max_pools(graph: fx.Graph) -> None:

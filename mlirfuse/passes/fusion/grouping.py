@@ -7,20 +7,18 @@ from dataclasses import dataclass
 
 from mlirfuse.ir.affine import Symbol
 from mlirfuse.ir.views.nodes import (
-    Access,
     Buffer,
     Partial,
     ReductionKind,
     has_thin_product,
-    in_order,
 )
 from mlirfuse.passes.fusion.merging import Limits, Refusal, merge, merge_across_rows, why_too_large
-from mlirfuse.passes.fusion.nest import Nest
+from mlirfuse.passes.fusion.nest import Nest, axes_walked_by
 from mlirfuse.passes.fusion.nesting import why_no_tensor_cores
 from mlirfuse.passes.fusion.outlining import forwarded
 from mlirfuse.passes.fusion.packing import pack
 from mlirfuse.passes.fusion.stacking import likeness, stack
-from mlirfuse.sizes import Atom, Expr, Kind, symbol
+from mlirfuse.sizes import Expr, symbol
 
 # A shared input is worth a merge if it is at least this share of the smaller nest's points.
 WORTH_SHARING = 0.25
@@ -155,7 +153,7 @@ class Grouping:
         saved: dict[Nest, int] = defaultdict(int)
         for buffer, accesses in nest.accesses.items():
             traffic = max(map(nest.space.traffic, accesses))
-            points = max(nest.space.count(_axes_of(access)) for access in accesses)
+            points = max(nest.space.count(axes_walked_by(access)) for access in accesses)
             writer = self._writer.get(buffer)
             if writer is not None:
                 saved[writer] += traffic
@@ -223,12 +221,6 @@ class Grouping:
     def _in_order(self) -> list[Nest]:
         nests = list(self._nests)
         return list(_topological(nests, {n: self._predecessors(n) for n in nests}, lambda _: False))
-
-
-def _axes_of(access: Access) -> set[Atom]:
-    """Those along which its address changes, also by way of an index from memory."""
-    exprs = [access.offset, *(e for node in in_order(access.indices) for e in node.exprs)]
-    return {axis for expr in exprs for axis in expr.of_kind(Kind.AXIS)}
 
 
 def _reach(nests: list[Nest]) -> dict[Nest, int]:

@@ -31,6 +31,13 @@ from mlirfuse.sizes import ZERO, Atom, Expr, Kind, axis
 _FIRST_AXIS = 1000
 
 
+def axes_walked_by(access: Access) -> set[Atom]:
+    """Those along which its address changes, also by way of an index from memory."""
+    indices = access.indices if access.offset.of_kind(Kind.INDIRECT) else ()
+    exprs = [access.offset, *(e for node in in_order(indices) for e in node.exprs)]
+    return {axis for expr in exprs for axis in expr.of_kind(Kind.AXIS)}
+
+
 class Workspace:
     """What the nests of one function share."""
 
@@ -57,12 +64,18 @@ class Workspace:
         """Outermost first, as the largest access lies in memory. Stores win a tie."""
 
         def weight(access: Access) -> tuple[int, bool]:
-            return self.count(access.offset.of_kind(Kind.AXIS)), isinstance(access, Store)
+            return self.count(walked[access]), isinstance(access, Store)
 
-        ranked = sorted(accesses, key=weight, reverse=True)
+        def step_along(atom: Atom, access: Access) -> Expr | None:
+            """An axis that changes a gather's index moves it by whole slices."""
+            is_own = atom in access.offset.atoms
+            return access.offset.stride(atom if is_own else access.offset.of_kind(Kind.INDIRECT)[0])
+
+        walked = {access: axes_walked_by(access) for access in accesses}
+        ranked = sorted(walked, key=weight, reverse=True)
 
         def stride(atom: Atom) -> float:
-            steps = (a.offset.stride(atom) for a in ranked if atom in a.offset.atoms)
+            steps = (step_along(atom, access) for access in ranked if atom in walked[access])
             step = next(steps, ZERO)  # an axis that no access walks costs nothing innermost
             return math.inf if step is None else abs(step.evaluate(self.hints))
 

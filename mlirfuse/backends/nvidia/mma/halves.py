@@ -34,7 +34,7 @@ class _Halves:
         match self._before_rounding(node):
             case Scalar(name=name, operands=operands) if name in _ARITHMETIC:
                 if all(map(self._is_half, operands)):
-                    return self._arithmetic(name, *(each.operands[0] for each in operands))
+                    return self._arithmetic(name, *operands)
             case Scalar(name=name, operands=(number,)) if name in _CONVERSIONS:
                 if _is_byte(number):
                     return self._of_byte(number, is_signed=name == "arith.sitofp")
@@ -49,15 +49,22 @@ class _Halves:
 
     def _is_half(self, wide: Node) -> bool:
         is_widened = isinstance(wide, Scalar) and wide.name == "arith.extf"
-        return is_widened and wide.operands[0].dtype == self.dtype
+        is_exact = (literal := _literal(wide)) is not None and _is_short(literal)
+        return is_exact or (is_widened and wide.operands[0].dtype == self.dtype)
 
     def _arithmetic(self, name: str, first: Node, second: Node) -> Value:
         """A whole zero point joins the conversion's own subtraction, as neither rounds."""
-        match name, self._before_rounding(first), _literal(second):
+        source = self._before_rounding(first.operands[0]) if first.operands else None
+        match name, source, _literal(second):
             case "arith.subf", Scalar(name=kind, operands=(number,)), float(zero):
                 if kind in _CONVERSIONS and zero in range(self.unit) and self._is_small(number):
                     return self._above_unit(self._field(number)) - (self.unit + zero)
-        return apply(name, self.of(first), self.of(second))
+        return apply(name, *map(self._narrowed, (first, second)))
+
+    def _narrowed(self, wide: Node) -> Value:
+        if isinstance(wide, Constant):
+            return constant(wide.value, self.dtype, self.point.lanes)
+        return self.of(wide.operands[0])
 
     def _is_small(self, number: Node) -> bool:
         low, high = ranges_of(in_order([number]))[number]
@@ -94,11 +101,16 @@ class _Halves:
         return loaded.bitcast("i32")
 
 
-def _literal(half: Node) -> float | None:
-    match half:
-        case Scalar(name="arith.truncf", operands=(Constant(value=value),)):
-            return value
-    return None
+def _literal(wide: Node) -> float | None:
+    """Eager rounds a number to the other operand's type on the CPU, but not on a GPU."""
+    while isinstance(wide, Scalar) and wide.name in ("arith.extf", "arith.truncf"):
+        (wide,) = wide.operands
+    return wide.value if isinstance(wide, Constant) else None
+
+
+def _is_short(number: float) -> bool:
+    """Whether it is a multiple of a half that both half types hold."""
+    return abs(number) <= _UNIT_STEP["bf16"][1] and number % 0.5 == 0
 
 
 def _in_each_byte(pattern: int) -> int:
