@@ -54,7 +54,7 @@ class GpuEvaluator(Evaluator):
     def _compute(self, point: Point, node: Node) -> Value:
         """A choice among loads is one load from the chosen address, which needs fewer registers."""
         loads = loads_chosen_by(node) if isinstance(node, Scalar) else []
-        if not loads or (found := self.chosen_address(point, node)) is None:
+        if not loads or (found := self._chosen_address(point, node)) is None:
             return super()._compute(point, node)
         (address, condition), dtype = found, stored_type(node.dtype)
         lanes = point.lanes if self.varies(point, node) else 1
@@ -67,7 +67,7 @@ class GpuEvaluator(Evaluator):
         (value,) = branch(condition, read, lambda: [constant(0, dtype, lanes)])
         return from_stored(value, node.dtype)
 
-    def chosen_address(self, point: Point, node: Node) -> tuple[Value, Value] | None:
+    def _chosen_address(self, point: Point, node: Node) -> tuple[Value, Value] | None:
         """Of a load or a choice among loads, and whether to read it. None if lanes may differ."""
         if isinstance(node, Load):
             is_run = point.axis is None or self.runs_along(node, point.axis)
@@ -80,7 +80,7 @@ class GpuEvaluator(Evaluator):
         are_alike = len({self.varies(point, choice) for choice in choices}) == 1
         if self.varies(point, test) or not are_alike:
             return None
-        first, second = (self.chosen_address(point, choice) for choice in choices)
+        first, second = (self._chosen_address(point, choice) for choice in choices)
         if first is None or second is None:
             return None
         holds = self.value(point, test)

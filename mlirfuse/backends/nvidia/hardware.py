@@ -254,7 +254,7 @@ def let_next_kernel_start() -> None:
 
 
 def wait_for_previous_kernel() -> None:
-    """Until it has ended, and its writes can be seen. Only a prefetch may come before this."""
+    """Until it has ended, and its writes can be seen. No access may come before this."""
     _assembly("griddepcontrol.wait;", "~{memory}")
 
 

@@ -23,7 +23,7 @@ from mlirfuse.dtypes import size_of
 from mlirfuse.ir.builders.control import carrying_loop, when
 from mlirfuse.ir.builders.values import Value, smaller
 from mlirfuse.ir.tiles.kernel import Audience, Sweep, TiledKernel
-from mlirfuse.ir.views.nodes import Load, Partial
+from mlirfuse.ir.views.nodes import Load, Partial, has_thin_product
 from mlirfuse.targets import GpuTarget
 from mlirfuse.units import SECTOR, ceil_div
 
@@ -41,12 +41,13 @@ def lower_gpu_kernel(module: ir.Module, name: str, kernel: TiledKernel, target: 
         math = GpuMath(gpu_module, target.arch, saturate_e4m3=bool(target.saturate_e4m3))
         evaluator = GpuEvaluator(kernel, Arguments(kernel, values), math, target, block)
         if launch.early:
-            hardware.let_next_kernel_start()
+            # Blocks that wait would hold the registers that a thin product's next ones need.
+            if kernel.nested or not has_thin_product(kernel.nodes):
+                hardware.let_next_kernel_start()
+            hardware.wait_for_previous_kernel()
         if kernel.rows.register_tile:
             MmaProgram(evaluator).lower()
             return
-        if launch.early:
-            hardware.wait_for_previous_kernel()
         with private_copies(evaluator):
             _BlockProgram(evaluator).lower()
 

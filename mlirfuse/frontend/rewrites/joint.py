@@ -153,8 +153,11 @@ def _repeat_biases(graph: fx.Graph) -> None:
 
 
 def _repeat_windows(graph: fx.Graph) -> None:
-    """The cut would store a padded copy, though the padding fuses with what reads its windows."""
+    """The cut would store a convolution's padded input, though padding fuses with its readers."""
     for node in graph.find_nodes(op="call_function", target=aten.unfold.default):
+        readers = (reader for tap in node.users for reader in tap.users)
+        if all(reader.meta.get("partitioner_tag") != "is_backward" for reader in readers):
+            continue
         while node.target in (aten.unfold.default, aten.constant_pad_nd.default):
             _recompute(node)
             node = node.args[0]

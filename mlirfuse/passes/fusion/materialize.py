@@ -36,6 +36,7 @@ MOST_EVALUATIONS = 256
 MOST_READS = 32
 # A reduction is written out term by term if that takes no more ops than this.
 MOST_UNROLLED_OPS = 64
+MOST_REPEATS, LONG_GATHER, SHORTEST_SLICE = 16, 1 << 20, 32
 FEWEST_LOOPED_TERMS = 4  # the result of a shorter reduction costs about as much as its operand
 
 
@@ -102,13 +103,19 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
             by_data = (d for d, index in enumerate(tensor.indices) if index.of_kind(Kind.INDIRECT))
             gathered[tensor.operands[0]].update(by_data)
 
+    def is_repeated_gather(tensor: Definition) -> bool:
+        """Of single elements, each of which would wait for two loads wherever it is read."""
+        indices = tensor.operands[1:] if isinstance(tensor, View) else ()
+        is_spread = broadcast.get(tensor, 0) >= max(MOST_REPEATS * elements[tensor], LONG_GATHER)
+        return is_spread and any(elements[tensor] < SHORTEST_SLICE * elements[i] for i in indices)
+
     def must_store(tensor: Definition, cone: Cone) -> bool:
         if cone.depth > LONGEST_CHAIN:
             return True
         if gathered[tensor] & cone.positional:
             return True
         if is_free(tensor):
-            return False
+            return is_repeated_gather(tensor)
         if len(cone.reads) > MOST_READS or len(cone.evaluations) > MOST_EVALUATIONS:
             return True
         if viewed[tensor] > 1 and cone.reads_at_several_places:

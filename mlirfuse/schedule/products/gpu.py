@@ -31,7 +31,7 @@ OTHER_REGISTERS = 48  # addresses, a row's statistics, and fragments on their wa
 WARPS = 4  # of a block, one for each of a multiprocessor's schedulers
 BUSY_WARPS_PER_SM = 32
 MOST_SWEEP_WARPS = 16
-THIN_CHUNKS = 4  # so that a thread has 128 bytes of weights in flight
+THIN_CHUNKS = 2  # so that a thread has 64 bytes of weights in flight
 
 
 @dataclass(frozen=True)
@@ -149,14 +149,15 @@ def _thin(sizes: Sizes, target: GpuTarget) -> Choice:
     columns = _fragments(sizes, matrices.columns, FRAGMENT_COLUMNS, MOST_ROWS)
     chunks = ceil_div(sizes.count(sizes.reduced), QUAD * lanes)
     streams = matrices.outer * (lanes // STAGED_LANES)
-    unroll = power_of_two_below(min(chunks, THIN_CHUNKS // max(streams, columns // 2), THIN_CHUNKS))
+    unroll = power_of_two_below(min(chunks, THIN_CHUNKS // streams))
     tiles = ceil_div(sizes.count(sizes.parallel), FRAGMENT_ROWS * sizes.count(matrices.columns))
     wanted = power_of_two_below(target.sms * BUSY_WARPS_PER_SM // tiles)
     sweep_warps = min(max(WARPS, wanted), MOST_SWEEP_WARPS, power_of_two_below(chunks // unroll))
     plan = Plan(
         sizes.parallel, sizes.reduced, vector=lanes, unroll=unroll, mma=MmaPlan(1, columns, 1, 1)
     )
-    plan = _warps(plan, max(1, WARPS // sweep_warps), sweep_warps, 64 * min(2, columns * streams))
+    registers = 64 if columns * streams <= 2 else 128
+    plan = _warps(plan, max(1, WARPS // sweep_warps), sweep_warps, registers)
     is_few = 4 * tiles <= target.sms and chunks >= 4 * unroll * sweep_warps
     return Choice(replace(plan, split=is_few), "the weights stream through tensor cores")
 

@@ -1,7 +1,6 @@
 """Lowers a tiled kernel for tensor cores: a block takes a tile of rows through all sweeps."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from mlirfuse.backends.nvidia import hardware
 from mlirfuse.backends.nvidia.evaluator import GpuEvaluator
@@ -13,11 +12,8 @@ from mlirfuse.codegen.accumulators import State
 from mlirfuse.codegen.points import Point, both
 from mlirfuse.fragments import COLUMN, FRAGMENT_COLUMNS
 from mlirfuse.ir.builders.control import branch, loop, when
-from mlirfuse.ir.builders.values import Value, smaller
-from mlirfuse.ir.views.nodes import Load, Store, in_order, loads_chosen_by
-
-# A kernel that starts early asks L2 for so many tiles of its weights, while the last one ends.
-PREFETCHED_TILES = 2
+from mlirfuse.ir.builders.values import Value
+from mlirfuse.ir.views.nodes import Store
 
 
 class MmaProgram:
@@ -33,9 +29,6 @@ class MmaProgram:
 
     def lower(self) -> None:
         layout, kernel = self.layout, self.kernel
-        if kernel.launch.early:
-            self._prefetch()
-            hardware.wait_for_previous_kernel()
         if kernel.inner.once:
             self.staging.copy(
                 list(self.staging.axes), self.evaluator.index(0), self.staging.stage(0)
@@ -49,23 +42,6 @@ class MmaProgram:
             layout.group, layout.row_tiles, layout.groups, self.evaluator.index_type
         ) as row_tile:
             self._run(layout.first_row(row_tile))
-
-    def _prefetch(self) -> None:
-        """L2 is where all writes meet, so it is safe even for what is still being written."""
-        layout = self.layout
-        if layout.matrices.inner:
-            return
-        first_row = layout.first_row(layout.group)
-        sweep = MmaSweep(self.kernel.body[0], layout.rows(first_row), self.staging, {})
-        first, end = layout.tiles(first_row)
-        with loop(first, smaller(end, first + PREFETCHED_TILES), 1, first.dtype) as number:
-            for point, load in sweep.loads(sweep.tiles(number, is_whole=False)):
-                reads = {node for node in in_order([load]) if isinstance(node, Load)}
-                reads_first = reads != set(loads_chosen_by(load))
-                start = replace(point, lanes=1, mask=None)
-                if not reads_first and (found := self.evaluator.chosen_address(start, load)):
-                    with when(found[1]):
-                        hardware.prefetch_l2(found[0])
 
     def _run(self, first_row: Value) -> None:
         layout, rows, registers = self.layout, self.layout.rows(first_row), Registers()
