@@ -4,10 +4,8 @@ import struct
 
 from mlirfuse.dtypes import is_float, is_narrow_float
 from mlirfuse.ir.views.kernel import Kernel
-from mlirfuse.ir.views.nodes import Constant, Node, Reduction, Result, Scalar, Store
+from mlirfuse.ir.views.nodes import STEP_FUNCTIONS, Constant, Node, Reduction, Result, Scalar, Store
 
-# After one of these, an error in the last place can become a whole step.
-_STEPS = {"arith.remf", "math.floor", "math.ceil", "math.trunc", "math.roundeven"}
 _PICKS_AN_OPERAND = {"arith.maximumf", "arith.minimumf", "arith.negf", "math.absf", "arith.select"}
 _LONGEST_PROOF = 6
 
@@ -18,7 +16,9 @@ def coarse_nodes(kernel: Kernel) -> set[Node]:
     for node in reversed(kernel.nodes):
         if isinstance(node, Scalar) and is_narrow_float(node.dtype):
             continue
-        smooth = is_float(node.dtype) and not (isinstance(node, Scalar) and node.name in _STEPS)
+        smooth = is_float(node.dtype) and not (
+            isinstance(node, Scalar) and node.name in STEP_FUNCTIONS
+        )
         if node in exact or isinstance(node, Store) or not (smooth or isinstance(node, Reduction)):
             exact.update(node.operands)
     elementwise = (n for n in kernel.nodes if not kernel.reduced or not kernel.is_per_row(n))

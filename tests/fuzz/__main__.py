@@ -22,10 +22,10 @@ import torch
 import torch._dynamo  # before the workers fork, so that each starts at once
 
 import mlirfuse.driver.api  # noqa: F401
-from fuzz import programs
+from fuzz import products, programs
 from fuzz.graphs import random_case
 
-KINDS = {"values": random_case, **programs.KINDS}
+KINDS = {"values": random_case, **programs.KINDS, **products.KINDS}
 FRAMES_SHOWN = 4
 
 

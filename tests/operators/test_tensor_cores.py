@@ -168,6 +168,15 @@ def test_a_long_sweep_without_statistics_is_split(device):
     assert "fuse.nested" in next(s for s in compiled.kernels[0].stages if s.name == "tile").text
 
 
+def test_the_statistics_of_stored_scores_are_those_of_the_rounded_ones(device):
+    def fn(q, k):
+        return (q @ k.mT).float().log_softmax(-1)[..., 0]
+
+    q, k = halves((2, 16, 16), (2, 100, 16))
+    compiled = check_backward(fn, q, k, device=device, left_to_aten=["aten.bmm.default"])
+    assert_on_tensor_cores(compiled)
+
+
 def test_nearest_centres_keep_eagers_ties(device):
     def fn(x, centres):
         return (centres.square().sum(-1) - 2 * x @ centres.T).min(-1)

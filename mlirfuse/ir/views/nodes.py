@@ -18,6 +18,8 @@ from mlirfuse.ir.builders.values import FLOAT_PREDICATES, INTEGER_PREDICATES
 from mlirfuse.sizes import Atom, Expr, Kind
 
 CHECKED_INDEX = "fuse.checked_index"
+# After one of these, an error in the last place can become a whole step.
+STEP_FUNCTIONS = {"arith.remf", "math.floor", "math.ceil", "math.trunc", "math.roundeven"}
 ROOTS_AND_QUOTIENTS = {"arith.divf", "math.sqrt", "math.rsqrt"}
 SLOW_FUNCTIONS = {"arith.remf", "math.powf", "math.tan", "math.erfc", "math.cbrt"}
 _FUNCTIONS = (

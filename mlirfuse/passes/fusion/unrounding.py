@@ -1,7 +1,8 @@
 """Drops the roundings between a nested product and the reductions that consume it.
 
 Eager rounds each step to a half type only because it stores each. Where a score is compared or
-ranked, ties depend on those roundings, and they all stay.
+ranked, ties depend on those roundings, and they all stay. So they do where scores are stored, since
+the rows' statistics must be those of the stored values.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from mlirfuse.dtypes import is_float
 from mlirfuse.ir.views.matrices import HALF_TYPES
 from mlirfuse.ir.views.nodes import (
     COSTLY_OPS,
+    STEP_FUNCTIONS,
     Constant,
     Index,
     Node,
@@ -21,12 +23,11 @@ from mlirfuse.ir.views.nodes import (
 )
 from mlirfuse.passes.fusion.nest import Nest
 
-_STEPS = {"arith.remf", "math.floor", "math.ceil", "math.trunc", "math.roundeven"}
-
 
 def unrounded(nests: Sequence[Nest]) -> list[Nest]:
     scores = _scores([node for nest in nests for node in nest.nodes])
-    if any(map(_is_a_step, scores)):
+    is_stored = any(store.operands[0] in scores for nest in nests for store in nest.stores)
+    if is_stored or any(map(_is_a_step, scores)):
         return list(nests)
     return [_Unrounding(nest.space.table).of(nest) if nest.nested else nest for nest in nests]
 
@@ -44,7 +45,7 @@ def _scores(nodes: Sequence[Node]) -> set[Node]:
 def _is_a_step(score: Node) -> bool:
     if isinstance(score, Reduction):
         return len(score.operands) > 1
-    return not is_float(score.dtype) or (isinstance(score, Scalar) and score.name in _STEPS)
+    return not is_float(score.dtype) or (isinstance(score, Scalar) and score.name in STEP_FUNCTIONS)
 
 
 class _Unrounding:
