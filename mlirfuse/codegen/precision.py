@@ -16,9 +16,8 @@ def coarse_nodes(kernel: Kernel) -> set[Node]:
     for node in reversed(kernel.nodes):
         if isinstance(node, Scalar) and is_narrow_float(node.dtype):
             continue
-        smooth = is_float(node.dtype) and not (
-            isinstance(node, Scalar) and node.name in STEP_FUNCTIONS
-        )
+        is_step = isinstance(node, Scalar) and node.name in STEP_FUNCTIONS
+        smooth = is_float(node.dtype) and not is_step
         if node in exact or isinstance(node, Store) or not (smooth or isinstance(node, Reduction)):
             exact.update(node.operands)
     elementwise = (n for n in kernel.nodes if not kernel.reduced or not kernel.is_per_row(n))

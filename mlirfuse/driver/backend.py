@@ -58,7 +58,7 @@ def compile_captured(
         return _left_to_eager(module, "the platform cannot run our code")
     if reason := tracing_objection(module, example_inputs):
         return _left_to_eager(module, reason)
-    replace_composites(module)
+    replace_composites(module, eager_random=session.options.eager_random)
     # A check waits for the device.
     cuda_graphs, trees = False if session.options.check else session.options.cuda_graphs, None
     if cuda_graphs:

@@ -232,3 +232,15 @@ def test_attention_for_which_torch_has_no_kernel(device):
     visible = torch.ones(128, 1, dtype=torch.bool)
     compiled = check(fn, *halves(*[(2, 3, 128, 64)] * 3), visible, device=device)
     assert_on_tensor_cores(compiled)
+
+
+@pytest.mark.parametrize("device", ["cuda"] * ("cuda" in DEVICES), indirect=True)
+def test_a_mask_that_repeats_along_the_keys_gets_a_fused_kernel(device):
+    def fn(q, k, v, visible):
+        mask = visible.expand(2, 1, 128, 128)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=1e-9)
+
+    arguments = on(device, [*halves(*[(2, 3, 128, 64)] * 3), torch.ones(128, 1, dtype=torch.bool)])
+    compiled = Compiled(fn, device)
+    torch.testing.assert_close(compiled(*arguments), fn(*arguments), atol=1e-2, rtol=2e-2)
+    assert any("_scaled_dot_product" in name for name in compiled.fallbacks)

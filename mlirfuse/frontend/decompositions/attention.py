@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from mlirfuse.frontend.decompositions.layouts import memory_order, unpermuted
 from mlirfuse.frontend.importer.symbols import traced_size
@@ -89,6 +90,35 @@ def is_ours_on_gpu(
     if _has_few_queries(query, key) and not any(t.requires_grad for t in tensors):
         return True
     return query.is_cuda and _lacks_kernel(query, key, value, attn_mask, 0.0, False, enable_gqa)
+
+
+def has_broadcast_keys(query: torch.Tensor, *arguments: Any, **keywords: Any) -> bool:
+    """Whether only its mask's stride along the keys keeps torch from a fused kernel.
+
+    Libraries make such masks when they are traced, and pass none in eager.
+    """
+    mask = keywords.get("attn_mask", arguments[2] if len(arguments) > 2 else None)
+    if mask is None or not query.is_cuda or not mask.dim() or mask.requires_grad:
+        return False
+    return statically_known_true(mask.stride(-1) == 0)
+
+
+def attention_with_stored_mask(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor,
+    *arguments: Any,
+    order: Sequence[int],
+    **keywords: Any,
+) -> torch.Tensor:
+    """Fused kernels save no scores. The mask still repeats along its other dimensions."""
+    steps = attn_mask.stride()[:-1]
+    distinct = attn_mask[tuple(slice(1 if statically_known_true(s == 0) else None) for s in steps)]
+    mixed = F.scaled_dot_product_attention(
+        query, key, value, distinct.contiguous(), *arguments, **keywords
+    )
+    return unpermuted(mixed.permute(order).contiguous(), order)
 
 
 def _lacks_kernel(*arguments: Any) -> bool:
