@@ -38,6 +38,7 @@ __all__ = [
 ]
 
 _LAZY = {
+    "_backend": "mlirfuse.driver.backend",  # the entry point for `torch.compile`
     "compile": "mlirfuse.driver.api",
     "explain": "mlirfuse.tools.explain.explain",
     "export": "mlirfuse.driver.export.export",
@@ -51,4 +52,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'mlirfuse' has no attribute '{name}'")
     import importlib
 
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    from mlirfuse.driver.garbage import making_lasting_objects
+
+    with making_lasting_objects():
+        return getattr(importlib.import_module(_LAZY[name]), name.removeprefix("_"))

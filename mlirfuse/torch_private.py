@@ -45,7 +45,6 @@ _NAMES = {
     ),
     "torch._functorch._aot_autograd.descriptors": "InputMutationAOTOutput",
     "torch._functorch.aot_autograd": "aot_module_simplified",
-    "torch._functorch.compile_utils": "fx_graph_cse",
     "torch._functorch.partitioners": "min_cut_rematerialization_partition",
     "torch._guards": "CompileContext TracingContext tracing",
     "torch._higher_order_ops.wrap": "tag_activation_checkpoint",

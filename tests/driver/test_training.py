@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICES, Compiled, check, check_backward, on
+from harness import DEVICES, Compiled, check, check_backward, numbers, on
 from torch.utils.checkpoint import checkpoint
 
 from mlirfuse.frontend.rewrites import joint
@@ -302,3 +302,15 @@ def test_a_returned_view_shares_its_version_with_what_is_saved():
     y.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         z.sum().backward()
+
+
+def test_equal_calls_are_merged_unless_their_values_or_results_must_differ():
+    def fn(x, w):
+        shared = (x @ w).sum() + (x @ w).amax()
+        return shared, 1 / (x * 0.0), 1 / (x * -0.0), x.exp(), x.exp()
+
+    x, w = (numbers(*shape).abs().requires_grad_() for shape in [(8, 6), (6, 4)])
+    got = (compiled := Compiled(fn, gemm_template=False))(x, w)
+    torch.testing.assert_close(got, fn(x, w))
+    assert got[-1].data_ptr() != got[-2].data_ptr()
+    assert compiled.fallbacks == ["aten.mm.default"] and compiled.kernels

@@ -12,22 +12,25 @@ from torch_mlir import ir
 
 from mlirfuse.driver.cache.fingerprint import compiler_fingerprint
 from mlirfuse.driver.calls.wrappers import Wrappers
+from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.graph import BoxedCall
 from mlirfuse.driver.regions import report_failure
-from mlirfuse.driver.variants.binaries import describe
+from mlirfuse.driver.variants.binaries import cached_binary, describe
 from mlirfuse.driver.variants.kernel import FusedKernel
 from mlirfuse.errors import ExportError, LoadError
 from mlirfuse.frontend.decompositions import decompositions
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.views.kernel_reader import kernels_in
 from mlirfuse.options import Options
+from mlirfuse.progress import compiling
 from mlirfuse.runtime.artifact import GraphArtifact, KernelArtifact, RegionArtifact
-from mlirfuse.runtime.device import Device, Request
+from mlirfuse.runtime.device import Binary, Device, Request
 from mlirfuse.runtime.devices import device_for
 from mlirfuse.runtime.encoding import Encoded
 from mlirfuse.runtime.kernel import Kernel
 from mlirfuse.runtime.program import Program, link_all
 from mlirfuse.runtime.region import CompiledRegion, requests_of
+from mlirfuse.schedule.size_class import Variant
 from mlirfuse.targets import Target
 from mlirfuse.torch_private import BypassAOTAutogradCache, OutputCode, TracingContext
 
@@ -52,7 +55,7 @@ class StoredGraph(OutputCode):
             if self._objection:
                 raise ExportError(self._objection)
             if not options.autotune:  # which times its variants on the first call
-                artifact = artifact.with_regions(functools.partial(_with_traced_variants, options))
+                artifact = artifact.with_regions(_with_traced_variants)
             parts = Encoded.of(artifact), wrappers.stored(), options, _targets_of(artifact)
         except ExportError as reason:
             log.debug("a graph is not cached, as %s", reason)
@@ -94,16 +97,27 @@ def _without_variants(region: RegionArtifact) -> RegionArtifact:
     return replace(region, kernels=[replace(kernel, binaries={}) for kernel in region.kernels])
 
 
-def _with_traced_variants(options: Options, region: RegionArtifact) -> RegionArtifact:
+def _with_traced_variants(region: RegionArtifact) -> RegionArtifact:
     """The call that follows needs them anyway, and then the entry serves it with no other."""
     kernels = [replace(kernel, binaries=dict(kernel.binaries)) for kernel in region.kernels]
     region, device = replace(region, kernels=kernels), device_for(region.place)
     if None not in (hints := [size.hint for size in region.sizes]):
-        by_name = {k.name: _WarmKernel(k, device, region.code.routines, options) for k in kernels}
+        by_name = {k.name: _TracedKernel(k, device, region.code.routines) for k in kernels}
         with contextlib.suppress(Exception):  # a call that meets the same will report it
             symbols = region.signature.symbols(*hints)
             requests_of(region.program, by_name, symbols, (), device.target, adopts=True)
     return region
+
+
+class _TracedKernel(Kernel):
+    def binary(self, variant: Variant) -> Binary:
+        own = self.artifact
+        if variant not in own.binaries:
+            with compiling(own.name), without_collections():
+                own.binaries[variant] = cached_binary(
+                    own.name, own.source, variant, self.device.target
+                )
+        return own.binaries[variant]
 
 
 def _warm_region(options: Options, artifact: RegionArtifact) -> CompiledRegion:

@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
+
+Operator = Callable[..., torch.Tensor]
 
 
 @functools.cache
@@ -13,10 +14,11 @@ def _library() -> torch.library.Library:
     return torch.library.Library("mlirfuse", "FRAGMENT")
 
 
-def define(schema: str, through_aten: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(schema: str, through_aten: Operator, fake: Operator) -> Operator:
     """An operator with no gradient. `custom_op` would read the caller's stack, which is slow."""
     library = _library()
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, through_aten, "CompositeExplicitAutograd")
     library.impl(name, fake, "Meta")
-    return getattr(torch.ops.mlirfuse, name).default
+    operator: Operator = getattr(torch.ops.mlirfuse, name).default
+    return operator

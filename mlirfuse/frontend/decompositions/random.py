@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from mlirfuse.codegen.philox import FRACTION_BITS, KEY_STEPS, MULTIPLIERS, ROUNDS
+from mlirfuse.frontend.decompositions.definitions import define
 from mlirfuse.frontend.decompositions.layouts import memory_order, unpermuted
 from mlirfuse.frontend.importer.terms import at_least_f32
 from mlirfuse.torch_private import guard_or_false, statically_known_true
@@ -44,12 +45,11 @@ def uniform_through_aten(seed: torch.Tensor, size: Sequence[int]) -> torch.Tenso
 @functools.cache
 def _uniform_operator() -> Callable[..., torch.Tensor]:
     """Defined on first use, as importing must have no side effects."""
-    define = torch.library.custom_op(
-        "mlirfuse::uniform", mutates_args=(), schema="(Tensor seed, SymInt[] size) -> Tensor"
+    return define(
+        "uniform(Tensor seed, SymInt[] size) -> Tensor",
+        uniform_through_aten,
+        lambda seed, size: seed.new_empty(size, dtype=torch.float32),
     )
-    operator = define(uniform_through_aten)
-    operator.register_fake(lambda seed, size: seed.new_empty(size, dtype=torch.float32))
-    return operator
 
 
 def is_draw(node: torch.fx.Node) -> bool:

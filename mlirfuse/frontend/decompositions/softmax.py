@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from mlirfuse import own_operators
+from mlirfuse.frontend.decompositions.definitions import define
 from mlirfuse.frontend.importer.terms import at_least_f32
 from mlirfuse.frontend.partition.support import is_statically_empty
 from mlirfuse.torch_private import decomposition_table, guard_or_false
@@ -16,12 +17,8 @@ from mlirfuse.torch_private import decomposition_table, guard_or_false
 @functools.cache
 def _peak_operator() -> Callable[..., torch.Tensor]:
     """`amax`, but it takes an empty row. Defined on first use, as importing has no side effects."""
-    define = torch.library.custom_op(
-        "mlirfuse::peak", mutates_args=(), schema="(Tensor x, int dim) -> Tensor"
-    )
-    operator = define(own_operators.peak)
-    operator.register_fake(lambda x, dim: x.sum(dim, keepdim=True))
-    return operator
+    schema = "peak(Tensor x, int dim) -> Tensor"
+    return define(schema, own_operators.peak, lambda x, dim: x.sum(dim, keepdim=True))
 
 
 def _softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from mlirfuse.frontend.decompositions.definitions import define
 from mlirfuse.frontend.decompositions.early import keep_whole, replace_early
 from mlirfuse.frontend.decompositions.windows import (
     FLOATS,
@@ -163,17 +164,14 @@ def _cubic(x: torch.Tensor, size: Any, align_corners: bool, *scales: Any) -> Any
 @functools.cache
 def _kernel_operator() -> Callable[..., torch.Tensor]:
     """ATen's kernels, most of which torch can only trace at static sizes."""
-    schema = "(Tensor x, str kernel, SymInt[] shape, bool? align, float[] scales) -> Tensor"
-    define = torch.library.custom_op("mlirfuse::upsample", mutates_args=(), schema=schema)
-    operator = define(upsample)
 
-    @operator.register_fake
-    def _(x: torch.Tensor, kernel: str, shape: list[int], *_: Any) -> torch.Tensor:
+    def fake(x: torch.Tensor, kernel: str, shape: list[int], *_: Any) -> torch.Tensor:
         return torch.empty(
             shape, dtype=x.dtype, device=x.device, memory_format=upsampled_format(x, kernel)
         )
 
-    return operator
+    schema = "upsample(Tensor x, str kernel, SymInt[] shape, bool? align, float[] scales) -> Tensor"
+    return define(schema, upsample, fake)
 
 
 def _left_to_aten(kernel: str, x: torch.Tensor, _: Any, shape: Any, *settings: Any) -> Any:

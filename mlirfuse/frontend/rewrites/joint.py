@@ -13,16 +13,14 @@ from mlirfuse.frontend.partition.nested_products import recomputed_scores
 from mlirfuse.frontend.partition.support import fake
 from mlirfuse.frontend.rewrites.aliases import may_alias
 from mlirfuse.frontend.rewrites.saved import (
-    is_late,
-    is_random,
     mark_private,
     read_backward_updates_late,
     unrepeatable_results_saved,
 )
+from mlirfuse.frontend.rewrites.subexpressions import merge_equal_calls
 from mlirfuse.torch_private import (
     OpOverload,
     _functorch,
-    fx_graph_cse,
     is_non_overlapping_and_dense_or_false,
     min_cut_rematerialization_partition,
     statically_known_true,
@@ -50,9 +48,8 @@ def forward_and_backward(
     _spell_as_clones(joint.graph)
     _redraw_random_numbers(joint.graph)
     read_backward_updates_late(joint.graph)
-    joint.graph = (
-        _without_common_subexpressions(joint.graph) if _functorch.config.cse else joint.graph
-    )
+    if _functorch.config.cse:
+        merge_equal_calls(joint.graph)
     _repeat_biases(joint.graph)
     _save_less_for_max_pools(joint.graph)
     for node in recomputed_scores(joint.graph, nests_products):
@@ -65,16 +62,6 @@ def forward_and_backward(
     forward.graph.output_node().meta.setdefault("desc", descriptions[: keywords["num_fwd_outputs"]])
     mark_private(forward.graph, backward.graph)
     return forward, backward
-
-
-def _without_common_subexpressions(graph: fx.Graph) -> fx.Graph:
-    """Torch's pass would merge some calls that give other values, so a keyword tells them apart."""
-    for number, node in enumerate(n for n in graph.nodes if is_random(n) or is_late(n)):
-        node.update_kwarg("call_number", number)
-    graph = fx_graph_cse(graph)
-    for node in (n for n in graph.nodes if "call_number" in n.kwargs):
-        node.kwargs = {name: value for name, value in node.kwargs.items() if name != "call_number"}
-    return graph
 
 
 def _cancel_transposes(graph: fx.Graph) -> None:

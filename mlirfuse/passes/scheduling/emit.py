@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from mlirfuse.backends.cpu.lowering import lower_cpu_kernel
-from mlirfuse.backends.nvidia.lowering import lower_gpu_kernel
 from mlirfuse.errors import LocatedError
 from mlirfuse.ir.fields import attributes_of
 from mlirfuse.ir.functions import Function, functions_in
@@ -44,9 +42,13 @@ class Emit(Pass):
             if reason := _missing(function, kernel, on_gpu=isinstance(target, GpuTarget)):
                 raise LocatedError(reason, function.op.location)
             function.op.erase()
-            if isinstance(target, GpuTarget):
+            if isinstance(target, GpuTarget):  # most processes need only one back end
+                from mlirfuse.backends.nvidia.lowering import lower_gpu_kernel
+
                 lower_gpu_kernel(module, name, kernel, target)
             else:
+                from mlirfuse.backends.cpu.lowering import lower_cpu_kernel
+
                 lower_cpu_kernel(module, name, kernel, target)
             launches[name] = ir.DictAttr.get(attributes_of(kernel.launch))
         if launches:
