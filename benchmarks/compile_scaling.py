@@ -113,6 +113,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["MLIRFUSE_CACHE_DIR"] = cache
+        os.environ["MLIRFUSE_COMPILE_WORKERS"] = "0"  # only this process's time is counted
         measure("layers", 10)  # loads LLVM and the dialects
         print("graph          ops  fusion s  kernels s    ms/op  peak MB")
         for ops in options.ops:

@@ -35,6 +35,7 @@ def main():
     for name in "MLIRFUSE", "TORCHINDUCTOR":
         os.environ[f"{name}_CACHE_DIR"] = str(arguments.folder / name.lower())
     os.environ["OMP_WAIT_POLICY"] = "passive"  # or waiting would count as processor time
+    os.environ["MLIRFUSE_COMPILE_WORKERS"] = "0"  # whose time would not count
     for task in "inference", "training":
         for backend in arguments.backends:
             context = multiprocessing.get_context("spawn")

@@ -23,6 +23,12 @@ def _no_cache_of_graphs():
     torch._functorch.config.enable_autograd_cache = False
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_workers():
+    """They would not see a test's patches, and the tests fill the cores anyway."""
+    os.environ["MLIRFUSE_COMPILE_WORKERS"] = "0"
+
+
 @pytest.fixture(autouse=True)
 def _fresh_dynamo():
     """Dynamo counts the recompilations of all modules together, which would tie tests up."""

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from mlirfuse.backends import machine_code
 from mlirfuse.driver.api import compile_in
 from mlirfuse.driver.session import Session
-from mlirfuse.driver.variants.binaries import emitted
+from mlirfuse.driver.variants.lowering import emitted
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.options import Options
 from mlirfuse.records import GraphRecord

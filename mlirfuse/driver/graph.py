@@ -20,7 +20,7 @@ from mlirfuse.driver.listed import PendingCalls
 from mlirfuse.driver.products import why_library
 from mlirfuse.driver.regions import Compiled, RegionCompiler, numbers_of
 from mlirfuse.driver.session import Session
-from mlirfuse.driver.variants.binaries import stage_observer
+from mlirfuse.driver.variants.lowering import stage_observer
 from mlirfuse.errors import CompileError
 from mlirfuse.frontend.importer.graph import import_graph
 from mlirfuse.frontend.importer.symbols import evaluator, sympy_of
@@ -105,6 +105,7 @@ def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Progra
 
 def _compiled(program: fx.Graph, assembler: "_Assembler") -> Program:
     regions, called = assembler.regions, assembler.called
+    regions.ahead.finish()
     with mlir_context():
         start = time.perf_counter()
         function, objects = import_graph(program, assembler.module, regions.module)

@@ -19,8 +19,9 @@ from mlirfuse.driver.debugging.reproducer import write_reproducer
 from mlirfuse.driver.eager import eager_region
 from mlirfuse.driver.host_code import compile_host
 from mlirfuse.driver.session import Session
-from mlirfuse.driver.variants.binaries import stage_observer
+from mlirfuse.driver.variants.ahead import Ahead
 from mlirfuse.driver.variants.kernel import FusedKernel
+from mlirfuse.driver.variants.lowering import stage_observer
 from mlirfuse.errors import CompileError, FallbackWarning, OptionError
 from mlirfuse.frontend.dynamo.sources import user_line
 from mlirfuse.frontend.importer.region import Imported, import_region
@@ -109,6 +110,7 @@ class RegionCompiler:
         self.session, self.shape_env, self.record = session, shape_env, record
         self._compiled: dict[Hashable, Compiled | None] = {}
         self.has_failures = False
+        self.ahead = Ahead(session, is_watched=record is not None and session.keeps_stages)
         with mlir_context():
             self.module = ir.Module.create()  # the whole graph's
 
@@ -209,7 +211,8 @@ class RegionCompiler:
             log.debug("%s: not fused: %s", name, refusal)
         if record is not None:
             record.refusals += program.refusals
-        self._compile_ahead(compiled, {size: symbols.hint(size) for size in sizes})
+        if not self.listed:
+            self.ahead.add(compiled, {size: symbols.hint(size) for size in sizes})
         run = compiled.run
         if record is not None and self.session.profiles:
             run = counting_launches(compiled, kernels, record)
@@ -240,17 +243,6 @@ class RegionCompiler:
             observer("linalg", module, time.perf_counter() - start)
         Pipeline.named("fusion").run(module, observer)
         return imported
-
-    def _compile_ahead(
-        self, region: CompiledRegion, hints: Mapping[sympy.Symbol, int | None]
-    ) -> None:
-        known = [hint for hint in hints.values() if hint is not None]
-        if len(known) < len(hints) or self.listed:
-            return
-        if not self.session.user_hints.keys().isdisjoint(hints):
-            region.prepare(known, adopts=True)
-        elif region.device.loads_in_background and not self.session.options.autotune:
-            region.prepare(known, adopts=False)
 
     def _new_record(self, name: str) -> RegionRecord | None:
         if self.record is None:

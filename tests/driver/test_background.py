@@ -43,7 +43,8 @@ def test_a_known_variant_serves_until_the_sizes_own_is_there(requests):
     assert requests == [first]
     background._jobs(os.getpid()).join()
     check(row_sum, numbers(7, 300), compiled=compiled)
-    assert len(requests) == 2 and requests[1].unroll > first.unroll
+    _, own = requests
+    assert own.vector * own.unroll > first.vector * first.unroll
 
 
 def test_the_call_compiles_what_the_background_could_not(requests, monkeypatch):

@@ -137,4 +137,5 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as cache
     ):  # keeps the user's own cache clear of these kernels
         os.environ["MLIRFUSE_CACHE_DIR"] = cache
+        os.environ.setdefault("MLIRFUSE_COMPILE_WORKERS", "0")  # the jobs fill the cores
         sys.exit(main())
