@@ -4,6 +4,7 @@
 sets the fields of a `Plan` one transform at a time. The passes of the tile level carry it out.
 """
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -132,6 +133,7 @@ TRANSFORMS: dict[str, Callable[..., Plan]] = {each.__name__: each for each in _A
 _STEP = re.compile(r"\s*(\w+)\(([\w\s,=-]*)\)\s*", re.ASCII)
 
 
+@functools.lru_cache(maxsize=256)  # each pass reads the plan again
 def parse_plan(text: str) -> Plan:
     plan, position = Plan(), 0
     while position < len(text):
