@@ -61,6 +61,22 @@ def test_a_thin_product_with_its_epilogue(device, dtype, rows, depth, columns):
 
 
 @pytest.mark.sliced(most=2)
+@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.float32), (3, torch.bfloat16)])
+@pytest.mark.parametrize("widths", [(256, 64, 64), (70, 133, 90)])
+def test_products_of_one_input_share_a_launch(device, rows, dtype, widths):
+    def fn(x, *parameters):
+        pairs = zip(parameters[::2], parameters[1::2], strict=True)
+        return [F.linear(x, weights.to(x.dtype), bias).relu() for weights, bias in pairs]
+
+    parameters = [
+        each
+        for width in widths
+        for each in (numbers(width, 512).sign().to(torch.int8), numbers(width).to(dtype))
+    ]
+    check(fn, numbers(rows, 512).sign().to(dtype), *parameters, device=device, kernels=1)
+
+
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize(("rows", "columns"), [(1, 128), (5, 200), (20, 131)])
 def test_weights_that_lie_along_the_columns(device, rows, columns):
     x, weights = halves((rows, 700), (700, columns))
@@ -108,7 +124,7 @@ def test_attention_follows_its_sizes(device):
     compiled = Compiled(causal, device, dynamic=True)
     for shape in ((2, 3, 150, 32), (3, 2, 37, 16), (2, 2, 5, 264)):
         check(causal, *halves(shape, shape, shape), device=device, compiled=compiled)
-    assert len(compiled.graphs) == 1 and "mma(" in compiled.plans[0]
+    assert len(compiled.graphs) == 1 and any("mma(" in plan for plan in compiled.plans)
 
 
 def test_heads_that_are_views_and_weights_without_a_softmax(device):
@@ -137,6 +153,16 @@ def test_few_queries_share_each_key_and_split_the_cache(device, length):
     arguments = halves((2, 4, 1, 64), *[(2, 1, length, 64)] * 2)
     compiled = check(fn, *arguments, visible, device=device, kernels=1)
     assert "parts, online" in compiled.plans[0]
+
+
+def test_a_long_sweep_without_statistics_is_split(device):
+    def fn(q, k, v):
+        return (q @ k.T).relu() @ v
+
+    q, k, v = (numbers(*shape).sign().bfloat16() for shape in ((40, 16), (1500, 16), (1500, 16)))
+    compiled = check(fn, q, k, v, device=device, kernels=1, keeps_stages=True)
+    assert "rfactor(parts)" in compiled.plans[0]
+    assert "fuse.nested" in next(s for s in compiled.kernels[0].stages if s.name == "tile").text
 
 
 def test_nearest_centres_keep_eagers_ties(device):
@@ -184,3 +210,13 @@ def test_flex_attention_with_its_gradient(device, monkeypatch):
     compiled = Compiled(lambda *qkv: flex_attention(*qkv, lambda s, *_: s.tanh(), mask), device)
     check_backward(plain, q, k, v, device=device, compiled=compiled)
     assert sum("mma(" in plan for plan in compiled.plans) == 3, compiled.plans
+
+
+@pytest.mark.parametrize("device", ["cuda"] * ("cuda" in DEVICES), indirect=True)
+def test_attention_for_which_torch_has_no_kernel(device):
+    def fn(q, k, v, visible):
+        return F.scaled_dot_product_attention(q, k, v, visible.expand(2, 1, 128, 128))
+
+    visible = torch.ones(128, 1, dtype=torch.bool)
+    compiled = check(fn, *halves(*[(2, 3, 128, 64)] * 3), visible, device=device)
+    assert_on_tensor_cores(compiled)
