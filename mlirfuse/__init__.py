@@ -52,7 +52,9 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'mlirfuse' has no attribute '{name}'")
     import importlib
 
-    from mlirfuse.driver.garbage import making_lasting_objects
+    from mlirfuse.garbage import making_lasting_objects
 
     with making_lasting_objects():
-        return getattr(importlib.import_module(_LAZY[name]), name.removeprefix("_"))
+        module = importlib.import_module(_LAZY[name])
+    globals()[name] = found = getattr(module, name.removeprefix("_"))
+    return found

@@ -15,7 +15,6 @@ from mlirfuse.driver.cache.stored_graph import StoredGraph
 from mlirfuse.driver.calls.checks import GradientCheck, UpdateCheck, with_eager_fallback
 from mlirfuse.driver.calls.wrappers import Wrappers
 from mlirfuse.driver.cuda_graphs import replay_of
-from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.graph import BoxedCall, compile_graph
 from mlirfuse.driver.platforms import can_run
 from mlirfuse.driver.precompiled import Precompiled
@@ -28,6 +27,7 @@ from mlirfuse.frontend.dynamo.scalar_inputs import updates_of_scalars_kept
 from mlirfuse.frontend.dynamo.separate_inputs import inputs_kept_separate
 from mlirfuse.frontend.dynamo.untraceable import tracing_objection
 from mlirfuse.frontend.rewrites.joint import forward_and_backward
+from mlirfuse.garbage import without_collections
 from mlirfuse.options import Options
 from mlirfuse.torch_private import aot_autograd
 

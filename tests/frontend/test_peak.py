@@ -141,7 +141,7 @@ def test_a_retained_graph_keeps_what_it_saved():
 
 def test_atens_max_pool_saves_only_narrow_indices():
     def fn(x):
-        return F.max_pool2d(x * 2, 3, 2, 1, dilation=2)
+        return F.max_pool2d(x * 2, 7, 2, 1)
 
     saved, compiled = [], measurable(fn)
     x = numbers(2, 4, 20, 20).contiguous(memory_format=torch.channels_last)

@@ -12,13 +12,13 @@ from torch_mlir import ir
 
 from mlirfuse.driver.cache.fingerprint import compiler_fingerprint
 from mlirfuse.driver.calls.wrappers import Wrappers
-from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.graph import BoxedCall
 from mlirfuse.driver.regions import report_failure
 from mlirfuse.driver.variants.binaries import cached_binary, describe
 from mlirfuse.driver.variants.kernel import FusedKernel
 from mlirfuse.errors import ExportError, LoadError
 from mlirfuse.frontend.decompositions import decompositions
+from mlirfuse.garbage import without_collections
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.views.kernel_reader import kernels_in
 from mlirfuse.options import Options

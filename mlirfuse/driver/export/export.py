@@ -12,9 +12,9 @@ import torch
 
 from mlirfuse.driver.export.capture import Placement, exported_program, flattened
 from mlirfuse.driver.export.specializations import specializations
-from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.session import Session
 from mlirfuse.errors import ExportError, OptionError
+from mlirfuse.garbage import without_collections
 from mlirfuse.options import Options
 from mlirfuse.runtime.cpu_device import CpuDevice
 from mlirfuse.runtime.device import Device

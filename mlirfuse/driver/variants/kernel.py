@@ -8,12 +8,12 @@ from collections.abc import Callable, Container, Sequence
 
 import torch
 
-from mlirfuse.driver.garbage import without_collections
 from mlirfuse.driver.host_code import routines
 from mlirfuse.driver.variants.autotune import tuned
 from mlirfuse.driver.variants.background import compile_later
 from mlirfuse.driver.variants.binaries import cached_binary, kernel_stages
 from mlirfuse.driver.variants.trials import against_floor, made_up, trial
+from mlirfuse.garbage import without_collections
 from mlirfuse.ir.functions import Function
 from mlirfuse.ir.locations import lines_at
 from mlirfuse.ir.views.host import SAVED_BYTES

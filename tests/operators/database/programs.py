@@ -5,6 +5,7 @@
 """
 
 import contextlib
+import functools
 from unittest import mock
 
 import harness
@@ -37,7 +38,7 @@ def _without_dynamo(fn, compiler, table):
     traced = aot_function(
         fn,
         compiler,
-        partition_fn=forward_and_backward,
+        partition_fn=functools.partial(forward_and_backward, _session([]).nests_products),
         decompositions=table,
         keep_inference_input_mutations=True,
     )

@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector out of a compilation."""
+"""Keeps Python's cycle collector out of compiling and importing."""
 
 import gc
 from collections.abc import Iterator
