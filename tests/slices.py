@@ -18,7 +18,8 @@ def representatives(cases, seed):
 def mark_the_rest_long(items):
     tests = defaultdict(dict)
     for item in items:
-        if item.get_closest_marker("sliced") and hasattr(item, "callspec"):
+        is_sliced = item.get_closest_marker("sliced") and hasattr(item, "callspec")
+        if is_sliced and not item.get_closest_marker("long"):
             # One id for each `parametrize`, however many arguments it sets.
             tests[item.path, item.originalname][tuple(item.callspec._idlist)] = item
     for (_, name), cases in tests.items():

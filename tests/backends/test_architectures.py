@@ -60,7 +60,7 @@ def ptx_of(linalg, options):
         return result.read_text()
 
 
-@pytest.mark.sliced(most=5)
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("kind", GPU_PLANS)
 def test_every_kind_of_plan(kind):
     fn, shape, plan = GPU_PLANS[kind]
@@ -93,6 +93,7 @@ def product_and_sum():
     return linalg_in(mlirfuse.explain(lambda x: x * x - 3, numbers(4096), target="sm_90"))
 
 
+@pytest.mark.sliced(most=4)
 @pytest.mark.parametrize("arch", PTX_OF)
 def test_products_and_sums_stay_scalar_and_apart(arch, product_and_sum):
     """ptxas contracts `mul.rn.f32x2` and `add.rn.f32x2`, which LLVM writes from sm_100 on."""
@@ -102,6 +103,7 @@ def test_products_and_sums_stay_scalar_and_apart(arch, product_and_sum):
     assert ptx == ptx_of(product_and_sum, f"target={PTX_OF[arch]} {plan}")
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize(
     ("plan", "fits", "too_small"),
     [

@@ -25,6 +25,7 @@ GRAPHS = {
 }
 
 
+@pytest.mark.sliced(most=14)
 @pytest.mark.parametrize("device", TARGETS)
 @pytest.mark.parametrize("name", GRAPHS)
 def test_ragged_edges_stay_inside(name, device):

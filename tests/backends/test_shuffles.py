@@ -24,6 +24,7 @@ GRAPHS = {
 }
 
 
+@pytest.mark.sliced(most=7)
 @pytest.mark.parametrize("name", GRAPHS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int16])
 def test_values_up_to_the_last_element(name, dtype):

@@ -28,6 +28,7 @@ def moved(x):
     )
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("device", TARGETS)
 def test_every_element_comes_from_its_place(device):
     compiled = Compiled(moved, device, dynamic=device == "cpu")

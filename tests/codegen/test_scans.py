@@ -23,7 +23,7 @@ def test_a_scan_is_one_kernel_with_its_neighbours(scan, axis, device):
     check(lambda x: SCANS[scan](x, axis), numbers(3, 37, 70), device=device, kernels=1)
 
 
-@pytest.mark.sliced(most=3)
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("scan", SCANS)
 def test_a_long_scan_is_split(scan, device):
     compiled = check(lambda x: SCANS[scan](x, 0), numbers(100_003), device=device, kernels=1)

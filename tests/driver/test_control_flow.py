@@ -63,13 +63,14 @@ def test_a_body_is_compiled(fn, dynamic):
     assert len(compiled.graphs) == count
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", DEVICES[1:])
 @pytest.mark.parametrize("fn", [branch, loop, repeated])
 def test_a_body_on_a_gpu(fn, device):
     assert bodies(check(fn, numbers(5, 24), device=device))
 
 
-@pytest.mark.sliced(most=3)
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize(("fn", "dynamic"), [*((fn, False) for fn in PROGRAMS), (repeated, True)])
 def test_gradients(fn, dynamic):
     compiled = check_backward(fn, numbers(5, 24).abs(), dynamic=dynamic)

@@ -71,6 +71,7 @@ def test_a_hint_compiles_ahead_of_time(device):
     assert parse_plan(compiled.plans[0]).split
 
 
+@pytest.mark.sliced(most=1)
 @every_device
 @pytest.mark.parametrize("hint", [{0: 1, 1: 1}, {0: 1 << 40, -1: 1 << 61}], ids=["tiny", "vast"])
 def test_an_absurd_hint_changes_no_result(hint, device):
@@ -160,6 +161,7 @@ def test_a_computed_size_of_one_broadcasts(shrunk, device):
     check(fn, numbers(2, 6), numbers(5, 6), device=device, dynamic=True)
 
 
+@pytest.mark.sliced(most=1)
 @every_device
 def test_the_order_of_a_norm_as_an_argument(device):
     def fn(x, order):

@@ -195,7 +195,7 @@ WIDE = {
 }
 
 
-@pytest.mark.sliced(most=2)
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", WIDE)
 def test_hundreds_of_tensors_are_cut_to_fit(name, device, monkeypatch):

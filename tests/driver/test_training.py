@@ -26,6 +26,7 @@ def full_passes(compiled, elements):
     return [kernel for kernel in compiled.kernels if torch.Size(kernel.extents).numel() >= elements]
 
 
+@pytest.mark.sliced(most=2)
 @every_device
 @pytest.mark.parametrize("shape", [(300, 96), (5, 2050), (7, 9, 33)])
 def test_a_norms_three_gradients_take_one_pass(device, shape):
@@ -37,6 +38,7 @@ def test_a_norms_three_gradients_take_one_pass(device, shape):
     assert forward.extents == backward.extents
 
 
+@pytest.mark.sliced(most=1)
 @every_device
 def test_a_pointwise_gradient_and_its_bias_sum_take_one_pass(device):
     check_backward(
@@ -44,6 +46,7 @@ def test_a_pointwise_gradient_and_its_bias_sum_take_one_pass(device):
     )
 
 
+@pytest.mark.sliced(most=2)
 @every_device
 @pytest.mark.parametrize(
     "settings",

@@ -56,6 +56,7 @@ class LoadingGpu(EmulatedGpu):
     loads_in_background = True
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", ["cpu", pytest.param(LoadingGpu(), id="emulator")])
 def test_a_worker_makes_the_very_code_that_this_process_would(pool, jobs, device):
     compiled = check(large, numbers(40, 70), device=device)

@@ -11,7 +11,7 @@ from operators.exactly import check_exactly, check_outcome, normal
 SIZING = ["aten.bincount.default"]
 
 
-@pytest.mark.sliced
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [None, torch.float32, torch.float16])
 def test_bincount(dtype, device):
@@ -53,7 +53,7 @@ def test_a_histogram_refuses_data_whose_range_is_not_finite():
     assert compiled.kernels and not compiled.fallbacks
 
 
-@pytest.mark.sliced
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", DEVICES)
 def test_one_search_serves_many_numbers_of_boundaries(device):
     def fn(ordered, x):

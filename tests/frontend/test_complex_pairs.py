@@ -19,7 +19,7 @@ def wide_rotary(x, turns):
     return torch.view_as_real(pairs * torch.view_as_complex(turns).unsqueeze(1)).flatten(-2)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_rotary_embedding_and_its_gradients(dynamic):
     compiled = check_backward(
         wide_rotary, torch.randn(2, 7, 3, 40), torch.randn(7, 20, 2), dynamic=dynamic
@@ -49,6 +49,7 @@ def test_polar_form(device):
     check(fn, torch.rand(5, 33) + 0.5, torch.rand(5, 33) + 0.5, device=device)
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
 def test_infinities_nan_and_signed_zeros_are_eagers(dtype):
     def fn(a, b):

@@ -11,6 +11,7 @@ def costly(*pieces):
     return torch.cat([piece.erf().sin() for piece in pieces], 1)
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_each_costly_piece_has_its_own_loop(dynamic):
     pieces = [torch.randn(5, width) for width in (16, 37, 20)]

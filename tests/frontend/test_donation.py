@@ -41,6 +41,7 @@ def overwrites(tail, device, **options):
     return any("memref.cast" in host for host in hosts)
 
 
+@pytest.mark.sliced(most=3)
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("tail", OVERWRITING)
 def test_a_dying_product_is_overwritten(tail, dynamic, device):

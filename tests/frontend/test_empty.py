@@ -36,7 +36,7 @@ def with_unknown_size(x, axis, device):
     return x
 
 
-@pytest.mark.sliced(most=7)
+@pytest.mark.sliced(most=3)
 @every_device
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("name", GRAPHS)
@@ -62,6 +62,7 @@ def test_a_mask_that_selects_nothing(device):
     assert compiled.kernels
 
 
+@pytest.mark.sliced(most=1)
 @every_device
 def test_a_softmax_of_a_slice_that_leaves_nothing(device):
     def fn(x):

@@ -60,6 +60,7 @@ def assert_no_copy(compiled, copies=0):
     assert peak_bytes(lambda: compiled(x, new, AT)) < (copies + 0.1) * x.nbytes
 
 
+@pytest.mark.sliced(most=8)
 @pytest.mark.parametrize("update", UPDATES)
 def test_an_input_is_not_copied(update):
     compiled = measurable(fn := reading_after(UPDATES[update]))

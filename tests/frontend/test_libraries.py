@@ -91,6 +91,7 @@ def test_a_small_matmul_is_not_padded():
     assert libraries.aligned_matmul(a, a) is NotImplemented
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_an_average_pool_that_tiles_the_image_fuses(device, layout):

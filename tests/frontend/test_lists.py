@@ -57,13 +57,14 @@ def every_overload(xs, ys, scale):
     yield torch._foreach_frac(torch._foreach_neg(torch._foreach_pow(xs, 2)))
 
 
-@pytest.mark.sliced
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_every_overload_rounds_as_eager_does(dtype):
     arguments = tensors(dtype=dtype), tensors(seed=1, dtype=dtype), torch.tensor(0.37, dtype=dtype)
     check_exactly(lambda *a: list(every_overload(*a)), *arguments, device="cpu")
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", DEVICES)
 def test_reductions_and_powers(device):
     def fn(xs):
@@ -120,7 +121,7 @@ def optimized(kind, shapes, device="cpu", foreach=True, **settings):
     return parameters, step
 
 
-@pytest.mark.sliced(most=2)
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize(
     ("kind", "settings", "kernels", "device"),
     [

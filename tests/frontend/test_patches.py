@@ -12,7 +12,7 @@ from operators.exactly import check_exactly
 from mlirfuse.frontend.decompositions.patches import patch_decompositions
 
 
-@pytest.mark.sliced
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("geometry", "kernels"),
@@ -54,12 +54,14 @@ def test_folds_of_random_geometries_agree_with_eager():
     assert gathered > 500
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("mode", ["reflect", "replicate"])
 def test_a_pixel_gathers_the_gradients_of_its_copies(device, mode):
     check_backward(lambda x: F.pad(x, (3, 0, 2, 2), mode), numbers(2, 3, 3, 20), device=device)
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_global_maximum_is_the_first_one_or_the_last_nan(device):
     x = numbers(2, 3, 5, 7).contiguous(memory_format=torch.channels_last)

@@ -71,6 +71,7 @@ def in_the_backward_pass(x, scale):
     return DelayedScaling.apply(x * (scale + 1), scale)
 
 
+@pytest.mark.sliced(most=5)
 @pytest.mark.parametrize(
     ("fn", "budget", "step", "dynamic"),
     [
@@ -127,6 +128,7 @@ def noisy(x, weight):
     return sum(x * f for f in factors) + F.dropout(x, 0.5) - F.rrelu(-x, training=True)
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize(("budget", "eager_random"), [(0.0, False), (0.0, True), (0.05, False)])
 def test_random_numbers_are_kept_under_a_memory_budget(budget, eager_random):
     x = torch.ones(16, 16, requires_grad=True)

@@ -28,6 +28,7 @@ def test_a_reduction_and_its_gradient_are_our_kernels(reduce, device):
     check_backward(fn, numbers(15, 6), LENGTHS, device=device)
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("reduce", [pytest.param(r, id=r) for r in REDUCTIONS])
 def test_ties_nan_empty_segments_and_gaps_are_as_in_eager(reduce):
     x = numbers(2, 15, 8).clamp(-2, 2)

@@ -124,6 +124,7 @@ def test_a_blend_keeps_an_infinity_and_an_unchanged_axis(device):
     check(lambda x: F.interpolate(x, scale_factor=(1.2, 2), mode="bilinear"), x, device=device)
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
 def test_an_empty_batch_at_changing_sizes(mode):
     def fn(x):

@@ -101,11 +101,12 @@ def results_and_gradient(fn, x):
     "family",
     [average_pool, adaptive_pool, max_pool, dilated_max_pool, adaptive_max_pool, linear, nearest],
 )
-def test_random_geometries_agree_with_eager(family, device, monkeypatch):
+@pytest.mark.parametrize("count", [3, pytest.param(12, marks=pytest.mark.long)])
+def test_random_geometries_agree_with_eager(family, device, count, monkeypatch):
     monkeypatch.setattr(pooling, "_gathers_quickly", lambda *_: True)
     monkeypatch.setattr(adaptive_maxima, "is_for_gpu", lambda _: True)
     choose, gathered = random.Random(family.__name__), 0
-    for _ in range(12):
+    for _ in range(count):
         rank = choose.choice([1, 2, 2, 3])
         x = numbers(2, choose.choice([1, 3, 16]), *(choose.randint(5, 12) for _ in range(rank)))
         x = on(device, channels_last(x) if choose.random() < 0.5 else x)
@@ -116,9 +117,10 @@ def test_random_geometries_agree_with_eager(family, device, monkeypatch):
         for got, eager in zip(graph(x), both(x), strict=True):
             torch.testing.assert_close(got, eager, equal_nan=True)
             assert strides_that_matter(got) == strides_that_matter(eager)
-    assert gathered >= 4
+    assert gathered >= count // 3
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "fn",
@@ -152,6 +154,7 @@ def test_changing_sizes_share_their_graphs(fn):
     assert len(compiled.graphs) == 2
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", DEVICES)
 def test_ties_nan_and_windows_of_minus_infinity_have_eagers_indices(device):
     x = numbers(1, 2, 7, 9)

@@ -17,7 +17,7 @@ GRAPHS = 12
 every_device = pytest.mark.parametrize("device", ["cpu:cores=4", *DEVICES[1:]])
 
 
-@pytest.mark.sliced
+@pytest.mark.sliced(most=2)
 @every_device
 @pytest.mark.parametrize("seed", range(1, 5))
 def test_a_seeded_graph_matches_eager(seed, device):

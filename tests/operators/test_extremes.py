@@ -72,6 +72,7 @@ def assert_near_eager(operators, operands, device):
     assert not compiled.fallbacks
 
 
+@pytest.mark.sliced(most=3)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("group", UNARY)
 def test_unary(device, group, dtype):

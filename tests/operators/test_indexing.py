@@ -22,6 +22,7 @@ SYMBOLIC = {
 }
 
 
+@pytest.mark.sliced(most=3)
 @pytest.mark.parametrize("name", SYMBOLIC)
 def test_symbolic_sizes_and_offsets(device, name):
     compiled = None
@@ -86,6 +87,7 @@ def test_indices_broadcast_together(device):
     check_exactly(fn, normal(3, 4, 5), i, j, device=device)
 
 
+@pytest.mark.sliced(most=1)
 def test_results_are_laid_out_as_eagers(device):
     def fn(a, b):
         direct = a + b, b + a, a.copysign(b), a // b, a % b, a.div(b, rounding_mode="floor")
@@ -121,6 +123,7 @@ def test_take_with_no_dimensions(device):
     check_exactly(torch.take, normal(3, 4).t(), torch.tensor(-5), device=device)
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("order", [(0, 3, 1, 2), (3, 2, 1, 0)], ids=["channels_last", "reversed"])
 def test_decomposed_results_are_laid_out_as_eagers(device, order):
     def fn(x):

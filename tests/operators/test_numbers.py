@@ -113,6 +113,7 @@ def test_an_int_argument_that_outgrows_int64(device, name):
     assert len(compiled.graphs) == 1
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_a_float_argument_that_changes(device, dtype):
     def fn(x, s):

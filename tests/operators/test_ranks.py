@@ -59,7 +59,7 @@ def test_a_sort_fuses_with_the_work_on_both_sides(device):
     check_backward(fn, normal(9, 200), device=device)
 
 
-@pytest.mark.sliced(most=2)
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", DEVICES[1:])
 @pytest.mark.parametrize("shape", [(70, 3), (5, 33), (3, 1000), (2, 4096), (2, 5001), (1, 40000)])
 def test_a_gpu_sorts_in_registers_and_merges_longer_rows(device, shape):
@@ -82,7 +82,7 @@ def test_a_few_are_found_by_a_sweep_each(device, count, dim, largest):
     assert_is_stable_top(compiled, on(device, with_ties(21, 70)), count, dim, largest)
 
 
-@pytest.mark.sliced
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("count", "length"), [(20, 100), (4, 4096), (20, 9001)])
 def test_more_of_a_longer_row(device, count, length):
@@ -99,6 +99,7 @@ def test_the_groups_of_a_long_row_also_serve_a_shorter_one():
         assert_is_stable_top(compiled, x, 20, largest=False)
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_router_reads_its_logits_once(device):
     def route(logits):
@@ -109,6 +110,7 @@ def test_a_router_reads_its_logits_once(device):
     check_backward(lambda logits: route(logits)[0], normal(50, 64), device=device)
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", ["cpu", "emulator"])
 def test_a_median_is_the_lower_one_or_the_first_nan(device):
     x = with_ties(12, 30)

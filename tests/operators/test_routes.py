@@ -274,6 +274,7 @@ def test_torch_mlir_makes_a_slower_kernel(case, op):
     assert op not in ours.stages[0].text
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_torch_mlirs_linalg_fuses_among_our_own_ops(device, dynamic):

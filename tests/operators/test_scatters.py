@@ -111,7 +111,7 @@ def test_a_busy_histogram_has_private_copies(device):
         assert any("compute_at(shared)" in plan for plan in compiled.plans)
 
 
-@pytest.mark.sliced
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", DEVICES[1:])
 @pytest.mark.parametrize(("count", "below"), [(300, 37), (5000, 37), (3000, 1)])
 def test_a_gpu_sums_in_sorted_order_where_eager_does(device, count, below):
@@ -138,6 +138,7 @@ def test_deterministic_sums_by_the_same_indices_share_a_sort(device):
     assert sorts_in(compiled) == 1
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_gradients_of_gathers(device):
     def fn(table, tokens, elements):
@@ -182,6 +183,7 @@ def test_a_bad_index_raises_and_leaves_the_input_alone(bad):
     assert torch.equal(x, X) and not compiled.fallbacks
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("mode", ["sum", "mean"])
 def test_bags_of_one_length_and_ragged_ones(mode):
     def fn(table, tokens, offsets, weights):
@@ -198,6 +200,7 @@ def test_bags_of_one_length_and_ragged_ones(mode):
     check_backward(lambda table, *rest: fn(table, *rest, weights.to(table)), X, ROWS, offsets)
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_binary_search_probes_where_eager_does(device):
     def fn(ordered, x):

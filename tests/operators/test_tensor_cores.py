@@ -76,7 +76,7 @@ def test_products_of_one_input_share_a_launch(device, rows, dtype, widths):
     check(fn, numbers(rows, 512).sign().to(dtype), *parameters, device=device, kernels=1)
 
 
-@pytest.mark.sliced(most=2)
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize(("rows", "columns"), [(1, 128), (5, 200), (20, 131)])
 def test_weights_that_lie_along_the_columns(device, rows, columns):
     x, weights = halves((rows, 700), (700, columns))
@@ -109,7 +109,7 @@ def test_nibbles_are_unpacked_and_scaled_in_registers(device, dtype, rows):
     assert_on_tensor_cores(check(fn, x, packed, scale, device=device, kernels=1))
 
 
-@pytest.mark.sliced
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("attention", [causal, sliding])
 @pytest.mark.parametrize(("length", "width"), [(256, 64), (49, 32), (203, 24), (130, 19)])
 def test_attention_is_one_kernel(device, attention, length, width):
@@ -120,9 +120,12 @@ def test_attention_is_one_kernel(device, attention, length, width):
     assert "band = " in tiled.text
 
 
-def test_attention_follows_its_sizes(device):
+@pytest.mark.parametrize(
+    "last", [(2, 2, 5, 24), pytest.param((2, 2, 5, 264), marks=pytest.mark.long)]
+)
+def test_attention_follows_its_sizes(device, last):
     compiled = Compiled(causal, device, dynamic=True)
-    for shape in ((2, 3, 150, 32), (3, 2, 37, 16), (2, 2, 5, 264)):
+    for shape in ((2, 3, 150, 32), (3, 2, 37, 16), last):
         check(causal, *halves(shape, shape, shape), device=device, compiled=compiled)
     assert len(compiled.graphs) == 1 and any("mma(" in plan for plan in compiled.plans)
 
@@ -136,7 +139,7 @@ def test_heads_that_are_views_and_weights_without_a_softmax(device):
     assert_on_tensor_cores(check(fn, *arguments, device=device))
 
 
-@pytest.mark.sliced(most=2)
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize(("attention", "length"), [(causal, 160), (sliding, 171)])
 def test_a_backward_pass_stores_no_scores(device, attention, length):
     compiled = check_backward(attention, *halves(*[(1, 2, length, 32)] * 3), device=device)
@@ -144,6 +147,7 @@ def test_a_backward_pass_stores_no_scores(device, attention, length):
     assert sum("mma(" in plan for plan in compiled.plans) == 3, compiled.plans
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("length", [700, 2100])
 def test_few_queries_share_each_key_and_split_the_cache(device, length):
     def fn(q, k, v, visible):
@@ -198,6 +202,7 @@ def test_a_narrow_linear_layer_with_its_norm(device):
     assert "compute_at(registers)" in compiled.plans[0]
 
 
+@pytest.mark.long
 def test_flex_attention_with_its_gradient(device, monkeypatch):
     monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *_: None)
     q, k, v = on(device, halves(*[(1, 2, 128, 32)] * 3))

@@ -30,6 +30,7 @@ def python_calls(run):
     return len(calls)
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_longer_graph_runs_no_more_python(dynamic):
     def counted(depth):

@@ -187,7 +187,7 @@ def test_cpu_plan(kind):
     check_pinned("cpu", *CPU_PLANS[kind])
 
 
-@pytest.mark.sliced
+@pytest.mark.sliced(most=4)
 @pytest.mark.parametrize("device", GPUS)
 @pytest.mark.parametrize("kind", COLUMN_PARTIALS)
 @pytest.mark.parametrize("width", [300, 299])
@@ -368,7 +368,7 @@ def _from_mean(x):
     return x - x.mean(-1, keepdim=True)
 
 
-@pytest.mark.sliced
+@pytest.mark.sliced(most=4)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "summand",

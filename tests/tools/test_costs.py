@@ -51,6 +51,7 @@ def test_without_the_device_arithmetic_and_bytes_decide():
     assert {(cost.seconds, cost.floor) for cost in table} == {(None, None)}
 
 
+@pytest.mark.sliced(most=3)
 @pytest.mark.parametrize(
     ("fn", "kind"),
     [

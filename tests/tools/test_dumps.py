@@ -64,7 +64,7 @@ def test_files_are_numbered_from_fx_to_assembly(folder):
     assert len({name[:2] for name in names}) == len(names)
 
 
-@pytest.mark.sliced
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("target", "machine"), [("cpu", "cpu"), ("sm_90", "gpu")])
 def test_every_mlir_stage_compiles_on_to_the_same_kernel(tmp_path, capfd, target, machine, dynamic):

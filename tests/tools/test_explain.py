@@ -168,6 +168,7 @@ def library_calls(fn, *arguments, **settings):
     return {cost.name: cost.shapes for cost in report.costs if cost.kind == "call"}
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize(
     ("dtype", "kind"), [(torch.bfloat16, "flash"), (torch.float32, "efficient")]
 )

@@ -113,7 +113,7 @@ def test_a_missing_cuda_extra(monkeypatch):
         cuda_device.CudaDevice(0)
 
 
-@pytest.mark.sliced(most=2)
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 def test_check_passes_right_results_and_updates_once(dtype):
     def fn(x, total):

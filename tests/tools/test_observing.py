@@ -51,6 +51,7 @@ def test_the_stages_reach_torch_trace(cold_start):
         assert '"frame_id": 0' in line
 
 
+@pytest.mark.long
 def test_a_warm_start_generates_no_code(cold_start):
     run_program("warm", cold_start[0])
 

@@ -40,6 +40,7 @@ def test_they_open(dumps, machine, plan, capsys, tmp_path):
     assert plan in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize("machine", ["cpu", "gpu"])
 def test_every_mlir_stage_compiles_on(dumps, machine, llvm_of):
     lower = [f"--lower-{machine}"]

@@ -54,6 +54,7 @@ MASKS = {
 }
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("name", MASKS)
 def test_columns_that_an_index_mask_rules_out_are_never_read(name):
     """Some rows have no column left, and are NaN as in eager."""
@@ -65,6 +66,7 @@ def test_columns_that_an_index_mask_rules_out_are_never_read(name):
     torch.testing.assert_close(compiled(*arguments), expected, equal_nan=True)
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize(
     "fn",
     [

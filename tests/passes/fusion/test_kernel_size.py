@@ -32,7 +32,7 @@ def doubled_deviation(x, step):
     return (x + x).sum(-1) if step == 23 else x + x
 
 
-@pytest.mark.sliced(most=2)
+@pytest.mark.sliced(most=1)
 @pytest.mark.parametrize(
     ("step", "shape", "dynamic"),
     [

@@ -321,6 +321,7 @@ def test_argmax_as_torch_mlir_writes_it():
     same(Fused(text)(x), *x.max(1))
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize(
     ("shape", "loops", "dimensions"),
     [
@@ -363,6 +364,7 @@ MEAN_AND_VARIANCE = """%n = arith.addf %c, %f : f32
   linalg.yield %mean, %squares, %n : f32, f32, f32"""
 
 
+@pytest.mark.sliced(most=2)
 @pytest.mark.parametrize("passes", SPLITS)
 @everywhere
 def test_mean_and_variance_as_one_combiner(device, passes):

@@ -79,6 +79,7 @@ for gpu in DEVICES[1:]:
     ]
 
 
+@pytest.mark.sliced(most=6)
 @pytest.mark.parametrize(("name", "device", "fn", "plan"), CASES)
 def test_without_a_pass_the_code_differs_and_is_still_right(
     name, device, fn, plan, compiled_without
