@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICES, Compiled, check, check_backward, on
+from harness import DEVICES, Compiled, check, check_backward, numbers, on
 from torch.utils.checkpoint import checkpoint
 
 from mlirfuse.frontend.rewrites import joint
@@ -26,6 +26,7 @@ def full_passes(compiled, elements):
     return [kernel for kernel in compiled.kernels if torch.Size(kernel.extents).numel() >= elements]
 
 
+@pytest.mark.sliced(most=2)
 @every_device
 @pytest.mark.parametrize("shape", [(300, 96), (5, 2050), (7, 9, 33)])
 def test_a_norms_three_gradients_take_one_pass(device, shape):
@@ -37,6 +38,7 @@ def test_a_norms_three_gradients_take_one_pass(device, shape):
     assert forward.extents == backward.extents
 
 
+@pytest.mark.sliced(most=1)
 @every_device
 def test_a_pointwise_gradient_and_its_bias_sum_take_one_pass(device):
     check_backward(
@@ -44,6 +46,7 @@ def test_a_pointwise_gradient_and_its_bias_sum_take_one_pass(device):
     )
 
 
+@pytest.mark.sliced(most=2)
 @every_device
 @pytest.mark.parametrize(
     "settings",
@@ -302,3 +305,15 @@ def test_a_returned_view_shares_its_version_with_what_is_saved():
     y.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         z.sum().backward()
+
+
+def test_equal_calls_are_merged_unless_their_values_or_results_must_differ():
+    def fn(x, w):
+        shared = (x @ w).sum() + (x @ w).amax()
+        return shared, 1 / (x * 0.0), 1 / (x * -0.0), x.exp(), x.exp()
+
+    x, w = (numbers(*shape).abs().requires_grad_() for shape in [(8, 6), (6, 4)])
+    got = (compiled := Compiled(fn, gemm_template=False))(x, w)
+    torch.testing.assert_close(got, fn(x, w))
+    assert got[-1].data_ptr() != got[-2].data_ptr()
+    assert compiled.fallbacks == ["aten.mm.default"] and compiled.kernels
