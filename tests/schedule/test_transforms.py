@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlirfuse.errors import OptionError
-from mlirfuse.schedule.plan import Plan, ProductPlan, Promotion
+from mlirfuse.schedule.plan import MmaPlan, Plan, ProductPlan, Promotion
 from mlirfuse.schedule.transforms import TRANSFORMS, format_plan, parse_plan
 from mlirfuse.tiling import Packing
 
@@ -27,6 +27,8 @@ EFFECTS = {
     "bind(lanes=64, cluster=2, blocks=3)": {"threads_per_row": 64, "cluster": 2, "blocks": 3},
     "rfactor(parts)": {"split": True},
     "rfactor(online, levels=2)": {"online": True, "levels": 2},
+    "mma(rows=2, columns=4, depth=3, stages=2)": {"mma": MmaPlan(2, 4, 3, 2)},
+    "launch(early)": {"early": True},
     "compute_at(shared)": {"promotion": Promotion.SHARED},
 }
 

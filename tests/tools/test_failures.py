@@ -28,7 +28,7 @@ def centre(x):
 def broken(request, monkeypatch, tmp_path):
     """Breaks the compiler, and gives a function that mends it."""
 
-    def fail(*_):
+    def fail(*_, **__):
         raise RuntimeError("the cause\nin two lines")
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))

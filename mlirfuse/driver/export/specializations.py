@@ -130,7 +130,7 @@ def _with_symbols(module: fx.GraphModule, count: int) -> fx.GraphModule:
     for number in range(count):
         graph.placeholder(f"size_{number}")
     graph.output(graph.graph_copy(module.graph, {}))
-    replace_composites(copy := fx.GraphModule(module, graph))
+    replace_composites(copy := fx.GraphModule(module, graph), eager_random=False)
     return copy
 
 

@@ -12,7 +12,7 @@
 // CPU: "fuse.update"
 // CPU: axes = array<i64: 0>, pooled, routed
 // RUN: mlirfuse-opt %s --gpu=target=sm_90 --emit=ptx | FileCheck %s --check-prefix=GPU
-// GPU: {{(atom|red).*global.*}}.add.f32
+// GPU: {{(atom|red).*global.*}}.add.v4.f32
 
 !values = tensor<1000x16xf32>
 !indices = tensor<1000x16xi64>

@@ -6,8 +6,9 @@
 // CHECK: "fuse.get"(%[[SLOT]])
 // CHECK: "fuse.store"
 
-// RUN: not mlirfuse-opt %s --gpu=target=sm_90 2>&1 | FileCheck %s --check-prefix=GPU
-// GPU: error: only a CPU has a kernel for fuse.sort
+// A GPU's threads exchange their keys.
+// RUN: mlirfuse-opt %s --gpu=target=sm_90 --emit=ptx | FileCheck %s --check-prefix=GPU
+// GPU: shfl.sync.bfly
 
 !keys = tensor<8x100xf32>
 func.func @sort(%keys: !keys) -> !keys {
