@@ -3,7 +3,7 @@
 from torch_mlir import ir
 
 from mlirfuse.ir.builders.calls import without_bundles
-from mlirfuse.ir.builders.values import Value, build
+from mlirfuse.ir.builders.values import Value, build, mlir_type
 
 
 def _attributes(name: str, operands: int) -> dict[str, ir.Attribute]:
@@ -17,15 +17,17 @@ def call(name: str, dtype: str, lanes: int, *operands: Value, **more: ir.Attribu
 
 def call_for_several(name: str, dtype: str, count: int, *operands: Value) -> list[Value]:
     """Of an intrinsic that gives a struct of so many scalars."""
-    kind, raws = (
-        ir.Type.parse(f"!llvm.struct<({', '.join([dtype] * count)})>"),
-        [v.raw for v in operands],
-    )
+    kind, raws = mlir_type(struct_of(dtype, count)), [operand.raw for operand in operands]
     op = ir.Operation.create("llvm.call_intrinsic", [kind], raws, _attributes(name, len(raws)))
-    whole, places = (
-        Value(op.result, "struct"),
-        (ir.DenseI64ArrayAttr.get([n]) for n in range(count)),
-    )
+    return members_of(op.result, dtype, count)
+
+
+def struct_of(dtype: str, count: int) -> str:
+    return f"!llvm.struct<({', '.join([dtype] * count)})>"
+
+
+def members_of(struct: ir.Value, dtype: str, count: int) -> list[Value]:
+    whole, places = Value(struct, "struct"), (ir.DenseI64ArrayAttr.get([n]) for n in range(count))
     return [build("llvm.extractvalue", dtype, 1, [whole], position=place) for place in places]
 
 

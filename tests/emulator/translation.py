@@ -188,6 +188,12 @@ class Translation:
                 self._call(fibres.stop, Status.ASSERTION_FAILED, self._integer(operands[0]))
             case [function, "approx", "ftz", _]:
                 self._flushed(self._approximate(function, operands[0].split()[-1]), result)
+            case ["ld", "global", *_]:
+                load = f"load <4 x i32>, {operands[0]}, align 16"
+                self._check_access(load)
+                words = self._emit(load)
+                picks = (f"extractelement <4 x i32> {words}, i32 {lane}" for lane in range(4))
+                self._struct("i32", list(map(self._emit, picks)), result)
             case ["prefetch" | "griddepcontrol", *_]:
                 pass
             case _:

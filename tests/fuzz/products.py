@@ -116,16 +116,18 @@ def attention(random):
         "v": (*shared, keys, choice([depth, depth, 8, 21, 48])),
         "bias": (rows, keys),
     }
+    backward = random.random() < 0.3
+    masks = MASKS[:1] + MASKS[4:] if backward else MASKS  # a skipped tile spreads no row's NaN
     lines = [
         "s = q @ k.mT",
         "i, j = (torch.arange(n, device=s.device) for n in s.shape[-2:])",
         "i = i[:, None]",
         f"s = {choice(SCORES)}",
-        *[f"s = s.where({choice(MASKS)}, -inf)"] * choice([0, 1, 1]),
+        *[f"s = s.where({choice(masks)}, -inf)"] * choice([0, 1, 1]),
         f"return {choice(READERS)} + 0 * (v.sum() + bias.sum()).nan_to_num()",
     ]
     operands = {name: (shape, None) for name, shape in shapes.items()}
-    return _case(random, lines, operands, backward=random.random() < 0.3)
+    return _case(random, lines, operands, backward=backward)
 
 
 def thin(random):

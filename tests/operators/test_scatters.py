@@ -210,3 +210,13 @@ def test_a_binary_search_probes_where_eager_does(device):
     ordered, x = numbers(3, 100).sort().values, numbers(3, 41) * 1.5
     ordered[1, -9:], x[:, :3] = math.nan, torch.tensor([math.nan, math.inf, -math.inf])
     check_exactly(fn, ordered, x, device=device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_values_that_lie_across_the_destination(device):
+    def fn(x, index, values):
+        return x.index_copy(0, index, values.t())
+
+    check_exactly(fn, numbers(200, 70), torch.arange(90) * 2, numbers(70, 90), device=device)
+    x = numbers(17, 15).t().int()
+    check_exactly(lambda x: x.t().median(0)[0], x, device=device, dynamic=True)

@@ -1,5 +1,7 @@
 """Vector accesses on the GPU: as wide as their alignment allows, up to 16 bytes."""
 
+from collections.abc import Sequence
+
 from mlirfuse.backends.nvidia import atomics, hardware
 from mlirfuse.codegen.arguments import Arguments
 from mlirfuse.codegen.evaluator import Evaluator
@@ -8,6 +10,7 @@ from mlirfuse.codegen.points import Point
 from mlirfuse.codegen.scalars import from_stored, stored_type
 from mlirfuse.codegen.vectors import concatenated, iota
 from mlirfuse.dtypes import size_of
+from mlirfuse.fragments import ROW
 from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import advance, load, store
 from mlirfuse.ir.builders.values import Value, constant, select
@@ -58,11 +61,9 @@ class GpuEvaluator(Evaluator):
             return super()._compute(point, node)
         (address, condition), dtype = found, stored_type(node.dtype)
         lanes = point.lanes if self.varies(point, node) else 1
-        alignment = min(self.kernel.form_of(load).alignment for load in loads)
-        flags = set.intersection(*(set(self.load_flags(load)) for load in loads))
 
         def read() -> list[Value]:
-            return [load_in_pieces(address, dtype, lanes, alignment, *flags).bitcast(dtype)]
+            return [self._read(loads, address, lanes).bitcast(dtype)]
 
         (value,) = branch(condition, read, lambda: [constant(0, dtype, lanes)])
         return from_stored(value, node.dtype)
@@ -87,9 +88,25 @@ class GpuEvaluator(Evaluator):
         return select(holds, first[0], second[0]), select(holds, first[1], second[1])
 
     def _packed(self, node: Load, offset: Value, lanes: int) -> Value:
-        address, flags = self.address(node, offset), self.load_flags(node)
-        alignment = self.kernel.form_of(node).alignment
-        return load_in_pieces(address, stored_type(node.dtype), lanes, alignment, *flags)
+        return self._read([node], self.address(node, offset), lanes)
+
+    def _read(self, loads: Sequence[Load], address: Value, lanes: int) -> Value:
+        """What any one of the loads has at that address."""
+        dtype, alignment = loads[0].dtype, min(self.kernel.form_of(n).alignment for n in loads)
+        is_widest = min(alignment, lanes) == lanes == WIDEST_ACCESS // size_of(dtype)
+        # A guarded load may be dead, as part of a choice, and LLVM drops only plain loads.
+        is_live = len(loads) > 1 or not loads[0].guards
+        if is_widest and is_live and all(map(self._is_streamed_weight, loads)):
+            return hardware.load_with_neighbours(address)
+        flags = set.intersection(*(set(self.load_flags(node)) for node in loads))
+        return load_in_pieces(address, stored_type(dtype), lanes, alignment, *flags)
+
+    def _is_streamed_weight(self, node: Load) -> bool:
+        """A warp on tensor cores reads only 64 bytes of a row at a time."""
+        kernel = self.kernel
+        is_thin = bool(kernel.rows.register_tile) and not kernel.nested
+        is_of_rows = is_thin and kernel.axes[ROW] in kernel.axes_of[node]
+        return is_of_rows and node.buffer not in kernel.overwritten
 
     def load_run(self, node: Load, offset: Value, lanes: int) -> Value:
         return self._packed(node, offset, lanes).bitcast(stored_type(node.dtype))

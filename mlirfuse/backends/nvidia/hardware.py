@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from torch_mlir import ir
 
-from mlirfuse.codegen.intrinsics import call, call_for_effect
+from mlirfuse.codegen.intrinsics import call, call_for_effect, members_of, struct_of
 from mlirfuse.dtypes import BITS, size_of
 from mlirfuse.ir.builders.memory import advance, load
 from mlirfuse.ir.builders.values import (
@@ -261,6 +261,13 @@ def wait_for_previous_kernel() -> None:
 def prefetch_l2(pointer: Value) -> None:
     # LLVM's intrinsic needs sm_90, although the instruction doesn't.
     _assembly("prefetch.global.L2 [$0];", "l", [_in_global_memory(pointer)])
+
+
+def load_with_neighbours(pointer: Value) -> Value:
+    """Four words. L2 fetches the 256 bytes around them, which memory serves faster than 64."""
+    text = "ld.global.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4];"
+    loaded = _assembly(text, "=r,=r,=r,=r,l", [_in_global_memory(pointer)], struct_of("i32", 4))
+    return from_lanes(members_of(loaded.result, "i32", 4))
 
 
 def _in_global_memory(pointer: Value) -> Value:

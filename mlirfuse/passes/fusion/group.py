@@ -34,7 +34,7 @@ from mlirfuse.passes.fusion.reuse import (
     with_reuses,
     with_scatters_in_place,
 )
-from mlirfuse.passes.fusion.short_axes import with_short_axis_flattened
+from mlirfuse.passes.fusion.short_axes import with_narrow_columns_widened, with_short_axis_flattened
 from mlirfuse.passes.fusion.stencils import with_loads_shared, with_weights_transposed
 from mlirfuse.passes.fusion.tracing import Tracer
 from mlirfuse.passes.manager.base import Pass
@@ -82,6 +82,8 @@ class _Fusion:
             needed = {layout.buffer for layout in self.traced.results}
             needed.update(buffer for update in updates for buffer in update.reads)
             nests = with_products_nested(nests, needed, self.program.symbols)
+        if not limits.shuffles_loads:
+            nests = [each for nest in nests for each in with_narrow_columns_widened(nest)]
         nests = [each for nest in nests for each in with_weights_transposed(nest)]
         self.nests = self.grouping.run(nests, updates)
 
@@ -93,7 +95,7 @@ class _Fusion:
         reuses, names, calls = self._reuses(steps), dict[Nest, str](), []
 
         def written(whole: Nest, kernel: Nest) -> tuple[str, Outlined]:
-            kernel = with_short_axis_flattened(kernel) if self.limits.shuffles_loads else kernel
+            kernel = with_short_axis_flattened(kernel, shuffles=self.limits.shuffles_loads)
             nest, outlined = origins[whole], outline(kernel, self.grouping.symbols)
             names[nest] = self._name(nest)
             attributes = {

@@ -1,18 +1,31 @@
-"""Flattens a very short innermost axis into the next one, so that a vector can span both."""
+"""Joins a very short innermost axis with the next one, so that a vector can span both."""
 
 from dataclasses import replace
 
-from mlirfuse.ir.views.nodes import Access, Load, Node, ReductionKind, Store, has_matmul
+from mlirfuse.ir.views.nodes import (
+    Access,
+    Buffer,
+    Load,
+    Node,
+    Reduction,
+    ReductionKind,
+    Result,
+    Store,
+    has_matmul,
+)
 from mlirfuse.passes.fusion.nest import Nest
-from mlirfuse.sizes import ZERO, Atom, Kind, expr
+from mlirfuse.sizes import ZERO, Atom, Kind, dense_strides, expr, offset_of, product
 
 # Pairs, colours and coordinates. A longer axis fills enough of a vector by itself.
 LONGEST_SHORT_AXIS = 4
+ODD_WIDTHS, ROWS_AS_ONE = (3, 5, 6, 7), 64
 
 
-def with_short_axis_flattened(nest: Nest) -> Nest:
-    """Loads then repeat a pattern along the axis, which a back end turns into shuffles."""
-    nest = nest.coalesced()
+def with_short_axis_flattened(nest: Nest, *, shuffles: bool) -> Nest:
+    """Loads then repeat a pattern along the axis. Unless it `shuffles`, only small ones may."""
+    given, nest = nest, nest.coalesced()
+    if not shuffles and (nest.reduced or nest.scatter):
+        return given
     if len(nest.axes) < 2 or ReductionKind.SCAN in nest.reduction_kinds or has_matmul(nest.nodes):
         return nest
     outer, inner = nest.axes[-2:]
@@ -24,9 +37,47 @@ def with_short_axis_flattened(nest: Nest) -> Nest:
     plain = replace(nest, stores=stores)
     if not all(_stays_in_vectors(a, outer, inner) for a in (*plain.loads, *plain.stores)):
         return nest
+    large = (load for load in plain.loads if outer in load.offset.atoms)
+    are_dense = all(load.offset.stride(outer) == length and not load.guards for load in large)
+    if not shuffles and not (are_dense and length % 2):
+        return nest
     flat = nest.space.new_axis(outer.bound * length)
     flattened = plain.substituted({outer: flat.expr // length, inner: flat.expr % length})
     return replace(flattened, axes=(*nest.axes[:-2], flat))
+
+
+def with_narrow_columns_widened(nest: Nest) -> list[Nest]:
+    """A few columns are reduced in two levels, of which the first takes many rows for one.
+
+    No tile of a power of two would keep to the columns of one batch. The nest is as traced.
+    """
+    whole, total = nest.coalesced(), nest.stores[0].operands[0]
+    is_plain = whole.reduction_kinds == {ReductionKind.REDUCE} and not has_matmul(whole.nodes)
+    if not is_plain or not isinstance(total, Result) or len(whole.reduced) != 1:
+        return [nest]
+    (*batch, row), space = whole.axes, nest.space
+    if len(batch) < 2 or (column := batch.pop()).bound.constant not in ODD_WIDTHS:
+        return [nest]
+    groups = row.bound.divided_exactly(expr(ROWS_AS_ONE))
+    widest = max(whole.loads, key=space.traffic, default=None)
+    is_dense = widest is not None and widest.offset.stride(row) == column.bound
+    if groups is None or not is_dense or space.count([row]) < ROWS_AS_ONE**2:
+        return [nest]
+    group, member = space.new_axis(groups), space.new_axis(expr(ROWS_AS_ONE))
+    whole = whole.substituted({row: group.expr * ROWS_AS_ONE + member.expr})
+    (reduction,) = (node for node in whole.nodes if isinstance(node, Reduction))
+    kept = [*batch, member, column]
+    extents, table = [axis.bound for axis in kept], space.table
+    offset = offset_of([axis.expr for axis in kept], dense_strides(extents))
+    parts = table.reduction(reduction.kind, reduction.combiner, reduction.operands)
+    stores = [Store(p.dtype, (p,), offset, (), Buffer(p.dtype, product(extents))) for p in parts]
+    first = replace(whole, reduced=frozenset([group]), stores=tuple(map(table.add, stores)))
+    loads = (table.add(Load(store.dtype, (), offset, (), store.buffer)) for store in stores)
+    combine: Node = table.add(replace(reduction, operands=tuple(loads)))
+    totals = table.rebuild_stores(whole.stores, replaced={reduction: combine})
+    second = replace(whole, axes=tuple(kept), reduced=frozenset([member]), stores=totals)
+    own = {axis: space.new_axis(axis.bound).expr for axis in kept}
+    return [first.coalesced(), second.substituted(own).coalesced()]
 
 
 def _unguarded(node: Node, inner: Atom) -> Node:

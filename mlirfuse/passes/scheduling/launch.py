@@ -191,7 +191,8 @@ class _Sizer:
         rows, inner = self.rows, self.inner
         for op in self.nest.ops("fuse.stage"):
             edit(op, Memory, offset=ZERO + start)
-            if (update := next(iter(op.result.uses)).owner).operation.name == "fuse.update":
+            if "pitch" not in op.attributes:  # a scatter's private copy
+                update = next(iter(op.result.uses)).owner
                 (span,) = read_map(dict(self.nest.function.arguments)[update.operands[-1]][SIZE])
                 return padded(span * size_of(element_type(op.result))) + start
             start += transpose_bytes(rows, inner, size_of(element_type(op.result)))
