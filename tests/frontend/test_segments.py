@@ -1,16 +1,19 @@
 """`segment_reduce`, by lengths and by offsets."""
 
+import contextlib
 import functools
 import itertools
 import math
 
 import pytest
 import torch
-from harness import Compiled, check, check_backward, numbers, with_gradients
+import torch.nn.functional as F
+from harness import DEVICES, Compiled, check, check_backward, numbers, with_gradients
 from operators.exactly import check_exactly, check_outcome
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from mlirfuse.frontend.decompositions import decompositions
+from mlirfuse.frontend.stand_ins import standing_in_for_a_gpu
 
 pytestmark = pytest.mark.sliced
 every_device = pytest.mark.parametrize("device", ["cpu", "emulator"])
@@ -26,6 +29,18 @@ def test_a_reduction_and_its_gradient_are_our_kernels(reduce, device):
         return torch.segment_reduce(x * 2, reduce, lengths=lengths, initial=1) + 1
 
     check_backward(fn, numbers(15, 6), LENGTHS, device=device)
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_a_gpu_sums_segments_and_bags_in_sorted_order(device):
+    def fn(x, lengths, tokens):
+        bags = F.embedding_bag(tokens, x, lengths.cumsum(0)[:6], mode="mean")
+        return torch.segment_reduce(x, "sum", lengths=lengths)[:6] + bags
+
+    with standing_in_for_a_gpu() if device == "emulator" else contextlib.nullcontext():
+        arguments = numbers(15, 6), LENGTHS, torch.arange(40) % 15
+        compiled = check_backward(fn, *arguments, device=device, keeps_stages=True)
+    assert any("fuse.sort" in kernel.stages[0].text for kernel in compiled.kernels)
 
 
 @pytest.mark.sliced(most=2)

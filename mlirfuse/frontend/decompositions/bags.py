@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from mlirfuse.frontend.decompositions.segments import repeatable_sums
 from mlirfuse.frontend.importer.terms import at_least_f32
 from mlirfuse.frontend.partition.support import is_statically_empty
 
@@ -32,13 +33,10 @@ def _is_plain(
     per_sample_weights: torch.Tensor | None,
     **settings: Any,
 ) -> bool:
-    """On CUDA, eager's bits repeat, and those of a sum by offsets would not."""
     tensors = [t for t in (input, weight, offsets, per_sample_weights) if t is not None]
     if any(t.is_nested or is_statically_empty(t) for t in tensors) or mode not in ("sum", "mean"):
         return False
     if settings["max_norm"] is not None or settings["scale_grad_by_freq"] or settings["sparse"]:
-        return False
-    if weight.is_cuda and offsets is not None:
         return False
     is_weighted_sum = per_sample_weights is None or (
         (mode, per_sample_weights.dtype) == ("sum", weight.dtype)
@@ -71,7 +69,7 @@ def _bags(
     else:
         bag, bags = _bag_of_each(input, offsets), offsets.shape[0]
         total, count = (
-            t.new_zeros(bags, t.shape[1]).index_add(0, bag, t)[: bags - include_last_offset]
+            repeatable_sums(t.new_zeros(bags, t.shape[1]), bag, t)[: bags - include_last_offset]
             for t in (rows, counted)
         )
     return (total / count.clamp(min=1) if mode == "mean" else total).to(weight.dtype)

@@ -52,9 +52,16 @@ class _Segments:
             start, values = at_least_f32(start), at_least_f32(values)
         values = self.only_inside(values, identity)
         if reduce in ("sum", "mean"):
-            return start.index_add(0, self.of_each, values)
+            return repeatable_sums(start, self.of_each, values)
         index = _like(self.of_each, values).expand(values.shape)
         return start.scatter_reduce(0, index, values, reduce if reduce == "prod" else f"a{reduce}")
+
+
+def repeatable_sums(start: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`index_add`, but on a GPU as the operator that is summed in sorted order."""
+    if is_for_gpu(start) and start.is_floating_point():
+        return start.index_put((rows.where(rows >= 0, start.shape[0]),), values, accumulate=True)
+    return start.index_add(0, rows, values)
 
 
 def _like(vector: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -110,8 +117,8 @@ def _reduce(
     unsafe: bool = False,
     initial: Any = None,
 ) -> Any:
-    # Atomic sums and products would not repeat their bits, as eager's do.
-    if indices is not None or (is_for_gpu(data) and reduce not in ("max", "min")):
+    # Atomic products would not repeat their bits, as eager's do.
+    if indices is not None or (is_for_gpu(data) and reduce == "prod"):
         return NotImplemented
     segments = _segments(data, reduce, lengths, offsets, axis, is_checked=not unsafe)
     if segments is None:
