@@ -69,6 +69,7 @@ class KernelFacts:
     reductions: int = 1
     state_bytes: int = 4  # of the largest set of accumulators that one sweep may carry
     picks_indices: bool = False  # a reduction carries an index beside its value
+    computes_indices: bool = False  # a load's index follows from the last axis, and from no data
     scans: int = 0
     costly_scans: bool = False  # one combines with an op such as exp
     nested_scans: bool = False  # one scan needs another's values

@@ -42,6 +42,10 @@ def _opaque_true() -> Value:
     return build("llvm.inline_asm", "i32", 1, [constant(1, "i32")], **text).ne(0)
 
 
+def _piece(vector: Value, first: int, lanes: int) -> Value:
+    return vector[first] if lanes == 1 else vector.shuffle(range(first, first + lanes))
+
+
 class CpuEvaluator(Evaluator):
     def __init__(
         self, kernel: TiledKernel, worker: Worker, target: CpuTarget, module: ir.Module
@@ -152,7 +156,8 @@ class CpuEvaluator(Evaluator):
     ) -> None:
         mask, address = both(point.mask, guard), self.address(node, offset)
         if mask is not None:
-            self.store_masked(value, address, mask)
+            is_tail = guard is None and self.runs_along(node, point.axis or 0)
+            (self.store_tail if is_tail else self.store_masked)(value, address, mask)
         elif self.streams(node):
             width = min(CACHE_LINE, value.lanes * size_of(value.dtype))
             aligned = (address_of(address) & (width - 1)).eq(0)
@@ -174,6 +179,23 @@ class CpuEvaluator(Evaluator):
             store(new, address)
         else:
             self.store_masked(new, address, mask)
+
+    def store_tail(self, value: Value, address: Value, mask: Value) -> None:
+        """Of the first lanes, in plain pieces: AMD's masked store of AVX2 takes tens of cycles."""
+        if self._opaque_true is not None or value.lanes & value.lanes - 1:
+            self.store_masked(value, address, mask)
+            return
+        while half := value.lanes // 2:
+            is_full = mask[half - 1]
+            with when(is_full):
+                store(_piece(value, 0, half), address)
+            address = select(is_full, advance(address, half, value.dtype), address)
+            value, mask = (
+                select(is_full, _piece(each, half, half), _piece(each, 0, half))
+                for each in (value, mask)
+            )
+        with when(mask):
+            store(value, address)
 
     def store_masked(self, value: Value, address: Value, mask: Value) -> None:
         """With AVX-512, LLVM 22.1 folds a truncation into the store. If it then sees that a single

@@ -6,6 +6,8 @@ it up to a power of two, and the comparators that would reach those are left out
 
 import math
 
+from torch_mlir import ir
+
 from mlirfuse.backends.cpu.evaluator import CpuEvaluator
 from mlirfuse.codegen.vectors import flipped, iota
 from mlirfuse.dtypes import size_of
@@ -58,7 +60,9 @@ def sort_row(evaluator: CpuEvaluator, row: Value, dtype: str, extent: Expr) -> N
 
 def _ordered(a: Value, b: Value) -> tuple[Value, Value]:
     """Each is one instruction, as there is no NaN to care for."""
-    return select(a < b, a, b), select(a > b, a, b)
+    flags = ir.Attribute.parse("#arith.fastmath<nnan,nsz>")
+    low, high = (apply(f"arith.{kind}numf", a, b, fastmath=flags) for kind in ("min", "max"))
+    return low, high
 
 
 def _exchanged(vector: Value, bits: int) -> Value:

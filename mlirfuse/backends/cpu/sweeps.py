@@ -71,4 +71,4 @@ def _write(evaluator: CpuEvaluator, value: Value, address: Value, point: Point) 
     if point.mask is None:
         put(value.splat(point.lanes), address)
     else:
-        evaluator.store_masked(to_stored(value).splat(point.lanes), address, point.mask)
+        evaluator.store_tail(to_stored(value).splat(point.lanes), address, point.mask)

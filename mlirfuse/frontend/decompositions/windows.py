@@ -181,7 +181,7 @@ def weighted_runs(
 
     `weigh` says which positions count, and their weights. A weight of zero would let a NaN in.
     """
-    run = first + torch.arange(length, device=x.device)[:, None]
+    run = first + torch.arange(length, dtype=first.dtype, device=x.device)[:, None]
     counts, weights = weigh(run)
     weights = weights.where(counts & (run < x.shape[dim]), -1)
     run = run.clamp(max=x.shape[dim] - 1)

@@ -82,8 +82,7 @@ class _Fusion:
             needed = {layout.buffer for layout in self.traced.results}
             needed.update(buffer for update in updates for buffer in update.reads)
             nests = with_products_nested(nests, needed, self.program.symbols)
-        if not limits.shuffles_loads:
-            nests = [each for nest in nests for each in with_narrow_columns_widened(nest)]
+        nests = [each for nest in nests for each in with_narrow_columns_widened(nest)]
         nests = [each for nest in nests for each in with_weights_transposed(nest)]
         self.nests = self.grouping.run(nests, updates)
 

@@ -47,6 +47,15 @@ def access_facts(
     )
 
 
+def _computes_indices(kernel: Kernel) -> bool:
+    indices = (index for node in kernel.nodes if isinstance(node, Load) for index in node.indices)
+    return any(
+        kernel.axes_of[index] == {*kernel.axes[-1:]}
+        and not any(isinstance(node, Load) for node in in_order([index]))
+        for index in indices
+    )
+
+
 def _gathers_rows(kernel: Kernel, node: Access) -> bool:
     others = set(kernel.axes) - kernel.gathered_axes(node)
     return any(node.offset.stride(axis) == 1 for axis in others)
@@ -109,6 +118,7 @@ def facts_of(kernel: Kernel) -> KernelFacts:
         reductions=sum(len(sweep.reductions) for sweep in kernel.sweeps),
         state_bytes=max(map(_state_bytes, groups)),
         picks_indices=any(isinstance(n, Index) for f in reductions for n in f.operands[1:]),
+        computes_indices=_computes_indices(kernel),
         scans=len(kernel.scans),
         sorts=len(kernel.sorts),
         costly_scans=any(isinstance(n, Scalar) and n.name in COSTLY_OPS for n in combining),

@@ -33,6 +33,7 @@ FEWEST_ROWS_PER_GROUP, MOST_ROWS_PER_GROUP = 32, 256
 LONG_BODY = 48
 # Up to this many, values that are widened to four registers each still fit.
 LIGHT_BODY = 8
+MOST_FOLDED_VECTORS, MOST_FOLDED_OPS = 16, 1024  # a longer unrolled row takes too long to compile
 SHORTEST_STRIDED_ROW = 16  # a shorter one lies within a few cache lines either way
 # Storing past the caches spares reading each line first: a fifth to a third of a norm's time.
 SMALLEST_STREAMED_RESULT = 8 << 20
@@ -174,6 +175,10 @@ def _pointwise(sizes: Sizes, vector: int) -> Choice:
         return Choice(plan, reason)
     vector, unroll = _tile(sizes, _for_narrow_types(vector, sizes))
     plan = Plan(axes[:-1], axes[-1:], vector=vector, unroll=min(2, unroll))
+    facts = sizes.facts
+    vectors = (facts.axes[-1].bound.constant or 0) // vector if facts.computes_indices else 0
+    if 2 < vectors <= min(MOST_FOLDED_VECTORS, MOST_FOLDED_OPS // max(1, facts.ops)):
+        return Choice(replace(plan, unroll=vectors), "a row is unrolled, so its indices are known")
     return Choice(plan, "pointwise along rows")
 
 
