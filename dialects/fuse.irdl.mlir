@@ -266,8 +266,9 @@ irdl.dialect @fuse {
   }
 
   // The same tile, after a load or `outgoing` to a store, by way of a `space` in which it changes
-  // its layout: a transpose in "shared" memory with lines `pitch` bytes apart, or a product's
-  // operand that is copied to the "cache" with a `packing`.
+  // its layout: lines `pitch` bytes apart in "shared" memory, for a transpose or for tensor cores,
+  // or a product's operand that is copied to the "cache" with a `packing`. Without a pitch, "shared"
+  // memory holds a block's private copy of what a `fuse.update` folds into.
   irdl.operation @stage {
     %tile = irdl.base "!builtin.tensor"
     %space = irdl.base "#builtin.string"

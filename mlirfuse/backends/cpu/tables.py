@@ -5,17 +5,19 @@ codebook. Where only the nibble changes along a line, the 16 results are compute
 same ops, and each weight is then looked up in a register.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from mlirfuse.backends.cpu.evaluator import CpuEvaluator
 from mlirfuse.codegen.points import Point
 from mlirfuse.codegen.vectors import iota
+from mlirfuse.dtypes import is_float
 from mlirfuse.ir.builders.values import Value, select, smaller
-from mlirfuse.ir.views.nodes import CHECKED_INDEX, Load, Node, Scalar, in_order
+from mlirfuse.ir.views.nodes import CHECKED_INDEX, COSTLY_OPS, Load, Node, Scalar, in_order
 from mlirfuse.ir.views.ranges import ranges_of
 from mlirfuse.sizes import Kind
 
 ENTRIES = 16
+OPS_IN_TWO_PERMUTES = 4
 
 
 class Tables:
@@ -48,7 +50,14 @@ class Tables:
             elif node.dtype in ("i32", "i64") and low >= 0 and 1 < high < ENTRIES:
                 through[node] = node
         last = (o for node in nodes if node not in through for o in node.operands if o in through)
-        return {node: through[node] for node in last if node.dtype == "f32"}
+        return {n: through[n] for n in last if n.dtype == "f32" and self._pays(n, through)}
+
+    def _pays(self, function: Node, through: Mapping[Node, Node]) -> bool:
+        """A table in two registers takes two permutes and a select."""
+        steps = [node for node in in_order([function]) if node in through and is_float(node.dtype)]
+        are_cheap = all(isinstance(node, Scalar) and node.name not in COSTLY_OPS for node in steps)
+        is_plain = are_cheap and len(steps) <= OPS_IN_TWO_PERMUTES
+        return self.ranges[through[function]][1] < self.lanes or not is_plain
 
     def _cannot_raise(self, node: Node) -> bool:
         """An entry that no weight has must not be reported as a bad index."""

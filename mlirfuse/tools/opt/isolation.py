@@ -4,6 +4,7 @@ Hand-written IR can ask for anything, and LLVM answers what a target lacks by en
 MLIR's translation to LLVM IR does the same once it has reported an error.
 """
 
+import ctypes
 import faulthandler
 import multiprocessing
 import os
@@ -40,6 +41,9 @@ def isolated(compile_text: Callable[[], str]) -> str:
 def _work(compile_text: Callable[[], str], result: IO[bytes], log: IO[bytes]) -> None:
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # LLVM calls `exit`, whose destructors may wait for threads that the fork has lost.
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
     os.dup2(log.fileno(), _STDERR)
     ir.Context.current.attach_diagnostic_handler(_log)
     try:
