@@ -20,6 +20,7 @@ from mlirfuse.frontend.partition.nested_products import scores_of
 from mlirfuse.frontend.partition.partitioner import Region, tensor_inputs
 from mlirfuse.frontend.partition.reduced_products import continues_chain, feeds_reduction
 from mlirfuse.frontend.partition.support import FUSED_OPERANDS, NESTED, objection
+from mlirfuse.frontend.partition.template import beats_library
 from mlirfuse.frontend.partition.thin import computed_operands, thin_objection
 from mlirfuse.ir.views.contraction import OPERAND_TYPES
 from mlirfuse.sizes import evaluated
@@ -53,7 +54,8 @@ def why_library(regions: RegionCompiler, node: fx.Node) -> str | None:
             node.meta[FUSED_OPERANDS] = node.args[: -1 if continues else -2]
             return None
         if not options.autotune:
-            return reason
+            is_ours = isinstance(device.target, CpuTarget) and beats_library(node, device.target)
+            return None if is_ours else reason
     if not on_cpu:
         return "on a GPU such a product is a library call"
     if ELEMENT_TYPES[node.meta["val"].dtype] not in OPERAND_TYPES or node.meta["val"].dim() < 2:

@@ -1,6 +1,7 @@
 """The CPU's matmul template: every layout, epilogues, and the choice between it and ATen."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from harness import Compiled, check, check_backward
 
 from mlirfuse.driver import products
+from mlirfuse.frontend.partition import template
 from mlirfuse.schedule.facts import KernelFacts, ProductFacts, Strides
 from mlirfuse.schedule.plan import ProductPlan
 from mlirfuse.schedule.products.cpu import blocks_of
@@ -384,3 +386,13 @@ def test_aten_keeps_the_rest(dtype, options):
     compiled, a = Compiled(lambda a: a @ a, **options), whole(8, 8, dtype=dtype)
     assert torch.equal(compiled(a), a @ a)
     assert (compiled.kernels, compiled.fallbacks) == ([], ["aten.mm.default"])
+
+
+@pytest.mark.parametrize(("processor", "calls"), [("znver3", []), ("skylake", ["aten.mm.default"])])
+def test_the_default_mode_takes_the_template_where_mkl_is_slower(processor, calls, monkeypatch):
+    def beats_library(node, _):
+        return template.beats_library(node, SimpleNamespace(cpu=processor, cores=2))
+
+    monkeypatch.setattr(products, "beats_library", beats_library)
+    arguments = torch.randn(64, 512), torch.randn(512, 512)
+    check(lambda x, w: F.linear(x, w).relu(), *arguments, left_to_aten=calls)

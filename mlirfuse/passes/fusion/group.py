@@ -83,7 +83,7 @@ class _Fusion:
             needed.update(buffer for update in updates for buffer in update.reads)
             nests = with_products_nested(nests, needed, self.program.symbols)
         nests = [each for nest in nests for each in with_narrow_columns_widened(nest)]
-        nests = [each for nest in nests for each in with_weights_transposed(nest)]
+        nests = [each for nest in nests for each in with_weights_transposed(nest, limits)]
         self.nests = self.grouping.run(nests, updates)
 
     def write(self) -> None:
@@ -110,7 +110,7 @@ class _Fusion:
                 stages = (with_reuses(stage, reuses) for stage in step.stages)
                 calls.append(Calls(list(map(written, step.wholes, stages)), step))
             elif (placed := with_reuses(step, reuses)).stores:
-                calls.append(Calls([written(step, with_loads_shared(placed))]))
+                calls.append(Calls([written(step, with_loads_shared(placed, self.limits))]))
         refusals = [
             f"{names[r.first]} and {names[r.second]}: {r.reason}"
             for r in self.grouping.refusals

@@ -44,6 +44,7 @@ class Limits:
     chains: bool  # a thread can run several kernels on a block of rows in its cache
     # Repeating an op of each cost over so many elements takes longer than one more launch.
     long_broadcasts: Mapping[Cost, int]
+    stencil: int  # a nest of fewer points needs all its parallelism, and a copy's launch would show
     shuffles_loads: bool = False  # so a vector may span a short axis and the next one
     tensor_cores: bool = False  # so a short product is nested in what reads it
     stacks: bool = False  # thin products, since a launch takes as long as megabytes of weights
@@ -57,6 +58,7 @@ GPU_LIMITS = Limits(
     survives_errors=False,
     chains=False,
     long_broadcasts={Cost.ROOT: 1 << 22, Cost.FUNCTION: 1 << 22, Cost.SLOW: 1 << 20},
+    stencil=1 << 20,
     tensor_cores=True,
     stacks=True,
     scans_scatter=True,
@@ -67,6 +69,7 @@ CPU_LIMITS = Limits(
     survives_errors=True,
     chains=True,
     long_broadcasts={Cost.ROOT: 1 << 22, Cost.FUNCTION: 1 << 15, Cost.SLOW: 1 << 13},
+    stencil=1 << 15,
     shuffles_loads=True,
 )
 

@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 from mlirfuse.ir.views.nodes import Buffer, Load, Node, Store, has_matmul
-from mlirfuse.passes.fusion.merging import MOST_OPS
+from mlirfuse.passes.fusion.merging import MOST_OPS, Limits
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.sizes import ZERO, Atom, Expr
 
-FEWEST_POINTS = 1 << 20  # a smaller nest needs all its parallelism, and a copy's launch would show
 FEWEST_TAPS = 3
 # How many neighbouring results one point may take, the best first. More would spill.
 FACTORS = 4, 5, 3, 2
@@ -15,10 +14,10 @@ MOST_SHARED_LOADS = 48
 LEAST_SAVING = 0.25  # of the loads for each result
 
 
-def with_weights_transposed(nest: Nest) -> list[Nest]:
+def with_weights_transposed(nest: Nest, limits: Limits) -> list[Nest]:
     """A copy of each small operand whose taps lie between the lanes of a vector, and the nest."""
     space, axis = nest.space, nest.fastest_axis
-    if axis is None or nest.points < FEWEST_POINTS or has_matmul(nest.nodes):
+    if axis is None or nest.points < limits.stencil or has_matmul(nest.nodes):
         return [nest]
     copies, moved = [], dict[Node, Node]()
     for buffer in dict.fromkeys(load.buffer for load in nest.loads):
@@ -56,11 +55,11 @@ def _transposing(reader: Nest, source: Buffer, lanes: Expr, taps: Expr) -> Nest:
     return Nest(space, (tap, lane), frozenset(), (store,), reader.locations[:1])
 
 
-def with_loads_shared(nest: Nest) -> Nest:
+def with_loads_shared(nest: Nest, limits: Limits) -> Nest:
     """Unroll the parallel axis along which the most loads of neighbouring results coincide."""
     nest = nest.coalesced()
     is_plain = all(type(store) is Store for store in nest.stores) and not has_matmul(nest.nodes)
-    if not is_plain or nest.is_ordered or nest.points < FEWEST_POINTS:
+    if not is_plain or nest.is_ordered or nest.points < limits.stencil:
         return nest
     if max(map(len, nest.accesses.values())) < FEWEST_TAPS or nest.fastest_axis in nest.reduced:
         return nest
