@@ -1,14 +1,18 @@
 """mlirfuse-opt on awkward and on bad input. The .mlir files here have the ordinary uses."""
 
 import codecs
+import ctypes
 import subprocess
 import sys
 
 import pytest
+from torch_mlir import ir
 
+from mlirfuse.errors import CompileError
 from mlirfuse.passes.manager import upstream
 from mlirfuse.tools.opt import main as opt
 from mlirfuse.tools.opt.input import MAX_INPUT_BYTES, MAX_NESTING
+from mlirfuse.tools.opt.isolation import isolated
 
 GOOD = "// café\nfunc.func @f(%x: i32) -> i32 {\n  return %x : i32\n}\n"
 BAD = "func.func @f() -> i32 {\n  return %x : i32\n}\n"
@@ -169,6 +173,18 @@ def test_what_llvm_refuses_is_an_error_that_names_the_target(run, target, body, 
     assert (status, out) == (1, "")
     assert err.startswith(f"in.mlir:1:1: error: LLVM cannot compile for '{target}:")
     assert reason in err
+
+
+def test_a_child_that_exits_runs_no_destructor():
+    """One may wait for a thread that the fork has lost, as the profiler's does."""
+    libc = ctypes.CDLL(None)
+
+    def with_a_fatal_destructor():
+        libc.on_exit(libc.abort, None)
+        return isolated(lambda: libc.exit(3))
+
+    with ir.Context(), pytest.raises(CompileError, match="exit status 3"):
+        isolated(with_a_fatal_destructor)
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_90a", "sm_90:sms=0", "\\FF"])
