@@ -163,7 +163,8 @@ class _Assembler:
         self.bodies = Bodies(
             module, lambda body, name: compile_graph(body, session, f"{kind}_{name}")
         )
-        self.regions = RegionCompiler(session, _shape_env(module), record)
+        trains = not kind.startswith("inference")
+        self.regions = RegionCompiler(session, _shape_env(module), record, trains=trains)
         self.partitioner = Partitioner(module.graph, functools.partial(why_library, self.regions))
         self.listed = PendingCalls(self.regions)
         self.graph, self.launches = fx.Graph(), 0

@@ -34,7 +34,7 @@ from mlirfuse.host_program import Convention
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.fields import attributes_of
 from mlirfuse.ir.functions import TARGET, functions_in
-from mlirfuse.ir.target import target_of
+from mlirfuse.ir.target import TRAINS, target_of
 from mlirfuse.ir.views.host import CONVENTION, host_of, read_host
 from mlirfuse.ir.views.kernel_reader import kernels_in
 from mlirfuse.passes.manager.pipeline import Pipeline
@@ -104,9 +104,15 @@ class RegionCompiler:
     """With a `listed` name, its regions take the arguments of many calls at once."""
 
     def __init__(
-        self, session: Session, shape_env: Any, record: GraphRecord | None, listed: str = ""
+        self,
+        session: Session,
+        shape_env: Any,
+        record: GraphRecord | None,
+        listed: str = "",
+        *,
+        trains: bool = False,
     ) -> None:
-        self.listed = listed
+        self.listed, self.trains = listed, trains
         self.session, self.shape_env, self.record = session, shape_env, record
         self._compiled: dict[Hashable, Compiled | None] = {}
         self.has_failures = False
@@ -231,6 +237,8 @@ class RegionCompiler:
         target = self.session.device_for(region.device).target
         imported = import_region(region, name, symbols, for_gpu=isinstance(target, GpuTarget))
         target_of(module := imported.module, str(target))
+        if self.trains:
+            module.operation.attributes[TRAINS] = ir.UnitAttr.get()
         if record is not None and self.session.keeps_stages:
             observer = stage_observer(record.stages)
             observer("torch", module, time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""The target on a module."""
+"""The target on a module, and its other attributes."""
 
 from torch_mlir import ir
 
@@ -8,6 +8,7 @@ from mlirfuse.targets import Target, parse_target
 
 SIZE_CLASS = "fuse.size_class"  # of a kernel that has been planned
 LAUNCHES = "fuse.launches"  # of a module whose kernels have been emitted
+TRAINS = "fuse.trains"  # of a module of a forward or a backward pass
 _FOOTPRINTS = "fuse.footprints"  # the same, in dumps of format 1
 
 

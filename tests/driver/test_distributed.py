@@ -56,6 +56,7 @@ def worker(rank, rendezvous):
         [p.full_tensor() for p in sharded.parameters()], list(alone.parameters())
     )
     assert any("layer_norm_backward" in kernel.name for kernel in compiled.kernels)
+    dist.barrier()  # or one may close its sockets under the other's last collective
     dist.destroy_process_group()
 
 

@@ -17,7 +17,9 @@ from mlirfuse.frontend.decompositions.windows import (
     takes,
     total,
 )
+from mlirfuse.frontend.importer.symbols import traced_size
 from mlirfuse.frontend.importer.terms import computation_type
+from mlirfuse.frontend.rewrites.lone import FEWEST_ELEMENTS
 from mlirfuse.frontend.stand_ins import is_for_gpu
 from mlirfuse.torch_private import (
     get_proxy_mode,
@@ -71,8 +73,11 @@ def _pool(rank: int, x: torch.Tensor, size: Sequence[Any]) -> Any:
     if not guard_or_false(x.numel() > 0):
         return NotImplemented
     is_global = math.prod(size) == 1
-    if not is_global and not is_for_gpu(x) and has_channels_last(x):  # eager's one pass is faster
-        return NotImplemented
+    extents = zip(x.shape[-rank:], size, strict=True)
+    are_tiles = all(statically_known_true(old % new == 0) for old, new in extents)
+    is_gathered = not are_tiles and traced_size(x.numel()) >= FEWEST_ELEMENTS
+    if not is_global and not is_for_gpu(x) and (has_channels_last(x) or is_gathered):
+        return NotImplemented  # eager's one pass is faster
     place = _flat([positions(x, dim, x.shape[dim]) for dim in range(-rank, 0)], x)
     if guard_or_false(place.numel() < (1 << 31) - 1):
         place = place.int()

@@ -32,7 +32,7 @@ def leave_lone_functions(graph: fx.Graph) -> None:
         for name in names.split():
             function = getattr(torch.ops.aten, name).default
             for node in graph.find_nodes(op="call_function", target=function):
-                x = fake(node.args[0])
+                x = fake(node)
                 if x.is_cpu and x.dtype == dtype and not objection(node) and _is_alone(node):
                     node.meta[LEFT_TO_ATEN] = "ATen's kernel is faster, and nothing fuses with it"
 

@@ -14,7 +14,7 @@ from mlirfuse.ir.functions import (
     strings_attribute,
 )
 from mlirfuse.ir.locations import operators_at
-from mlirfuse.ir.target import target_of
+from mlirfuse.ir.target import TRAINS, target_of
 from mlirfuse.ir.views.host import HOST, SAVED_BYTES
 from mlirfuse.ir.views.kernel import AXES, OPS
 from mlirfuse.ir.views.kernel_writer import write_kernel
@@ -52,7 +52,8 @@ class Group(Pass):
     bytes or launches. What is left of the function allocates buffers and calls the kernels, and its
     `fuse.refusals` say why neighbouring kernels stayed apart. A result may take the place of an
     argument that is marked `fuse.donated`. `target` is as for `fuse-plan`: a GPU nests a short
-    product in the kernels that read it, and a CPU runs it and them as one `fuse.chain`.
+    product in the kernels that read it, and a CPU runs it and them as one `fuse.chain`. Nested
+    scores keep their roundings in a module that is marked `fuse.trains`.
     """
 
     name = "fuse-group"
@@ -61,16 +62,19 @@ class Group(Pass):
     def run(self, module: ir.Module) -> None:
         normalize_foreign(module)
         limits = GPU_LIMITS if isinstance(target_of(module, self.target), GpuTarget) else CPU_LIMITS
+        trains = TRAINS in module.operation.attributes
         taken = {function.name for function in functions_in(module)}
         for function in functions_in(module):
             if AXES not in function.op.attributes and HOST not in function.op.attributes:
                 with ir.InsertionPoint(function.op), function.op.location:
-                    _Fusion(function, taken, limits).write()
+                    _Fusion(function, taken, limits, trains=trains).write()
                 function.op.erase()
 
 
 class _Fusion:
-    def __init__(self, function: Function, taken_names: set[str], limits: Limits) -> None:
+    def __init__(
+        self, function: Function, taken_names: set[str], limits: Limits, *, trains: bool
+    ) -> None:
         self.function, self.taken_names, self.limits = function, taken_names, limits
         self.program = Program(function)
         self.traced = Tracer(self.program, limits)
@@ -81,7 +85,7 @@ class _Fusion:
         if limits.tensor_cores:
             needed = {layout.buffer for layout in self.traced.results}
             needed.update(buffer for update in updates for buffer in update.reads)
-            nests = with_products_nested(nests, needed, self.program.symbols)
+            nests = with_products_nested(nests, needed, self.program.symbols, trains=trains)
         nests = [each for nest in nests for each in with_narrow_columns_widened(nest)]
         nests = [each for nest in nests for each in with_weights_transposed(nest, limits)]
         self.nests = self.grouping.run(nests, updates)

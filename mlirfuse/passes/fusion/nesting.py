@@ -21,7 +21,7 @@ FEW_ELEMENTS = 1 / 64
 
 
 def with_products_nested(
-    nests: Sequence[Nest], needed: Collection[Buffer], symbols: Sequence[Symbol]
+    nests: Sequence[Nest], needed: Collection[Buffer], symbols: Sequence[Symbol], *, trains: bool
 ) -> list[Nest]:
     """`nests` are as traced. Those that are left write the `needed` buffers, or what these need."""
     wide: dict[Buffer, Nest] = {}
@@ -44,7 +44,7 @@ def with_products_nested(
         if any(store.buffer in read or store.buffer not in wide for store in nest.stores):
             live.append(nest)
             read.update(nest.reads)
-    return unrounded(live[::-1]) if wide else list(nests)
+    return unrounded(live[::-1], trains=trains) if wide else list(nests)
 
 
 def why_no_tensor_cores(nest: Nest, symbols: Sequence[Symbol]) -> str | None:

@@ -1,8 +1,9 @@
 """Drops the roundings between a nested product and the reductions that consume it.
 
 Eager rounds each step to a half type only because it stores each. Where a score is compared or
-ranked, ties depend on those roundings, and they all stay. So they do where scores are stored, since
-the rows' statistics must be those of the stored values.
+ranked, ties depend on those roundings, and they all stay. The rows' statistics must be those of the
+very scores that they are used with. So where scores are stored, or another pass computes them
+again, only the roundings after an exponential go.
 """
 
 from collections.abc import Sequence
@@ -24,12 +25,21 @@ from mlirfuse.ir.views.nodes import (
 from mlirfuse.passes.fusion.nest import Nest
 
 
-def unrounded(nests: Sequence[Nest]) -> list[Nest]:
-    scores = _scores([node for nest in nests for node in nest.nodes])
+def unrounded(nests: Sequence[Nest], *, trains: bool) -> list[Nest]:
+    scores = _scores(nodes := [node for nest in nests for node in nest.nodes])
     is_stored = any(store.operands[0] in scores for nest in nests for store in nest.stores)
-    if is_stored or any(map(_is_a_step, scores)):
+    if any(map(_is_a_step, scores)):
         return list(nests)
-    return [_Unrounding(nest.space.table).of(nest) if nest.nested else nest for nest in nests]
+    free = _after_exponentials(nodes) & scores if trains or is_stored else scores
+    return [_Unrounding(n.space.table).of(n, free) if n.nested else n for n in nests]
+
+
+def _after_exponentials(nodes: Sequence[Node]) -> set[Node]:
+    found: set[Node] = set()
+    for node in (node for node in nodes if isinstance(node, Scalar)):
+        if node.name == "math.exp" or found & {*node.operands}:
+            found.add(node)
+    return found
 
 
 def _scores(nodes: Sequence[Node]) -> set[Node]:
@@ -52,7 +62,8 @@ class _Unrounding:
     def __init__(self, table: NodeTable) -> None:
         self.table = table
 
-    def of(self, nest: Nest) -> Nest:
+    def of(self, nest: Nest, free: set[Node]) -> Nest:
+        """Only the `free` nodes lose a rounding."""
         scores, new = _scores(nest.nodes), dict[Node, Node]()
         for node in nest.nodes:
             operands = [new[operand] for operand in node.operands]
@@ -61,7 +72,7 @@ class _Unrounding:
                 operands = [self._rounded(own, old) if old in scores else own for old, own in pairs]
             copy = self.table.add(replace(node, operands=tuple(operands)))
             is_widening = isinstance(node, Scalar) and node.name == "arith.extf"
-            if is_widening and node in scores and operands[0].dtype in HALF_TYPES:
+            if is_widening and node in free and operands[0].dtype in HALF_TYPES:
                 copy = self._before_rounding(operands[0]) if node.dtype == "f32" else copy
             new[node] = self._folded(copy)
         return replace(nest, stores=tuple(new[store] for store in nest.stores))  # type: ignore[misc]
