@@ -34,7 +34,11 @@ from mlirfuse.passes.fusion.reuse import (
     with_reuses,
     with_scatters_in_place,
 )
-from mlirfuse.passes.fusion.short_axes import with_narrow_columns_widened, with_short_axis_flattened
+from mlirfuse.passes.fusion.short_axes import (
+    with_narrow_columns_widened,
+    with_short_axis_flattened,
+    with_short_repeats_stored,
+)
 from mlirfuse.passes.fusion.stencils import with_loads_shared, with_weights_transposed
 from mlirfuse.passes.fusion.tracing import Tracer
 from mlirfuse.passes.manager.base import Pass
@@ -87,6 +91,8 @@ class _Fusion:
             needed.update(buffer for update in updates for buffer in update.reads)
             nests = with_products_nested(nests, needed, self.program.symbols, trains=trains)
         nests = [each for nest in nests for each in with_narrow_columns_widened(nest)]
+        if limits.shuffles_loads:
+            nests = [each for nest in nests for each in with_short_repeats_stored(nest)]
         nests = [each for nest in nests for each in with_weights_transposed(nest, limits)]
         self.nests = self.grouping.run(nests, updates)
 

@@ -18,6 +18,7 @@ from mlirfuse.sizes import ZERO, Atom, Kind, dense_strides, expr, offset_of, pro
 
 # Pairs, colours and coordinates. A longer axis fills enough of a vector by itself.
 LONGEST_SHORT_AXIS = 4
+LONGEST_RAGGED_AXIS, FULL_VECTOR, FEWEST_REPEATS = 48, 8, 256
 ODD_WIDTHS, ROWS_AS_ONE = (3, 5, 6, 7), 64
 
 
@@ -78,6 +79,40 @@ def with_narrow_columns_widened(nest: Nest) -> list[Nest]:
     second = replace(whole, axes=tuple(kept), reduced=frozenset([member]), stores=totals)
     own = {axis: space.new_axis(axis.bound).expr for axis in kept}
     return [first.coalesced(), second.substituted(own).coalesced()]
+
+
+def with_short_repeats_stored(nest: Nest) -> list[Nest]:
+    """Copies of small operands that repeat along a ragged innermost axis, and then the nest.
+
+    That axis can then merge with the next, as a group's channels do with the groups.
+    """
+    whole, space = nest.coalesced(), nest.space
+    if len(whole.parallel) < 2 or whole.scatter or whole.is_ordered or has_matmul(whole.nodes):
+        return [nest]
+    outer, inner = whole.parallel[-2:]
+    length = inner.bound.constant or 0
+    if not LONGEST_SHORT_AXIS < length < LONGEST_RAGGED_AXIS or length % FULL_VECTOR == 0:
+        return [nest]
+    copies, moved = [], dict[Node, Node]()
+    for node in whole.nodes:
+        steps = ((value.stride(outer), value.stride(inner)) for value in node.exprs)
+        if all(low is not None and high == low * length for high, low in steps):
+            continue
+        if not isinstance(node, Load) or node.operands or node.guards or inner in node.offset.atoms:
+            return [nest]
+        axes = [axis for axis in whole.axes if axis in node.offset.atoms and axis != outer]
+        axes += [outer, inner]
+        if space.count(axes) * FEWEST_REPEATS > whole.points:
+            return [nest]
+        extents = [axis.bound for axis in axes]
+        offset = offset_of([axis.expr for axis in axes], dense_strides(extents))
+        buffer = Buffer(node.dtype, product(extents))
+        moved[node] = space.table.add(Load(node.dtype, (), offset, (), buffer))
+        store = space.table.add(Store(node.dtype, (node,), offset, (), buffer))
+        copy = Nest(space, tuple(axes), frozenset(), (store,), nest.locations[:1])
+        copies.append(copy.substituted({axis: space.new_axis(axis.bound).expr for axis in axes}))
+    stores = space.table.rebuild_stores(whole.stores, replaced=moved)
+    return [*copies, replace(whole, stores=stores).coalesced()] if copies else [nest]
 
 
 def _unguarded(node: Node, inner: Atom) -> Node:
