@@ -64,8 +64,12 @@ class _Axis:
         return torch.arange(self.new_size, device=x.device).to(dtype)
 
     def pixels(self, positions: torch.Tensor) -> torch.Tensor:
-        """In 32 bits, which convert to and from floats by whole vectors."""
-        return positions.float().int().clamp(max=self.size - 1)
+        return positions.float().to(_index_type(positions)).clamp(max=self.size - 1)
+
+
+def _index_type(x: torch.Tensor) -> torch.dtype:
+    """AVX2 converts only 32 bits to and from floats by whole vectors."""
+    return torch.int32 if x.is_cpu else torch.int64
 
 
 def _axes(x: torch.Tensor, size: Sequence[Any], scales: Sequence[float | None]) -> list[_Axis]:
@@ -219,12 +223,12 @@ def _unblended(gradient: torch.Tensor, dim: int, axis: _Axis, align_corners: boo
         return (before == old) | (after == old), weights
 
     # The first reader lies at or past the pixel before. Eager's own rounding corrects the guess.
-    old = torch.arange(axis.size, dtype=torch.int32, device=gradient.device)
+    old = torch.arange(axis.size, dtype=_index_type(gradient), device=gradient.device)
     if align_corners:
         guess = (old - 1) * ((axis.new_size - 1) / (axis.size - 1))
     else:
         guess = (old - 0.5) * (1 / axis.step) - 0.5
-    start = (guess.int() - 1).clamp(min=0)
+    start = (guess.to(old.dtype) - 1).clamp(min=0)
     start = start + sum(sources(start + n) < old - 1 for n in range(3))
     return weighted_runs(gradient, dim, start, _readers(axis, align_corners), weigh)
 

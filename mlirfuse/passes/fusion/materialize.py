@@ -36,6 +36,7 @@ MOST_EVALUATIONS = 256
 MOST_READS = 32
 # A reduction is written out term by term if that takes no more ops than this.
 MOST_UNROLLED_OPS = 64
+# A gather of shorter slices is stored if it is repeated so often, over so many elements.
 MOST_REPEATS, LONG_GATHER, SHORTEST_SLICE = 16, 1 << 20, 32
 FEWEST_LOOPED_TERMS = 4  # the result of a shorter reduction costs about as much as its operand
 
@@ -71,10 +72,6 @@ def _operands_of_matmuls(
                 yield chain[-1] if limits.tensor_cores else next(matrices, chain[-1])
 
 
-def _base(tensor: Definition) -> Definition:
-    return _base(tensor.operands[0]) if is_free(tensor) else tensor
-
-
 def _lies_along_others(tensor: Definition, terms: int) -> bool:
     """Whether it is an argument whose innermost dimension is longer than so many terms."""
     pairs = zip(tensor.shape, tensor.strides, strict=True) if isinstance(tensor, Input) else ()
@@ -90,12 +87,6 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
     viewed: Counter[Definition] = Counter()  # at how many places views read it
     reach: Counter[Definition] = Counter()  # the most elements of anything that depends on it
     reduced_again: set[Definition] = set()
-    shuffled: set[Definition] = set()  # all of it is gathered, in pieces shorter than a cache line
-
-    def has_short_slices(tensor: Definition) -> bool:
-        indices = tensor.operands[1:] if isinstance(tensor, View) else ()
-        return any(elements[tensor] < SHORTEST_SLICE * elements[_base(i)] for i in indices)
-
     for tensor in reversed(tensors):
         free = is_free(tensor)
         if isinstance(tensor, TensorReduction) or tensor in reduced_again:
@@ -112,16 +103,12 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
         if isinstance(tensor, View) and len(tensor.operands) > 1:
             by_data = (d for d, index in enumerate(tensor.indices) if index.of_kind(Kind.INDIRECT))
             gathered[tensor.operands[0]].update(by_data)
-            is_whole = elements[tensor] >= max(LONG_GATHER, elements[tensor.operands[0]])
-            if is_whole and has_short_slices(tensor):
-                shuffled.add(tensor.operands[0])
-        if free and tensor in shuffled:
-            shuffled.add(tensor.operands[0])
 
     def is_repeated_gather(tensor: Definition) -> bool:
         """Of single elements, each of which would wait for two loads wherever it is read."""
+        indices = tensor.operands[1:] if isinstance(tensor, View) else ()
         is_spread = broadcast.get(tensor, 0) >= max(MOST_REPEATS * elements[tensor], LONG_GATHER)
-        return is_spread and has_short_slices(tensor)
+        return is_spread and any(elements[tensor] < SHORTEST_SLICE * elements[i] for i in indices)
 
     def must_store(tensor: Definition, cone: Cone) -> bool:
         if cone.depth > LONGEST_CHAIN:
@@ -130,8 +117,6 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
             return True
         if is_free(tensor):
             return is_repeated_gather(tensor)
-        if tensor in shuffled and sum(2 * elements[r] >= elements[tensor] for r in cone.reads) > 1:
-            return True  # or each of those would be read at random
         if len(cone.reads) > MOST_READS or len(cone.evaluations) > MOST_EVALUATIONS:
             return True
         if viewed[tensor] > 1 and cone.reads_at_several_places:
