@@ -150,10 +150,13 @@ class Partitioner:
         """Whether it is a product that would hold a larger temporary for as long as it waits."""
         if node.target not in PRODUCTS:
             return False
-        stored = {self.base_of(s) for s in tensor_inputs(node) if not self._stays_inside(s, node)}
+        stored = self._stored_operands(node)
         made = (s for s in stored if s.op == "call_function" and s.target is not pinned)
         least = max(elements(node), LARGE_OPERAND)
         return any(not mutates(source) and elements(source) > least for source in made)
+
+    def _stored_operands(self, node: fx.Node) -> set[fx.Node]:
+        return {self.base_of(s) for s in tensor_inputs(node) if not self._stays_inside(s, node)}
 
     def _is_given(self, node: fx.Node) -> bool:
         """Whether the graph's arguments alone settle it."""
@@ -212,8 +215,7 @@ class Partitioner:
     def _starts_region(self, node: fx.Node, pending: list[fx.Node]) -> bool:
         if node.target not in PRODUCTS or NESTED in node.meta:
             return False
-        stored = (self.base_of(s) for s in tensor_inputs(node) if not self._stays_inside(s, node))
-        is_sibling = THIN in node.meta and self.ready.issuperset(stored)
+        is_sibling = THIN in node.meta and self._stored_operands(node) <= self.ready
         return not (is_sibling and self.constraints.stored.isdisjoint(pending))
 
     def _ends_region(self, node: fx.Node, pending: list[fx.Node]) -> bool:
@@ -306,10 +308,14 @@ class Partitioner:
         for node in (reader for source in inputs for reader in self._readers(source)):
             is_due = THIN in node.meta and self.position[node] < now and node not in self.done
             if is_due and node not in members and self.base_of(node.args[-2]) in inputs:
-                grown = self._cone([node], set(members))
-                if self._can_run(grown - members, grown, now):
-                    members |= grown
-                    roots.add(node)
+                self._take_in(node, members, roots, now)
+
+    def _take_in(self, root: fx.Node, members: set[fx.Node], roots: set[fx.Node], now: int) -> None:
+        """With all that it needs, if that can run now."""
+        grown = self._cone([root], set(members))
+        if self._can_run(grown - members, grown, now):
+            members |= grown
+            roots.add(root)
 
     def _pull_forward(self, members: set[fx.Node], roots: set[fx.Node], now: int) -> None:
         """Take in later anchors that read the region's data and wait for no ATen call."""
@@ -328,10 +334,7 @@ class Partitioner:
             if node not in self.waits_for or self.waits_for[node] >= now or node in self.ready:
                 continue
             if node in self.anchors and node not in members:
-                grown = self._cone([node], set(members))
-                if self._can_run(grown - members, grown, now):
-                    members |= grown
-                    roots.add(node)
+                self._take_in(node, members, roots, now)
             for user in set(self._users_worth_following([node], members | {node})) - seen:
                 seen.add(user)
                 heapq.heappush(queue, (self.position[user], user))

@@ -18,15 +18,16 @@ from mlirfuse.sizes import ZERO, Atom, Kind, dense_strides, expr, offset_of, pro
 
 # Pairs, colours and coordinates. A longer axis fills enough of a vector by itself.
 LONGEST_SHORT_AXIS = 4
+# A shorter axis that is not whole vectors wastes enough lanes to repay a copy of a small operand.
 LONGEST_RAGGED_AXIS, FULL_VECTOR, FEWEST_REPEATS = 48, 8, 256
 ODD_WIDTHS, ROWS_AS_ONE = (3, 5, 6, 7), 64
 
 
 def with_short_axis_flattened(nest: Nest, *, shuffles: bool) -> Nest:
     """Loads then repeat a pattern along the axis. Unless it `shuffles`, only small ones may."""
-    given, nest = nest, nest.coalesced()
     if not shuffles and (nest.reduced or nest.scatter):
-        return given
+        return nest
+    nest = nest.coalesced()
     if len(nest.axes) < 2 or ReductionKind.SCAN in nest.reduction_kinds or has_matmul(nest.nodes):
         return nest
     outer, inner = nest.axes[-2:]
@@ -52,9 +53,10 @@ def with_narrow_columns_widened(nest: Nest) -> list[Nest]:
 
     No tile of a power of two would keep to the columns of one batch. The nest is as traced.
     """
-    whole, total = nest.coalesced(), nest.stores[0].operands[0]
-    is_plain = whole.reduction_kinds == {ReductionKind.REDUCE} and not has_matmul(whole.nodes)
-    if not is_plain or not isinstance(total, Result) or len(whole.reduced) != 1:
+    is_plain = nest.reduction_kinds == {ReductionKind.REDUCE} and not has_matmul(nest.nodes)
+    if not is_plain or not isinstance(nest.stores[0].operands[0], Result):
+        return [nest]
+    if len((whole := nest.coalesced()).reduced) != 1:
         return [nest]
     (*batch, row), space = whole.axes, nest.space
     if len(batch) < 2 or (column := batch.pop()).bound.constant not in ODD_WIDTHS:
@@ -86,8 +88,10 @@ def with_short_repeats_stored(nest: Nest) -> list[Nest]:
 
     That axis can then merge with the next, as a group's channels do with the groups.
     """
+    if len(nest.parallel) < 2 or nest.scatter or nest.is_ordered or has_matmul(nest.nodes):
+        return [nest]
     whole, space = nest.coalesced(), nest.space
-    if len(whole.parallel) < 2 or whole.scatter or whole.is_ordered or has_matmul(whole.nodes):
+    if len(whole.parallel) < 2:
         return [nest]
     outer, inner = whole.parallel[-2:]
     length = inner.bound.constant or 0
