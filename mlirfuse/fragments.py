@@ -7,7 +7,7 @@ it one vector of every *chunk* of the sweep.
 from dataclasses import dataclass
 
 from mlirfuse.tiling import Loop
-from mlirfuse.units import WARP, WIDEST_ACCESS, WORD, padded
+from mlirfuse.units import LINE, WARP, WIDEST_ACCESS, WORD, padded
 
 FRAGMENT_ROWS, FRAGMENT_COLUMNS, FRAGMENT_DEPTH = 16, 8, 16
 QUAD = 4
@@ -16,6 +16,8 @@ STAGED_LANES = WIDEST_ACCESS // HALF
 # The axes of such a kernel, once it is tiled. Those of its sweeps follow, and then its depth.
 BATCH, ROW, COLUMN = range(3)
 FIRST_STAGE = 16  # shared memory before it is for a flag
+# Elements that a block computes ahead of a thin product. Its threads hold them all in registers.
+LONGEST_PROLOGUE = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,16 @@ class MmaTile:
     def pitch(width: int) -> int:
         """An odd multiple of 16 bytes, so that 8 staged lines lie in different banks."""
         return width * HALF + WIDEST_ACCESS
+
+    @staticmethod
+    def operand_pitch(length: int) -> int:
+        """Between the columns of a computed operand, so that two quads read different banks."""
+        return padded(length * HALF, LINE) + LINE // 2
+
+    @staticmethod
+    def prologue_scratch(values: int) -> int:
+        """Each warp's share of so many statistics."""
+        return values * WARP * 2 * WORD
 
     def state_bytes(self, products: int, statistics: int) -> int:
         """Of all rows, with so many sums for each column and so many values for each row."""

@@ -4,7 +4,7 @@ import functools
 import logging
 import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -15,6 +15,7 @@ from mlirfuse.driver.control_flow import Bodies, is_control_flow
 from mlirfuse.driver.debugging.counting import counting_calls
 from mlirfuse.driver.debugging.library_calls import described
 from mlirfuse.driver.debugging.recording import open_record
+from mlirfuse.driver.few_rows import for_few_rows
 from mlirfuse.driver.host_code import compile_host
 from mlirfuse.driver.listed import PendingCalls
 from mlirfuse.driver.products import why_library
@@ -75,7 +76,19 @@ BoxedCall = Callable[[list[Any]], Any]
 
 
 def compile_graph(module: fx.GraphModule, session: Session, kind: str) -> Program:
-    record = open_record(session, kind)
+    few = for_few_rows(module, session) if kind == "inference" else None
+    if few is None:
+        return _compile(module, session, kind, kind)
+    if not few.limits:
+        return _compile(few.module, few.session, kind, kind)
+    many = _compile(module, session, kind, kind)
+    thin = _compile(few.module, few.session, kind, f"{kind}_few_rows")
+    assembler = _Assembler(module, session, None, kind)
+    return _compiled(assembler.assemble_choice(few.limits, thin, many), assembler)
+
+
+def _compile(module: fx.GraphModule, session: Session, kind: str, name: str) -> Program:
+    record = open_record(session, name)
     module = with_complex_as_pairs(module)
     keep_divisors_wide(module.graph)
     if kind == "inference":  # a forward graph also returns what it saves, which is no alias
@@ -174,11 +187,29 @@ class _Assembler:
         self.laid_out = set(module.graph.find_nodes(op="placeholder") if kind in _GUARDED else ())
         self.sizes: dict[sympy.Expr, fx.Node] = {}
 
-    def assemble(self) -> fx.Graph:
+    def _inputs(self) -> list[fx.Node]:
         inputs = self.module.graph.find_nodes(op="placeholder")
         copies = {node: self.graph.node_copy(node) for node in inputs}
         for node in sorted(inputs, key=lambda node: not is_number(node)):
             self._define(node, copies[node])
+        return list(copies.values())
+
+    def assemble_choice(
+        self, limits: Mapping[sympy.Expr, int], within: Program, beyond: Program
+    ) -> fx.Graph:
+        """A graph that passes its inputs on to one of the two, by whether the sizes are within."""
+        inputs, emit = self._inputs(), self.graph.call_function
+        holds = [emit(operator.le, (self._size(size), most)) for size, most in limits.items()]
+        all_hold = functools.reduce(lambda a, b: emit(operator.and_, (a, b)), holds)
+        chosen = emit(operator.getitem, ((beyond, within), all_hold))
+        results = emit(operator.call, (chosen, inputs))
+        count = len(self.module.graph.output_node().args[0])
+        self.graph.output(tuple(emit(operator.getitem, (results, n)) for n in range(count)))
+        self.launches = max(within.artifact.launches, beyond.artifact.launches)
+        return self.graph
+
+    def assemble(self) -> fx.Graph:
+        self._inputs()
         donates = not self.regions.session.options.check  # which reads the inputs again
         for step in lean_steps(
             self.partitioner,

@@ -18,8 +18,9 @@ from mlirfuse.frontend.importer.symbols import SymbolTable
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
 from mlirfuse.frontend.partition.nested_products import scores_of
 from mlirfuse.frontend.partition.partitioner import Region, tensor_inputs
+from mlirfuse.frontend.partition.prologues import epilogues_before, prologue_of
 from mlirfuse.frontend.partition.reduced_products import continues_chain, feeds_reduction
-from mlirfuse.frontend.partition.support import FUSED_OPERANDS, NESTED, objection
+from mlirfuse.frontend.partition.support import FUSED_OPERANDS, NESTED, STORED_SOURCES, objection
 from mlirfuse.frontend.partition.template import beats_library
 from mlirfuse.frontend.partition.thin import computed_operands, thin_objection
 from mlirfuse.ir.views.contraction import OPERAND_TYPES
@@ -44,11 +45,14 @@ def why_library(regions: RegionCompiler, node: fx.Node) -> str | None:
     if options.gemm_template is False:
         return "gemm_template=False leaves every product to the library"
     if not on_cpu and (NESTED in node.meta or _nest(node)):
-        node.meta[FUSED_OPERANDS] = node.args
+        node.meta |= {FUSED_OPERANDS: node.args, STORED_SOURCES: epilogues_before(node)}
         return None
     if not options.gemm_template:
         if (reason := thin_objection(node, on_cpu=on_cpu)) is None:
             node.meta |= {THIN: True, FUSED_OPERANDS: computed_operands(node)}
+            if not on_cpu and (prologue := prologue_of(node)):
+                node.meta[FUSED_OPERANDS] += prologue[:1]
+                node.meta[STORED_SOURCES] = prologue[1:]
             return None
         if on_cpu and ((continues := continues_chain(node)) or feeds_reduction(node)):
             node.meta[FUSED_OPERANDS] = node.args[: -1 if continues else -2]

@@ -56,6 +56,8 @@ class MatrixFacts:
     staged_outer: int
     twins: int  # those of the staged ones that an inner product has too
     statistics: int  # the other values that a row accumulates
+    computed: int = 0  # right operands that a block computes first, into shared memory
+    prologue: int = 0  # the values of the reductions that those wait for
 
 
 @dataclass(frozen=True)

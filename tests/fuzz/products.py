@@ -45,7 +45,22 @@ WEIGHTS = (
     "({w} & 15).to(x.dtype) - 8",
     "({w} >> 4).to(x.dtype) * {b}[:, None]",
 )
-EPILOGUES = ("{y}", "{y} + {b}", "F.silu({y})", "{y}.float() * {b}", "{y}.flip(-1)")
+NORMS = (
+    "x",
+    "x",
+    "F.rms_norm(x, x.shape[-1:], gain)",
+    "F.layer_norm(x, x.shape[-1:], gain)",
+    "x / x.abs().amax(-1, keepdim=True)",
+)
+EPILOGUES = (
+    "y",
+    "y + {b}",
+    "F.silu(y)",
+    "y.float() * {b}",
+    "y.flip(-1)",
+    "y * {b} + torch.cat(y.chunk(2, -1)[::-1], -1)",
+    "y[:, :128] - y[:, :128].unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * 2",
+)
 
 
 @dataclass
@@ -134,12 +149,14 @@ def thin(random):
     choice = random.choice
     rows, depth, form = choice([1, 1, 2, 8, 9, 31]), choice([256, 333, 512, 1056]), choice(WEIGHTS)
     stored = choice(["uint8", "int8"]) if "x.dtype" in form else None
-    operands, results = {"x": ((rows, depth), None)}, []
-    for number in range(choice([1, 2, 3])):
+    operands = {"x": ((rows, depth), None), "gain": ((depth,), None)}
+    lines, count = [f"h = {choice(NORMS)}"], choice([1, 2, 3])
+    for number in range(count):
         w, b, width = f"w{number}", f"b{number}", choice([128, 128, 131, 200])
         operands |= {w: ((width, depth), stored), b: ((width,), None)}
-        results.append(choice(EPILOGUES).format(y=f"F.linear(x, {form.format(w=w, b=b)})", b=b))
-    return _case(random, [f"return {', '.join(results)},"], operands)
+        lines.append(f"y = F.linear(h, {form.format(w=w, b=b)})")
+        lines.append(f"y{number} = {choice(EPILOGUES).format(b=b)}")
+    return _case(random, [*lines, f"return {''.join(f'y{n}, ' for n in range(count))}"], operands)
 
 
 KINDS = {"attention": attention, "thin": thin}

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICES, Compiled, check, check_backward, numbers, on
+from harness import DEVICES, Compiled, assert_as_accurate, check, check_backward, numbers, on
 from operators.exactly import check_exactly
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -74,6 +74,84 @@ def test_products_of_one_input_share_a_launch(device, rows, dtype, widths):
         for each in (numbers(width, 512).sign().to(torch.int8), numbers(width).to(dtype))
     ]
     check(fn, numbers(rows, 512).sign().to(dtype), *parameters, device=device, kernels=1)
+
+
+@pytest.mark.sliced(most=2)
+@pytest.mark.parametrize("norm", [F.rms_norm, F.layer_norm])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 2048), (3, 333)])
+def test_each_block_computes_the_norm_before_a_product(device, norm, rows, depth):
+    def fn(x, gain, gate, up):
+        h = norm(x, (depth,), gain)
+        return F.linear(h, gate).relu() * F.linear(h, up)
+
+    arguments = halves((rows, depth), (depth,), (104, depth), (104, depth))
+    assert_on_tensor_cores(check(fn, *arguments, device=device, kernels=1))
+
+
+def test_a_norm_before_nibbles(device):
+    def fn(x, packed):
+        weights = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).to(x.dtype)
+        return F.linear(F.rms_norm(x, (1024,)), weights - 8)
+
+    packed = torch.randint(256, (72, 512), dtype=torch.uint8)
+    assert_on_tensor_cores(check(fn, *halves((2, 1024)), packed, device=device, kernels=1))
+
+
+def test_a_norm_whose_input_the_product_overwrites_runs_first(device):
+    def fn(x, weights):
+        return x.add_(F.linear(F.rms_norm(x, (256,)), weights))
+
+    x, weights = on(device, halves((1, 256), (256, 256)))
+    compiled, exact, eager = Compiled(fn, device), fn(x.double(), weights.double()), x.clone()
+    assert_as_accurate(compiled(x, weights), fn(eager, weights), exact)
+    assert len(compiled.kernels) == 2
+
+
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
+def test_one_dynamic_graph_leaves_many_rows_to_the_library(device):
+    def fn(x, weights, scale):
+        return (F.linear(x, weights.to(x.dtype)) * scale).relu()
+
+    weights, scale = numbers(128, 256).to(torch.int8), numbers(128).bfloat16()
+    compiled, calls = Compiled(fn, device, dynamic=None), {}
+    for rows in (200, 3, 32, 33):
+        arguments = on(device, [numbers(rows, 256).sign().bfloat16(), weights, scale])
+        torch._dynamo.mark_dynamic(arguments[0], 0)
+        with torch.profiler.profile() as profile:
+            result = compiled(*arguments)
+        assert torch.equal(result, fn(*arguments))
+        calls[rows] = sum(event.name == "aten::mm" for event in profile.events())
+    assert [graph.name for graph in compiled.graphs] == ["inference", "inference_few_rows"]
+    assert calls[3] == calls[32] == 0 < min(calls[33], calls[200])
+
+
+def by_halves(x):
+    return torch.cat([-x[..., 16:], x[..., :16]], -1)
+
+
+def by_neighbours(x):
+    return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+
+
+@pytest.mark.sliced
+@pytest.mark.parametrize("rotated", [by_halves, by_neighbours])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_rotation_and_the_caches_update_follow_in_one_kernel(device, rotated, batch):
+    def fn(x, weights, angles, position, keys, values):
+        q, k, v = (F.linear(x, w).view(batch, 1, -1, 32).transpose(1, 2) for w in weights)
+        q, k = (t * angles[0, position] + rotated(t) * angles[1, position] for t in (q, k))
+        keys.index_copy_(2, position, k)
+        values.index_copy_(2, position, v)
+        return q
+
+    x, angles = numbers(batch, 1, 512).sign().half(), numbers(2, 9, 32).half()
+    weights = [numbers(rows, 512).roll(n).sign().half() for n, rows in enumerate((128, 64, 64))]
+    arguments = on(device, [x, weights, angles, torch.tensor([5])])
+    ours, eager = (on(device, halves(*[(batch, 2, 9, 32)] * 2, dtype=torch.half)) for _ in "oe")
+    compiled = Compiled(fn, device)
+    results = [compiled(*arguments, *ours), *ours], [fn(*arguments, *eager), *eager]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert len(compiled.kernels) == 1 and not compiled.fallbacks, compiled.refusals
 
 
 @pytest.mark.sliced(most=1)

@@ -15,7 +15,7 @@ from mlirfuse.frontend.importer.symbols import traced_size
 from mlirfuse.frontend.partition.partitioner import elements, tensor_inputs
 from mlirfuse.frontend.partition.support import fake, is_size_query, objection
 from mlirfuse.frontend.rewrites.aliases import is_view
-from mlirfuse.passes.fusion.nesting import FEW_ELEMENTS
+from mlirfuse.passes.fusion.products.nesting import FEW_ELEMENTS
 from mlirfuse.schedule.products.gpu import DEEPEST, LONGEST_HELD_ROW
 
 HALVES = torch.bfloat16, torch.float16

@@ -20,6 +20,7 @@ from mlirfuse.frontend.partition.support import (
     FUSED_OPERANDS,
     NESTED,
     OVERWRITES,
+    STORED_SOURCES,
     is_number,
     is_size_query,
     is_update,
@@ -115,9 +116,8 @@ class Partitioner:
                 for s in tensor_inputs(node)
                 if s in self.waits_for and not self._stays_inside(s, node)
             )
-            self.needed.update(
-                base for base in map(self.base_of, crossing) if base in self.waits_for
-            )
+            bases = map(self.base_of, (*crossing, *node.meta.get(STORED_SOURCES, ())))
+            self.needed.update(base for base in bases if base in self.waits_for)
         self.overwritten = {node.args[0] for node in self.nodes if mutates(node) and node.args}
         self.overwritten.update(*(node.meta.get(OVERWRITES, ()) for node in self.nodes))
 
@@ -156,7 +156,8 @@ class Partitioner:
         return any(not mutates(source) and elements(source) > least for source in made)
 
     def _stored_operands(self, node: fx.Node) -> set[fx.Node]:
-        return {self.base_of(s) for s in tensor_inputs(node) if not self._stays_inside(s, node)}
+        crossing = (s for s in tensor_inputs(node) if not self._stays_inside(s, node))
+        return set(map(self.base_of, (*crossing, *node.meta.get(STORED_SOURCES, ()))))
 
     def _is_given(self, node: fx.Node) -> bool:
         """Whether the graph's arguments alone settle it."""
@@ -270,7 +271,7 @@ class Partitioner:
         for group in self._by_device(wanted):
             roots = group - self.ready
             members = self._cone(roots, set())
-            self._pull_siblings(members, roots, now)
+            self._pull_siblings(members, now)
             self._pull_forward(members, roots, now)
             ordered = sorted(members, key=self.position.__getitem__)
             while ordered:
@@ -302,20 +303,20 @@ class Partitioner:
                     stack += [user for user in node.users if user.target is operator.getitem]
         return members
 
-    def _pull_siblings(self, members: set[fx.Node], roots: set[fx.Node], now: int) -> None:
+    def _pull_siblings(self, members: set[fx.Node], now: int) -> None:
         """Take in the earlier thin products of an input that one of the members multiplies."""
         inputs = {self.base_of(node.args[-2]) for node in members if THIN in node.meta}
         for node in (reader for source in inputs for reader in self._readers(source)):
             is_due = THIN in node.meta and self.position[node] < now and node not in self.done
             if is_due and node not in members and self.base_of(node.args[-2]) in inputs:
-                self._take_in(node, members, roots, now)
+                self._take_in(node, members, now)
 
-    def _take_in(self, root: fx.Node, members: set[fx.Node], roots: set[fx.Node], now: int) -> None:
+    def _take_in(self, root: fx.Node, members: set[fx.Node], now: int) -> bool:
         """With all that it needs, if that can run now."""
         grown = self._cone([root], set(members))
-        if self._can_run(grown - members, grown, now):
-            members |= grown
-            roots.add(root)
+        can_run = self._can_run(grown - members, grown, now)
+        members |= grown if can_run else set()
+        return can_run
 
     def _pull_forward(self, members: set[fx.Node], roots: set[fx.Node], now: int) -> None:
         """Take in later anchors that read the region's data and wait for no ATen call."""
@@ -333,8 +334,8 @@ class Partitioner:
             node = heapq.heappop(queue)[1]
             if node not in self.waits_for or self.waits_for[node] >= now or node in self.ready:
                 continue
-            if node in self.anchors and node not in members:
-                self._take_in(node, members, roots, now)
+            if node in self.anchors and node not in members and self._take_in(node, members, now):
+                roots.add(node)
             for user in set(self._users_worth_following([node], members | {node})) - seen:
                 seen.add(user)
                 heapq.heappush(queue, (self.position[user], user))

@@ -28,6 +28,8 @@ _RANGE_CHECKED = {"alpha", "fill_value", "max", "min", "s", "value"}
 OVERWRITES = "overwrites"
 # In the `meta` of a product of ours: the operands that may be computed in its region.
 FUSED_OPERANDS = "fused_operands"
+# In the same place: what those are computed from, and must be stored before its region.
+STORED_SOURCES = "stored_sources"
 # In the `meta` of a nested product and what follows it: True if that is never stored, or False for
 # a product that reads it.
 NESTED = "nested"

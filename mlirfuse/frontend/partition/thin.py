@@ -10,6 +10,7 @@ from mlirfuse.frontend.partition.support import fake, objection
 from mlirfuse.frontend.rewrites.aliases import is_view
 from mlirfuse.schedule.products import gpu
 from mlirfuse.schedule.products.thin import MOST_ROWS, MOST_ROWS_ACROSS, TALLEST_TILE
+from mlirfuse.torch_private import free_symbols, statically_known_true
 
 # A library call on fewer weights takes no longer than one of ours, and needs no compile.
 FEWEST_WEIGHTS = 1 << 15
@@ -17,12 +18,16 @@ SHORTEST_LINE = 32  # of the weights in memory; a shorter one is mostly a combin
 COLUMNS_PER_ROW = 4  # or the weights are not most of the traffic
 # Without tensor cores, a GPU's kernel reads and unpacks the weights again for each row.
 MOST_UNPACKED_ROWS = 4
+# In the `meta` of a product whose rows are dynamic: the most that this graph will be called with.
+FEW_ROWS = "few_rows"
 
 
-def _sides(node: fx.Node) -> tuple[fx.Node, int | torch.SymInt]:
+def sides_of(node: fx.Node) -> tuple[fx.Node, int | torch.SymInt]:
     """The weights, which are the larger operand, and how many rows of the other share them."""
     left, right = node.args[-2:]
     first, second = left.meta["val"], right.meta["val"]
+    if FEW_ROWS in node.meta:
+        return right, node.meta[FEW_ROWS]
     rows, columns = first.shape[-2], second.shape[-1] if second.dim() > 1 else 1
     return (right, rows) if traced_size(rows) <= traced_size(columns) else (left, columns)
 
@@ -43,7 +48,12 @@ def _has_long_lines(weights: torch.Tensor) -> bool:
 
 def thin_objection(node: fx.Node, *, on_cpu: bool) -> str | None:
     """Why a library is the better choice at the traced sizes; None if our reduction is."""
-    weights, rows = _sides(node)
+    return _objection(node, *sides_of(node), on_cpu=on_cpu)
+
+
+def _objection(
+    node: fx.Node, weights: fx.Node, rows: int | torch.SymInt, *, on_cpu: bool
+) -> str | None:
     value, is_computed = weights.meta["val"], isinstance(rows, int) and _is_computed(weights)
     depth_strides = fake(node.args[-2]).stride(-1), fake(node.args[-1]).stride()[-2:][0]
     along_depth = [traced_size(stride) == 1 for stride in depth_strides]
@@ -69,9 +79,28 @@ def thin_objection(node: fx.Node, *, on_cpu: bool) -> str | None:
     return None
 
 
+def row_limit(node: fx.Node, *, on_cpu: bool) -> int | None:
+    """Up to how many rows it would be thin, if only the growth of its rows stands against that.
+
+    None too where few rows are unlikely, and the weights could go to a library as they are.
+    """
+    left, right = fake(node.args[-2:])
+    rows = left.shape[-2]
+    if isinstance(rows, int) or right.dim() < 2 or free_symbols(right.shape[-2:]):
+        return None
+    is_computed = _is_computed(node.args[-1])
+    if not is_computed and thin_objection(node, on_cpu=on_cpu) is None:
+        return None
+    may_be_one = not statically_known_true(rows > 1)
+    for most in (MOST_ROWS, MOST_ROWS_ACROSS, TALLEST_TILE, MOST_UNPACKED_ROWS):
+        if _objection(node, node.args[-1], most, on_cpu=on_cpu) is None:
+            return most if is_computed or may_be_one or traced_size(rows) <= most else None
+    return None
+
+
 def computed_operands(node: fx.Node) -> tuple[fx.Node, ...]:
     """If the rows may grow, the matmul template may run, which reads its operands from memory."""
-    weights, rows = _sides(node)
+    weights, rows = sides_of(node)
     addend = node.args[:-2]
     base = weights
     while is_view(base):

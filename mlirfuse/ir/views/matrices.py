@@ -3,13 +3,14 @@
 An *inner* product is nested: it sums along the depth, and gives a score for each row and each point
 of the sweep. An *outer* one sums along the sweep, and gives a value for each row and column.
 Attention has both, with reductions of the rows between them. A thin product is an outer one alone.
+Its small operand may wait for a *prologue*: reductions that are the same for all rows.
 """
 
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from mlirfuse.fragments import COLUMN, FRAGMENT_ROWS, ROW
+from mlirfuse.fragments import COLUMN, FRAGMENT_ROWS, LONGEST_PROLOGUE, ROW
 from mlirfuse.ir.views.kernel import Kernel
 from mlirfuse.ir.views.nodes import (
     Load,
@@ -51,6 +52,15 @@ class Matrices:
     rows: tuple[Atom, ...]
     columns: tuple[Atom, ...]
     depth: tuple[Atom, ...]  # the nested axis, if there is one
+
+    @property
+    def computed(self) -> list[Node]:
+        """The right operands that wait for the prologue."""
+        return list(dict.fromkeys(p.right for p in self.outer if not _is_given(p.right)))
+
+    @property
+    def prologue(self) -> list[Reduction]:
+        return [node for node in in_order(self.computed) if isinstance(node, Reduction)]
 
     @property
     def staged(self) -> dict[Load, Atom]:
@@ -104,11 +114,12 @@ def matrices_of(kernel: Kernel) -> Matrices:
         outer = [p if _is_given(p.right) else p.flipped() for p in outer]
     else:
         outer = [p if _suits_left(kernel, p.left, p.right) else p.flipped() for p in outer]
-    if not all(_is_given(product.right) for product in outer):
-        raise NoMatrices("one operand of each product must wait for no reduction")
     totals, rights = {p.total for p in outer}, [p.right for p in (*inner, *outer)]
-    others = [n for n in kernel.nodes if isinstance(n, Reduction) and n not in totals]
+    prologue = {node for node in in_order(rights) if isinstance(node, Reduction)}
+    others = [n for n in kernel.nodes if isinstance(n, Reduction) and n not in totals | prologue]
     others = [node for node in others if node.kind is ReductionKind.REDUCE]
+    if prologue and (others or not _runs_ahead(kernel, prologue, outer)):
+        raise NoMatrices("an operand that all rows share can only wait for a few short rows")
     swept = [*(p.left for p in outer), *others, *set(kernel.stores).difference(kernel.row_stores)]
     if not totals.isdisjoint(in_order(swept)):
         raise NoMatrices("a sweep cannot use the result of a product along it")
@@ -124,13 +135,24 @@ def matrices_of(kernel: Kernel) -> Matrices:
     )
 
 
+def _runs_ahead(kernel: Kernel, prologue: set[Reduction], outer: Sequence[Product]) -> bool:
+    """Whether a block can do those reductions once, and only the right operands need them."""
+    rights = {product.right for product in outer}
+    size = product(axis.bound for axis in _axes(kernel, rights).union(kernel.reduced)).constant
+    is_short = size is not None and size <= LONGEST_PROLOGUE
+    is_apart = prologue.isdisjoint(in_order(kernel.stores, rights))
+    is_last = len(kernel.row_stores) == len(kernel.stores)
+    return is_short and is_apart and is_last and len(set(map(kernel.ready_after.get, rights))) == 1
+
+
 def tiled_matrices(kernel: Kernel) -> Matrices:
     """Of a kernel that has been through `over_batch_row_column`."""
     (inner, outer), row, column = _products(kernel), kernel.axes[ROW], kernel.axes[COLUMN]
 
     def is_in_order(product: Product) -> bool:
         is_apart = row not in kernel.axes_of[product.right]
-        return is_apart and column not in kernel.axes_of[product.left] and _is_given(product.right)
+        is_ready = _is_given(product.right) or not inner
+        return is_apart and column not in kernel.axes_of[product.left] and is_ready
 
     outer = [product if is_in_order(product) else product.flipped() for product in outer]
     return Matrices(tuple(inner), tuple(outer), (row,), (column,), kernel.nested)

@@ -142,13 +142,14 @@ class Store(Access):
 
 @dataclass(frozen=True, eq=False)
 class Update(Store):
-    """Folds its first operand into the buffer."""
+    """Folds its first operand into the buffer. If it is `distinct`, no two points meet."""
 
     combiner: Combiner
+    distinct: bool = False
 
     def collides_along(self, axis: Atom) -> bool:
         """Whether two points that differ along the axis may meet in one element."""
-        return self.offset.stride(axis) in (None, 0)
+        return not self.distinct and self.offset.stride(axis) in (None, 0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,8 +26,8 @@ from mlirfuse.passes.fusion.grouping import Grouping
 from mlirfuse.passes.fusion.host import Calls, write_host
 from mlirfuse.passes.fusion.merging import CPU_LIMITS, GPU_LIMITS, Limits
 from mlirfuse.passes.fusion.nest import Nest
-from mlirfuse.passes.fusion.nesting import with_products_nested
 from mlirfuse.passes.fusion.outlining import Outlined, forwarded, outline
+from mlirfuse.passes.fusion.products.nesting import with_products_nested
 from mlirfuse.passes.fusion.reuse import (
     choose_reuses,
     sources_of_checks,
@@ -86,15 +86,15 @@ class _Fusion:
         self.inputs = {self.traced.homes[tensor].buffer for tensor in tensors}
         self.grouping = Grouping(self.program.symbols, self.inputs, limits)
         nests, updates = self.traced.nests, self.traced.updates
+        results = {layout.buffer for layout in self.traced.results}
         if limits.tensor_cores:
-            needed = {layout.buffer for layout in self.traced.results}
-            needed.update(buffer for update in updates for buffer in update.reads)
+            needed = results.union(*(update.reads for update in updates))
             nests = with_products_nested(nests, needed, self.program.symbols, trains=trains)
         nests = [each for nest in nests for each in with_narrow_columns_widened(nest)]
         if limits.shuffles_loads:
             nests = [each for nest in nests for each in with_short_repeats_stored(nest)]
         nests = [each for nest in nests for each in with_weights_transposed(nest, limits)]
-        self.nests = self.grouping.run(nests, updates)
+        self.nests = self.grouping.run(nests, updates, results)
 
     def write(self) -> None:
         origins, results = self._live(), {layout.buffer for layout in self.traced.results}

@@ -1,7 +1,7 @@
 """Decides which nests to try to merge, and keeps the result free of cycles."""
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -12,12 +12,26 @@ from mlirfuse.ir.views.nodes import (
     ReductionKind,
     has_thin_product,
 )
-from mlirfuse.passes.fusion.merging import Limits, Refusal, merge, merge_across_rows, why_too_large
+from mlirfuse.passes.fusion.merging import (
+    Limits,
+    Refusal,
+    checked,
+    merge,
+    merge_across_rows,
+    why_too_large,
+)
 from mlirfuse.passes.fusion.nest import Nest, axes_walked_by
-from mlirfuse.passes.fusion.nesting import why_no_tensor_cores
 from mlirfuse.passes.fusion.outlining import forwarded
 from mlirfuse.passes.fusion.packing import pack
-from mlirfuse.passes.fusion.stacking import likeness, stack
+from mlirfuse.passes.fusion.products.nesting import why_no_tensor_cores
+from mlirfuse.passes.fusion.products.pairing import paired
+from mlirfuse.passes.fusion.products.prologues import is_prologue, with_prologue
+from mlirfuse.passes.fusion.products.stacking import (
+    as_pairs,
+    likeness,
+    stack,
+    with_one_stacked_axis,
+)
 from mlirfuse.sizes import Expr, symbol
 
 # A shared input is worth a merge if it is at least this share of the smaller nest's points.
@@ -51,11 +65,14 @@ class Grouping:
         self._refused: dict[frozenset[Nest], RefusedFusion] = {}
         self._not_across: dict[frozenset[Nest], str] = {}
         self._last_levels: set[Expr] = set()
+        self._later_reads: Counter[Buffer] = Counter()  # by nests not yet added, and by the caller
 
-    def run(self, nests: list[Nest], updates: list[Nest]) -> list[Nest]:
+    def run(self, nests: list[Nest], updates: list[Nest], results: Iterable[Buffer]) -> list[Nest]:
         """The merged nests, in an order in which they can run."""
         reach = _reach(nests)
+        self._later_reads.update([*results, *(b for n in (*nests, *updates) for b in n.reads)])
         for nest in [*_rows_first(nests), *updates]:
+            self._later_reads.subtract(nest.reads)
             # Such a reduction gains more by a kernel with its readers than across others' rows.
             is_used_in_place = reach.get(nest, 0) >= nest.points and bool(nest.parallel)
             is_short = nest.space.count(nest.reduced) <= SHORT_COLUMN
@@ -63,6 +80,7 @@ class Grouping:
         self._share_launches()
         if self.limits.stacks:
             self._stack_products()
+            self._take_in_prologues()
         return self._in_order()
 
     @property
@@ -72,6 +90,7 @@ class Grouping:
 
     def _add(self, nest: Nest, *, across_rows: bool) -> None:
         self._replace([], nest)
+        nest = self._paired(nest) if self.limits.stacks else nest
         if (
             across_rows
             and nest.reduction_kinds == {ReductionKind.REDUCE}
@@ -82,6 +101,31 @@ class Grouping:
             filter(None, (self._try(o, nest) for o in self._partners(nest))), None
         ):
             nest = merged
+
+    def _paired(self, reader: Nest) -> Nest:
+        for product in self._predecessors(reader):
+            if self._only_readers(product) != [reader]:
+                continue
+            both = paired(product, reader, self.inputs)
+            if both and not self._separated(product, reader) and self._is_legal(both):
+                self._replace([product, reader], both)
+                return both
+        return reader
+
+    def _only_readers(self, nest: Nest) -> list[Nest]:
+        """The others that read what it writes. Empty if anything else may."""
+        written = [store.buffer for store in nest.stores]
+        if any(self._later_reads[buffer] or buffer in self.inputs for buffer in written):
+            return []
+        readers = (reader for buffer in written for reader in self._readers[buffer])
+        return [reader for reader in dict.fromkeys(readers) if reader is not nest]
+
+    def _is_legal(self, nest: Nest) -> bool:
+        try:
+            checked(nest, self.inputs)
+        except Refusal:
+            return False
+        return True
 
     def _try_across_rows(self, nest: Nest) -> bool:
         for host in self._partners(nest):
@@ -131,15 +175,16 @@ class Grouping:
                 raise Refusal(reason)
         return merged
 
-    def _replace(self, old: list[Nest], new: Nest) -> None:
+    def _replace(self, old: list[Nest], *new: Nest) -> None:
         for nest in old:
             del self._nests[nest]
             for buffer in nest.reads:
                 self._readers[buffer].pop(nest, None)
-        self._nests[new] = None
-        self._writer.update((store.buffer, new) for store in new.stores)
-        for buffer in new.reads:
-            self._readers[buffer][new] = None
+        for nest in new:
+            self._nests[nest] = None
+            self._writer.update((store.buffer, nest) for store in nest.stores)
+            for buffer in nest.reads:
+                self._readers[buffer][nest] = None
 
     def _predecessors(self, nest: Nest) -> list[Nest]:
         found = [self._writer[buffer] for buffer in nest.reads if buffer not in self.inputs]
@@ -202,10 +247,16 @@ class Grouping:
     def _stack_products(self) -> None:
         alike: dict[Hashable, dict[Nest, Nest]] = defaultdict(dict)
         for nest in self._nests:
-            updates = any(store.buffer in self.inputs for store in nest.stores)
-            if has_thin_product(nest.nodes) and not updates:
+            if has_thin_product(nest.nodes):
                 plain = forwarded(nest, self.inputs, nest.accesses).coalesced()
+                plain = with_one_stacked_axis(plain)
                 alike[likeness(plain) or nest][nest] = plain
+        for key, candidates in list(alike.items()):
+            for nest, plain in list(candidates.items()):
+                wider = likeness(pairs := as_pairs(plain))
+                if wider != key and wider in alike:
+                    alike[wider][nest] = pairs
+                    del candidates[nest]
         for candidates in alike.values():
             group: list[Nest] = []
             for nest in candidates:
@@ -213,6 +264,20 @@ class Grouping:
                     group += [] if why_too_large(*group, nest) else [nest]
             if len(group) > 1:
                 self._replace(group, stack([candidates[nest] for nest in group]))
+
+    def _take_in_prologues(self) -> None:
+        for source in [nest for nest in self._nests if is_prologue(nest)]:
+            readers = self._only_readers(source)
+            grown = [self._with_prologue(reader, source) for reader in readers]
+            if readers and all(grown):
+                self._replace([source, *readers], *filter(None, grown))
+
+    def _with_prologue(self, product: Nest, source: Nest) -> Nest | None:
+        grown = with_prologue(product, source, self.inputs)
+        if grown is None or self._separated(source, product) or not self._is_legal(grown):
+            return None
+        whole = forwarded(grown, self.inputs, grown.accesses)
+        return None if why_no_tensor_cores(whole, self.symbols) else grown
 
     def _are_independent(self, a: Nest, b: Nest) -> bool:
         are_neighbours = a in self._predecessors(b) or b in self._predecessors(a)

@@ -5,7 +5,7 @@ A tensor with its own nest still costs no memory traffic if its readers fuse wit
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from mlirfuse.dtypes import is_float, size_of
 from mlirfuse.ir.views.nodes import ReductionKind, has_matmul
@@ -54,19 +54,23 @@ def definitions_in_order(program: Program) -> list[Definition]:
 
 
 def _operands_of_matmuls(
-    tensors: list[Definition], results: set[Definition], limits: Limits
+    elements: Mapping[Definition, int], results: set[Definition], limits: Limits
 ) -> Iterator[Definition]:
-    """The matmul template reads matrices from memory. Views of what is there anyway will do."""
-    for tensor in tensors:
-        if not isinstance(tensor, TensorReduction) or tensor.combiner.contracts:
-            continue
+    """A product reads matrices from memory, but a thin one computes its weights as it goes.
+
+    Views of what is there anyway will do.
+    """
+
+    def views_of(operand: Definition) -> list[Definition]:
+        is_view = is_free(operand) and operand not in results
+        return [operand, *views_of(operand.operands[0])] if is_view else [operand]
+
+    for tensor in (tensor for tensor in elements if isinstance(tensor, TensorReduction)):
         terms = tensor.operands[0]
-        for operand in (
-            terms.operands if isinstance(terms, Elementwise) and has_matmul([terms.body]) else ()
-        ):
-            chain = [operand]
-            while is_free(chain[-1]) and chain[-1] not in results:
-                chain.append(chain[-1].operands[0])
+        if not isinstance(terms, Elementwise) or not has_matmul([terms.body]):
+            continue
+        chains = sorted(map(views_of, terms.operands), key=lambda c: min(elements[t] for t in c))
+        for chain in chains[: 1 if tensor.combiner.contracts else None]:
             if not isinstance(chain[-1], Input) and chain[-1] not in results:
                 matrices = (t for t in chain if len(t.shape) < len(terms.shape))
                 yield chain[-1] if limits.tensor_cores else next(matrices, chain[-1])
@@ -162,7 +166,7 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
         return is_outer and is_short and reach[reduction] * terms <= elements[reduction]
 
     stored = {output.value for output in program.outputs}
-    stored.update(_operands_of_matmuls(tensors, stored, limits))
+    stored.update(_operands_of_matmuls(elements, stored, limits))
     cones: dict[Definition, Cone] = {}
     for tensor in tensors:
         cone = cones[tensor] = Cone.of(tensor, [cones[o] for o in tensor.operands])

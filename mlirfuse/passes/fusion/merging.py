@@ -13,6 +13,7 @@ from mlirfuse.ir.views.nodes import (
     Result,
     Scalar,
     Store,
+    Update,
     has_matmul,
     has_thin_product,
     in_order,
@@ -47,7 +48,8 @@ class Limits:
     stencil: int  # a nest of fewer points needs all its parallelism, and a copy's launch would show
     shuffles_loads: bool = False  # so a vector may span a short axis and the next one
     tensor_cores: bool = False  # so a short product is nested in what reads it
-    stacks: bool = False  # thin products, since a launch takes as long as megabytes of weights
+    # A launch takes as long as megabytes of weights, so thin products take in what they can.
+    stacks: bool = False
     scans_scatter: bool = False  # a scatter may take its values in any order, as a scan gives them
 
 
@@ -89,11 +91,13 @@ def merge(first: Nest, second: Nest, inputs: set[Buffer], limits: Limits) -> Nes
         raise Refusal("any thread of a scatter may write any element")
     host, guest = _aligned(host, guest)
     if host.nested and guest.nested:
-        return _checked(_with_nested_products(host, guest, inputs), inputs)
+        return checked(_with_nested_products(host, guest, inputs), inputs)
     covers_all = set(guest.axes) == set(host.axes)
     per_row = bool(host.reduced) and not guest.reduced and set(guest.axes) == set(host.parallel)
     if not covers_all and not per_row:
         raise Refusal("one would be repeated along axes that only the other has")
+    if host.reduced and not per_row and any(isinstance(s, Update) for s in guest.stores):
+        raise Refusal("a sweep cannot store by an index from memory")
     if guest.nested or (host.nested and not host.reduced):
         raise Refusal("a nested product needs a sweep on tensor cores")
     if (
@@ -111,7 +115,7 @@ def merge(first: Nest, second: Nest, inputs: set[Buffer], limits: Limits) -> Nes
     updates = any(store.buffer in inputs for store in joined.stores)
     if limits.survives_errors and updates and joined.checks_indices:
         raise Refusal("an input must not be overwritten until all indices and divisors are checked")
-    return _checked(joined, inputs)
+    return checked(joined, inputs)
 
 
 def merge_across_rows(
@@ -159,7 +163,7 @@ def merge_across_rows(
     stores = (replace(store, operands=tuple(total)),)
     last_level = Nest(space, (*columns, split), frozenset([split]), stores, guest.locations[:1])
     own_axes = {atom: space.new_axis(atom.bound).expr for atom in columns}
-    return _checked(_joined(host, first_level), inputs), last_level.substituted(own_axes)
+    return checked(_joined(host, first_level), inputs), last_level.substituted(own_axes)
 
 
 def why_too_large(*nests: Nest) -> str | None:
@@ -207,13 +211,13 @@ def _are_siblings(host: Nest, guest: Nest, limits: Limits) -> bool:
     needs = (s.buffer in b.reads for a, b in (nests, nests[::-1]) for s in a.stores)
     if limits.stacks and not any(needs):
         return False
-    is_static = all(axis.bound.constant for nest in nests for axis in nest.parallel)
+    stay_thin = limits.stacks or all(a.bound.constant for nest in nests for a in nest.parallel)
     sums = {node for nest in nests for node in nest.nodes if isinstance(node, Reduction)}
     written = {store.buffer for nest in nests for store in nest.stores}
     terms = in_order(node for each in sums for node in each.operands)
     waits = any(isinstance(node, Load) and node.buffer in written for node in terms)
     are_thin = all(has_thin_product(nest.nodes) for nest in nests)
-    return are_thin and is_static and not waits and len(sums) <= MOST_SIBLING_PRODUCTS
+    return are_thin and stay_thin and not waits and len(sums) <= MOST_SIBLING_PRODUCTS
 
 
 def _aligned(host: Nest, guest: Nest) -> tuple[Nest, Nest]:
@@ -248,10 +252,12 @@ def _joined(host: Nest, guest: Nest) -> Nest:
     return replace(host, stores=stores, locations=locations, starts_as=guest.starts_as)
 
 
-def _checked(nest: Nest, inputs: set[Buffer]) -> Nest:
+def checked(nest: Nest, inputs: set[Buffer]) -> Nest:
+    """The nest, unless its threads would depend on each other or it is too large."""
     for store in nest.stores:
         loads = [access for access in nest.accesses[store.buffer] if isinstance(access, Load)]
-        if any(isinstance(store, Partial) or load.offset != store.offset for load in loads):
+        is_elsewhere = isinstance(store, (Partial, Update))
+        if any(is_elsewhere or load.offset != store.offset for load in loads):
             raise Refusal("one needs elements that other threads of the other compute")
         if loads and store.buffer in inputs and _races_with_row(nest, store):
             raise Refusal("a row's old value is still being read when its new one is written")

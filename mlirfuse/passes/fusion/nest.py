@@ -112,8 +112,8 @@ class Nest:
 
     @property
     def scatter(self) -> Update | None:
-        """A nest has at most one."""
-        return next((store for store in self.stores if isinstance(store, Update)), None)
+        """A nest has at most one. An update whose points are distinct counts as a plain store."""
+        return next((s for s in self.stores if isinstance(s, Update) and not s.distinct), None)
 
     @cached_property
     def accesses(self) -> dict[Buffer, list[Access]]:

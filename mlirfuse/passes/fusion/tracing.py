@@ -42,7 +42,7 @@ from mlirfuse.passes.fusion.materialize import choose_stored, definitions_in_ord
 from mlirfuse.passes.fusion.merging import Limits
 from mlirfuse.passes.fusion.nest import Nest, Workspace
 from mlirfuse.passes.fusion.one_hot import sum_of_one_hot
-from mlirfuse.passes.fusion.unpacking import unpacked
+from mlirfuse.passes.fusion.products.unpacking import unpacked
 from mlirfuse.sizes import (
     ZERO,
     Atom,
@@ -177,7 +177,8 @@ class Tracer:
             is_changed = any(isinstance(n, Load) and n.buffer in changing for n in nodes)
             if is_changed or (may_raise and limits.survives_errors):
                 self._snapshot(_before_broadcast(operand))
-        self.updates.append(self._trace_scatter(scatter, homes[scatter.destination]))
+        nest = self._trace_scatter(scatter, homes[scatter.destination])
+        self.updates.append(nest if limits.survives_errors else _marked_if_distinct(nest))
         self.homes = homes
 
     def _trace_scatter(self, scatter: Scatter, layout: Layout) -> Nest:
@@ -370,6 +371,18 @@ class Tracer:
         inside = table.compare("ge", self._index(room), table.constant(0, "i64"))
         value = self._guarded(source, inner, guards, [room])
         return table.op("arith.select", inside, value, table.add(tensor.identity))
+
+
+def _marked_if_distinct(nest: Nest) -> Nest:
+    """As when one position of a cache is overwritten."""
+    update = nest.scatter
+    if (
+        update is None
+        or not update.combiner.overwrites
+        or any(map(update.collides_along, nest.axes))
+    ):
+        return nest
+    return replace(nest, stores=(nest.space.table.add(replace(update, distinct=True)),))
 
 
 def _before_broadcast(tensor: Definition) -> Definition:

@@ -76,16 +76,19 @@ def _product_facts(kernel: Kernel) -> tuple[ProductFacts | None, str]:
 
 def _matrix_facts(kernel: Kernel, online: Kernel) -> tuple[MatrixFacts | None, str]:
     try:
-        found, merged = matrices_of(kernel), matrices_of(online)
+        found = matrices_of(kernel)
+        online = kernel if found.prologue else online
+        merged = matrices_of(online)
     except NoMatrices as reason:
         return None, str(reason)
     totals = {product.total for product in merged.outer}
+    prologue = sum(len(reduction.operands) for reduction in found.prologue)
     plain = (n for n in online.nodes if isinstance(n, Reduction) and n.kind is ReductionKind.REDUCE)
     statistics = sum(len(n.operands) for n in plain if n not in totals and not n.nested_axes)
     rows, columns = (tuple(axis.number for axis in own) for own in (found.rows, found.columns))
     staged_outer = sum(axis in found.columns for axis in found.staged.values())
-    counts = len(found.inner), len(totals), staged_outer, len(found.twins), statistics
-    return MatrixFacts(rows, columns, *counts), ""
+    counts = len(found.inner), len(totals), staged_outer, len(found.twins), statistics - prologue
+    return MatrixFacts(rows, columns, *counts, len(found.computed), prologue), ""
 
 
 def _state_bytes(reductions: Iterable[Reduction]) -> int:

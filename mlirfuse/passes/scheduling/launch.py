@@ -6,7 +6,7 @@ from torch_mlir import ir
 
 from mlirfuse.dtypes import size_of
 from mlirfuse.errors import LocatedError
-from mlirfuse.fragments import FIRST_STAGE, STAGED_LANES, MmaTile
+from mlirfuse.fragments import COLUMN, FIRST_STAGE, STAGED_LANES, MmaTile
 from mlirfuse.ir.affine import read_map
 from mlirfuse.ir.fields import attributes_of, read_fields
 from mlirfuse.ir.functions import SIZE
@@ -61,14 +61,21 @@ def _on_tensor_cores(nest: LoopNest, resident_blocks: int) -> Launch:
             "tensor cores need warps and vectors; run fuse-distribute and fuse-vectorize first"
         )
         raise LocatedError(message, nest.rows.op.location)
-    tile, state = MmaTile.of(rows, kernel.inner), 0
+    tile, state, matrices = MmaTile.of(rows, kernel.inner), 0, tiled_matrices(kernel)
+    if matrices.prologue and not kernel.body[-1].gets:
+        message = "a prologue's result must be in shared memory; run fuse-promote first"
+        raise LocatedError(message, nest.rows.op.location)
     if tile.sweep_warps > 1 or rows.splits != 1:
-        products = len({product.total for product in tiled_matrices(kernel).outer})
-        state = tile.state_bytes(products, len(nest.sweeps[0].accumulated) - products)
+        products = len({product.total for product in matrices.outer})
+        state = tile.state_bytes(products, len(nest.sweeps[-1].accumulated) - products)
     ends = (
         memory.offset.evaluate(()) + tile.length * memory.pitch for memory in kernel.staged.values()
     )
     shared = max(kernel.inner.stages * max(ends, default=0), tile.sweep_warps * state)
+    for op in (op for op in nest.ops("fuse.alloc") if _memory(op).space is Space.SHARED):
+        edit(op, Memory, offset=expr(FIRST_STAGE + shared))
+        shared += kernel.extents[COLUMN].evaluate(()) * _memory(op).pitch
+    scratch = tile.prologue_scratch(sum(len(each.operands) for each in matrices.prologue))
     batches, row_tiles, column_tiles = (rows.steps_along(n, kernel.extents[n]) for n in rows.axes)
     owners = batches * column_tiles * (row_tiles if rows.groups == 0 else rows.groups)
     return Launch(
@@ -76,8 +83,8 @@ def _on_tensor_cores(nest: LoopNest, resident_blocks: int) -> Launch:
         blocks=owners * rows.splits,
         threads=rows.threads * kernel.inner.threads,
         resident_blocks=resident_blocks,
-        shared_bytes=expr(FIRST_STAGE + shared),
-        scratch=(0, FIRST_STAGE, 0),
+        shared_bytes=expr(FIRST_STAGE + shared + scratch),
+        scratch=(FIRST_STAGE + shared, scratch, 0) if scratch else (0, FIRST_STAGE, 0),
         counters=ZERO if rows.splits == 1 else owners,
     )
 

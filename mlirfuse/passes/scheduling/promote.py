@@ -30,7 +30,7 @@ from mlirfuse.passes.scheduling.kernel_facts import access_facts
 from mlirfuse.passes.scheduling.planned import nests_to_schedule
 from mlirfuse.schedule.gpu.shared_memory import can_be_cached, runs_across, transpose_pitch
 from mlirfuse.schedule.plan import Plan, ProductPlan, Promotion
-from mlirfuse.sizes import expr
+from mlirfuse.sizes import expr, product
 from mlirfuse.targets import GpuTarget
 from mlirfuse.tiling import Packing
 
@@ -68,7 +68,7 @@ class Promote(Pass):
             if plan.product is not None:
                 kernel = _packed(kernel, plan.product)
             if plan.mma is not None:
-                kernel = _staged(kernel, plan.mma.stages)
+                kernel = _with_operands_computed(_staged(kernel, plan.mma.stages))
             kernel = _transposed(kernel) if plan.staged else kernel
             match plan.promotion:
                 case Promotion.REGISTERS:
@@ -117,6 +117,17 @@ def _staged(kernel: TiledKernel, stages: int) -> TiledKernel:
         used += 0 if load in twins else tile.length * pitch
     body = (replace(sweep, loop=replace(sweep.loop, stages=stages)) for sweep in kernel.body)
     return replace(kernel, staged=staged, body=tuple(body))
+
+
+def _with_operands_computed(kernel: TiledKernel) -> TiledKernel:
+    """What waits for a prologue gets a sweep of its own, so that a block computes it once."""
+    if not (computed := tiled_matrices(kernel).computed):
+        return kernel
+    pitch = MmaTile.operand_pitch(product(axis.bound for axis in kernel.reduced).evaluate(()))
+    slots = tuple(Slot(node, Memory(Space.SHARED, pitch=pitch)) for node in computed)
+    *prologue, last = kernel.body
+    body = *prologue, Sweep(last.loop, known=last.known, puts=slots), replace(last, gets=slots)
+    return replace(kernel, body=body)
 
 
 def _transposed(kernel: TiledKernel) -> TiledKernel:

@@ -88,8 +88,9 @@ def _tiled(function: Function, kernel: Kernel, variant: Variant, target: Target)
     if kernel.sorts and on_gpu and (kernel.extents[-1].constant or math.inf) > LONGEST_SORT:
         message = f"a GPU sorts rows of a static length of at most {LONGEST_SORT}"
         raise LocatedError(message, function.op.location)
-    if kernel.updates and kernel.reduced and not (on_gpu and kernel.scans):
-        message = "a kernel that scatters cannot have reduced axes, but for a scan on a GPU"
+    is_per_row = all(u.combiner.overwrites and kernel.is_per_row(u) for u in kernel.updates)
+    if kernel.updates and kernel.reduced and not (on_gpu and (kernel.scans or is_per_row)):
+        message = "only on a GPU can a kernel with reduced axes scatter: a scan, or rows' results"
         raise LocatedError(message, function.op.location)
     reductions = [n for n in kernel.nodes if isinstance(n, Reduction) and not n.nested_axes]
     splits = next((node.splits for node in reductions if node.splits is not None), None)

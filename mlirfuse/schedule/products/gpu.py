@@ -66,6 +66,8 @@ def grid_of(plan: Plan, sizes: Sizes, target: GpuTarget) -> MmaGrid:
         shared = max(
             shared, tile.sweep_warps * tile.state_bytes(matrices.outer, matrices.statistics)
         )
+    shared += matrices.computed * columns * tile.operand_pitch(sizes.count(sizes.reduced))
+    shared += tile.prologue_scratch(matrices.prologue)
     return MmaGrid(tile, tiles, groups, splits, batches * groups * splits, FIRST_STAGE + shared)
 
 
@@ -92,7 +94,11 @@ def objections(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
         yield "staged columns come in pairs of fragments"
     if matrices.inner and tile.depth < sizes.extents[-1]:
         yield "the fragments must cover the depth"
-    if is_shared and (is_held or (facts.online_sweeps if plan.online else facts.sweeps) > 1):
+    sweeps = facts.online_sweeps if plan.online else facts.sweeps
+    is_plain = not (plan.split or plan.online or is_held)
+    if matrices.prologue and not (is_plain and sizes.count(matrices.columns) <= tile.columns):
+        yield "a block with a prologue takes whole rows and all columns, in plain sweeps"
+    if is_shared and (is_held or (sweeps > 1 and not matrices.prologue)):
         yield "several warps can only share a row that is swept once, and not held"
     if is_shared and not facts.reductions:
         yield "several warps can only share a row that is reduced"
@@ -159,6 +165,7 @@ def _thin(sizes: Sizes, target: GpuTarget) -> Choice:
     registers = 64 if columns * streams <= 2 else 128
     plan = _warps(plan, max(1, WARPS // sweep_warps), sweep_warps, registers)
     is_few = 4 * tiles <= target.sms and chunks >= 4 * unroll * sweep_warps
+    is_few = is_few and not matrices.prologue
     return Choice(replace(plan, split=is_few), "the weights stream through tensor cores")
 
 

@@ -6,6 +6,7 @@ from mlirfuse.backends.nvidia import hardware
 from mlirfuse.backends.nvidia.evaluator import GpuEvaluator
 from mlirfuse.backends.nvidia.mma.combines import SharedRows
 from mlirfuse.backends.nvidia.mma.layout import MmaLayout, Row
+from mlirfuse.backends.nvidia.mma.prologue import Prologue
 from mlirfuse.backends.nvidia.mma.staging import Staging
 from mlirfuse.backends.nvidia.mma.sweeps import MmaSweep, Registers
 from mlirfuse.codegen.accumulators import State
@@ -46,11 +47,13 @@ class MmaProgram:
     def _run(self, first_row: Value) -> None:
         layout, rows, registers = self.layout, self.layout.rows(first_row), Registers()
         wide: list[tuple[MmaSweep, list[State]]] = []
-        for own in self.kernel.body:
+        body = self.kernel.body
+        prologue = Prologue(layout, body[:-1]) if layout.matrices.prologue else None
+        for own in body[-1:] if prologue else body:
             sweep = MmaSweep(own, rows, self.staging, registers)
             for row in rows:
                 self.evaluator.hoist(row, own.roots)
-            states = sweep.finish(self._swept(sweep, first_row))
+            states = sweep.finish(self._swept(sweep, first_row, prologue))
             if layout.tile.sweep_warps > 1 or self.kernel.rows.splits != 1:
                 self._finish_together(sweep, states, first_row)
                 return
@@ -69,7 +72,7 @@ class MmaProgram:
                 self._store(point, self.of_columns, row.real)
             self._store_once(row, layout.member.eq(0))
 
-    def _swept(self, sweep: MmaSweep, first_row: Value) -> list[State]:
+    def _swept(self, sweep: MmaSweep, first_row: Value, prologue: Prologue | None) -> list[State]:
         layout, count = self.layout, len(sweep.results.dtypes)
 
         def by_row(flat: State) -> list[State]:
@@ -79,7 +82,8 @@ class MmaProgram:
 
         def step(number: Value, stage: Value, flat: State) -> State:
             def computed(*, is_whole: bool) -> State:
-                states = sweep.compute(number, stage, by_row(flat), is_whole=is_whole)
+                tiles = sweep.fetch(number, is_whole=is_whole)
+                states = sweep.compute(tiles, number, stage, by_row(flat), is_whole=is_whole)
                 return [value for state in states for value in state]
 
             if isinstance(is_whole := layout.is_whole(number), bool) or layout.loop.once:
@@ -88,11 +92,17 @@ class MmaProgram:
                 is_whole, lambda: computed(is_whole=True), lambda: computed(is_whole=False)
             )
 
-        start = [value for state in sweep.start() for value in state]
+        states, (first, end), stage = sweep.start(), layout.tiles(first_row), self.staging.stage(0)
+        if prologue is not None:  # it runs while the first tile is on its way
+            is_whole = layout.is_whole(first) is True
+            tiles = sweep.fetch(first, is_whole=is_whole)
+            prologue.run()
+            states, first = sweep.compute(tiles, first, stage, states, is_whole=is_whole), first + 1
+        start = [value for state in states for value in state]
         if layout.loop.once:
-            return by_row(step(self.evaluator.index(0), self.staging.stage(0), start))
+            return by_row(step(self.evaluator.index(0), stage, start))
         rights = [product.right for product in (*sweep.inner, *sweep.outer)]
-        return by_row(self.staging.each_tile(rights, layout.tiles(first_row), start, step))
+        return by_row(self.staging.each_tile(rights, (first, end), start, step))
 
     def _finish_together(self, sweep: MmaSweep, states: Sequence[State], first_row: Value) -> None:
         shared = SharedRows(sweep, first_row)

@@ -11,6 +11,7 @@ from typing import TypeVar
 from mlirfuse.backends.nvidia.mma.halves import words_of
 from mlirfuse.backends.nvidia.mma.instructions import multiply_add
 from mlirfuse.backends.nvidia.mma.layout import Row
+from mlirfuse.backends.nvidia.mma.prologue import computed_words
 from mlirfuse.backends.nvidia.mma.staging import Staging
 from mlirfuse.backends.nvidia.teams import butterfly
 from mlirfuse.codegen.accumulators import Accumulators, State
@@ -18,7 +19,7 @@ from mlirfuse.codegen.points import Point, Tile
 from mlirfuse.fragments import COLUMN, FRAGMENT_COLUMNS, FRAGMENT_DEPTH, QUAD, ROW
 from mlirfuse.ir.builders.control import when
 from mlirfuse.ir.builders.values import Value, constant, from_lanes, smaller
-from mlirfuse.ir.tiles.kernel import Slot, Sweep
+from mlirfuse.ir.tiles.kernel import Slot, Space, Sweep
 from mlirfuse.ir.views.matrices import Product
 from mlirfuse.ir.views.nodes import (
     Argument,
@@ -57,6 +58,7 @@ class MmaSweep:
         self.outer = [product for product in matrices.outer if product.total in self.pieces]
         self.inner = [p for p in matrices.inner if p.total in sweep.inner_reductions]
         self.totals = {product.total for product in self.outer}
+        self.computed = {s.value: s for s in sweep.gets if s.memory.space is Space.SHARED}
         self.lefts = {product: self._left_fragments(product.left) for product in self.inner}
 
     @property
@@ -79,15 +81,21 @@ class MmaSweep:
                     )
         return finished
 
-    def tiles(self, number: Value, *, is_whole: bool) -> list[Tile]:
-        """For each row, a point in each chunk."""
+    def fetch(self, number: Value, *, is_whole: bool) -> list[Tile]:
+        """For each row, a point in each chunk, with what it gets and loads."""
         steps = [self.layout.step_at(number, chunk) for chunk in range(self.layout.tile.chunks)]
         scopes = [row.inside() for row in self.rows]
-        return [
+        tiles = [
             Tile(s, [self.layout.point(s, n, is_whole=is_whole) for n in steps]) for s in scopes
         ]
+        held = [slot for slot in self.sweep.gets if slot.value not in self.computed]
+        for row, chunk, point in _places(tiles):
+            point.values |= {slot.value: self.registers[slot, row, chunk] for slot in held}
+        for point, load in self._loads(tiles):
+            self.evaluator.value(point, load)
+        return tiles
 
-    def loads(self, tiles: Sequence[Tile]) -> Iterator[tuple[Point, Node]]:
+    def _loads(self, tiles: Sequence[Tile]) -> Iterator[tuple[Point, Node]]:
         """What a thread reads for its rows' points, at addresses that wait for no reduction."""
         kernel = self.layout.kernel
         choices = [node for node in self.sweep.nodes if loads_chosen_by(node)]
@@ -101,25 +109,22 @@ class MmaSweep:
                 yield from ((point, node) for tile in tiles for point in tile.points)
 
     def compute(
-        self, number: Value, stage: Value, states: Sequence[State], *, is_whole: bool
+        self,
+        tiles: Sequence[Tile],
+        number: Value,
+        stage: Value,
+        states: Sequence[State],
+        *,
+        is_whole: bool,
     ) -> list[State]:
-        tiles, states = self.tiles(number, is_whole=is_whole), [list(state) for state in states]
-        places = [
-            (r, c, point) for r, tile in enumerate(tiles) for c, point in enumerate(tile.points)
-        ]
-        for row, chunk, point in places:
-            point.values |= {
-                slot.value: self.registers[slot, row, chunk] for slot in self.sweep.gets
-            }
-        for point, load in self.loads(tiles):
-            self.evaluator.value(point, load)
+        states = [list(state) for state in states]
         for product in self.inner:
             self._bind_scores(product, tiles, stage)
         for tile, state in zip(tiles, states, strict=True):
             self._reduce(tile, state)
         for product in self.outer:
             self._accumulate(product, tiles, number, stage, states, is_whole=is_whole)
-        for row, chunk, point in places:
+        for row, chunk, point in _places(tiles):
             for slot in self.sweep.puts:
                 self.registers[slot, row, chunk] = self.evaluator.value(point, slot.source)
             values = [self.evaluator.value(point, node.operands[0]) for node in self.sweep.stores]
@@ -225,9 +230,17 @@ class MmaSweep:
         last, step = self.evaluator.size(layout.extents[COLUMN]) - 1, layout.step_at(number, chunk)
         for column in range(shape.column_fragments):
             index = smaller(layout.first_column + layout.quad + column * FRAGMENT_COLUMNS, last)
-            point = layout.point(layout.batch.inside({COLUMN: index}), step, is_whole=is_whole)
-            run = words_of(self.evaluator, point, operand)
+            if slot := self.computed.get(operand):
+                run = computed_words(layout, slot, index, step, is_whole=is_whole)
+            else:
+                point = layout.point(layout.batch.inside({COLUMN: index}), step, is_whole=is_whole)
+                run = words_of(self.evaluator, point, operand)
             yield from ((n, column, [run[2 * n], run[2 * n + 1]]) for n in range(run.lanes // 2))
+
+
+def _places(tiles: Sequence[Tile]) -> list[tuple[int, int, Point]]:
+    """Each point, after the numbers of its row and its chunk."""
+    return [(r, c, point) for r, tile in enumerate(tiles) for c, point in enumerate(tile.points)]
 
 
 def _pairs(items: Sequence[T]) -> list[Sequence[T]]:

@@ -5,8 +5,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from mlirfuse.ir.views.nodes import Access, Addressed, Index, Load, Node, Reduction, in_order
+from mlirfuse.passes.fusion.inlining import unrolled
 from mlirfuse.passes.fusion.nest import Nest
-from mlirfuse.sizes import ZERO, Atom, Expr
+from mlirfuse.passes.fusion.products.pairing import PAIR
+from mlirfuse.sizes import ZERO, Atom, Expr, product, unflatten
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,34 @@ class _Piece:
         return replace(node, guards=(*node.guards, *guards))
 
 
+def with_one_stacked_axis(nest: Nest) -> Nest:
+    """It joins the parallel axes along which the weights change, such as heads and their width."""
+    loads = (node for node in _sums(nest) if isinstance(node, Load))
+    weights = max(loads, key=nest.space.traffic)
+    axes = nest.space.by_stride((a for a in nest.parallel if a in weights.offset.atoms), [weights])
+    extents = [axis.bound for axis in axes]
+    if len(axes) > 1 and product(extents).constant is not None:
+        joined = nest.space.new_axis(product(extents))
+        indices = unflatten(joined.expr, extents)
+        nest, axes = nest.substituted(dict(zip(axes, indices, strict=True))), [joined]
+    order = sorted(nest.axes, key=lambda axis: (axis in nest.reduced, axis in axes))
+    return replace(nest, axes=tuple(order))
+
+
+def as_pairs(nest: Nest) -> Nest:
+    """With twice the sums, if its stacked axis can be halved. It may then be like a paired one."""
+    stacked = _stacked_axis(nest) if nest.parallel else None
+    is_even = stacked is not None and (stacked.bound.constant or 1) % PAIR == 0
+    return unrolled(nest, stacked, PAIR) if stacked and is_even else nest
+
+
 def likeness(nest: Nest) -> Hashable | None:
     """Equal for products whose sums differ in nothing but their weights and the number of those."""
-    if nest.nested or nest.scatter or nest.checks_indices or not nest.parallel:
+    if nest.nested or nest.scatter or not nest.parallel:
         return None
     stacked, numbers = _stacked_axis(nest), {node: n for n, node in enumerate(_sums(nest))}
+    if any(stacked in e.atoms for node in in_order(nest.checks) for e in node.exprs):
+        return None  # an index past a piece's end would be reported
     addressed = (node for node in numbers if isinstance(node, Addressed))
     if any(not isinstance(n, Load) or n.guards or n.operands for n in addressed):
         return None

@@ -7,10 +7,10 @@ would then be read at a stride, so for a CPU it is copied once into the order in
 import functools
 from dataclasses import replace
 
-from mlirfuse.ir.views.nodes import Buffer, Load, Node, NodeTable, Reduction, Store
-from mlirfuse.ir.views.ranges import folded
+from mlirfuse.ir.views.nodes import Buffer, Load, Node, Reduction, Store
+from mlirfuse.passes.fusion.inlining import settled
 from mlirfuse.passes.fusion.nest import Nest
-from mlirfuse.sizes import ZERO, Atom, Kind, expr
+from mlirfuse.sizes import Atom, Kind, expr
 
 MOST_PER_WORD = 8
 
@@ -60,12 +60,12 @@ def _is_strided(load: Node, count: int) -> bool:
 
 
 def _unrolled(nest: Nest, axis: Atom) -> Nest:
-    table = nest.space.table
+    table, count = nest.space.table, axis.bound.evaluate(())
 
     def summed(node: Node) -> Node:
         if not isinstance(node, Reduction):
             return node
-        terms = [_term_at(table, node.operands[0], axis, n) for n in range(axis.bound.evaluate(()))]
+        terms = [settled(table, node.operands, {axis: expr(n)})[0] for n in range(count)]
         add = node.combiner.results
         total = functools.reduce(lambda a, b: table.inline(add, [a, b])[0], terms)
         return replace(node, operands=(total,))
@@ -73,20 +73,6 @@ def _unrolled(nest: Nest, axis: Atom) -> Nest:
     axes = tuple(other for other in nest.axes if other != axis)
     stores = table.rebuild_stores(nest.stores, summed)
     return replace(nest, axes=axes, reduced=nest.reduced - {axis}, stores=stores)
-
-
-def _term_at(table: NodeTable, term: Node, axis: Atom, position: int) -> Node:
-    """The guards that chose among the pieces of a word are settled by now."""
-
-    def settled(node: Node) -> Node:
-        node = node.with_exprs(lambda value: value.substitute({axis: expr(position)}))
-        if not isinstance(node, Load):
-            return node
-        if any(guard.at_most(-1) for guard in node.guards):
-            return table.constant(0, node.dtype)
-        return replace(node, guards=tuple(g for g in node.guards if not ZERO.at_most(g)))
-
-    return folded(table, table.rebuild([term], settled)[0])
 
 
 def _deinterleaving(product: Nest, source: Buffer, copy: Buffer, count: int) -> Nest:

@@ -10,11 +10,12 @@ from dataclasses import replace
 from mlirfuse.ir.affine import Symbol
 from mlirfuse.ir.views.matrices import NoMatrices, matrices_of, terms_of
 from mlirfuse.ir.views.nodes import Addressed, Buffer, Load, Node, Reduction, Result, Store
+from mlirfuse.passes.fusion.inlining import point_of
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.passes.fusion.outlining import outline
-from mlirfuse.passes.fusion.unrounding import unrounded
+from mlirfuse.passes.fusion.products.unrounding import unrounded
 from mlirfuse.schedule.products.gpu import DEEPEST
-from mlirfuse.sizes import ZERO, Atom, Expr, Kind, dense_strides, offset_of, product, unflatten
+from mlirfuse.sizes import ZERO, Atom, Expr, Kind, dense_strides, offset_of, product
 
 # A reader of less than this share of a wide tensor, such as of its diagonal, needs no tensor cores.
 FEW_ELEMENTS = 1 / 64
@@ -105,9 +106,7 @@ def _recomputing(reader: Nest, wide: dict[Buffer, Nest]) -> Nest | None:
 def _value_at(source: Nest, load: Load) -> Node | None:
     """What the source stores where that load reads."""
     (store,), space = source.stores, source.space
-    axes = space.by_stride(source.axes, [store])
-    indices = dict(zip(axes, unflatten(load.offset, [axis.bound for axis in axes]), strict=True))
-    if load.guards or store.offset.substitute(indices) != load.offset:
+    if (indices := point_of(source, store, load)) is None:
         return None
     addressed = (node for node in source.nodes if isinstance(node, Addressed) and node is not store)
     if load.operands and any(type(node) is not Load or node.operands for node in addressed):

@@ -1,0 +1,1 @@
+"""Fusion around matrix products."""
