@@ -36,13 +36,20 @@ def paired(product: Nest, reader: Nest, inputs: Collection[Buffer]) -> Nest | No
         values = {load: value_of(load) for load in halved.loads if load.buffer in stores}
         known: dict[Node, Node] = {load: value for load, value in values.items() if value}
         if len(known) == len(values) and len({load.offset for load in values}) == PAIR:
-            return replace(
+            both = replace(
                 product,
                 axes=(*halved.axes, *(axis for axis in product.axes if axis in product.reduced)),
                 stores=table.rebuild_stores(halved.stores, replaced=known),
                 locations=product.locations + reader.locations,
-            )
+            ).refined()
+            if _largest_load(both) <= _largest_load(product):  # or the rows share no weights
+                return both
     return None
+
+
+def _largest_load(nest: Nest) -> int:
+    loads = (load for load in nest.loads if not nest.reduced.isdisjoint(load.offset.atoms))
+    return max(map(nest.space.traffic, loads))
 
 
 def _halvings(nest: Nest) -> Iterator[Nest]:
