@@ -10,6 +10,8 @@ SECTOR, LINE = 32, 128  # the bytes that a GPU's memory moves at least, and at b
 CACHE_LINE = 64  # a CPU's
 
 Count = TypeVar("Count", int, Expr)
+# Leaves room for the last tile of the largest grid to overshoot.
+LARGEST_32_BIT_INDEX = (1 << 31) - (1 << 26)
 
 
 def ceil_div(a: Count, b: Count | int) -> Count:

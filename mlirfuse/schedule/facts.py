@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlirfuse.sizes import ZERO, Atom, Expr, Kind, axes_of, dense_strides, expr, offset_of
-
-# Leaves room for the last tile of the largest grid to overshoot.
-LARGEST_32_BIT_INDEX = (1 << 31) - (1 << 26)
+from mlirfuse.units import LARGEST_32_BIT_INDEX
 
 
 @dataclass(frozen=True)

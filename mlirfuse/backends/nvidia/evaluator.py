@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from mlirfuse.backends.nvidia import atomics, hardware
 from mlirfuse.codegen.arguments import Arguments
 from mlirfuse.codegen.evaluator import Evaluator
+from mlirfuse.codegen.integers import Integers
 from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.points import Point
 from mlirfuse.codegen.scalars import from_stored, stored_type
@@ -15,7 +16,15 @@ from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import advance, load, store
 from mlirfuse.ir.builders.values import Value, constant, select
 from mlirfuse.ir.tiles.kernel import TiledKernel
-from mlirfuse.ir.views.nodes import Load, Node, Scalar, Store, Update, loads_chosen_by
+from mlirfuse.ir.views.nodes import (
+    CHECKED_INDEX,
+    Load,
+    Node,
+    Scalar,
+    Store,
+    Update,
+    loads_chosen_by,
+)
 from mlirfuse.targets import GpuTarget
 from mlirfuse.tiling import SMALL_STRIDES
 from mlirfuse.units import WIDEST_ACCESS, WORD
@@ -52,13 +61,25 @@ class GpuEvaluator(Evaluator):
         block: Value,
     ) -> None:
         super().__init__(kernel, arguments, math, f"i{kernel.launch.index_bits}")
-        self.target, self.block = target, block
+        self.target, self.block, self.integers = target, block, Integers(kernel, self.ops)
 
     def _compute(self, point: Point, node: Node) -> Value:
-        """A choice among loads is one load from the chosen address, which needs fewer registers."""
-        loads = loads_chosen_by(node) if isinstance(node, Scalar) else []
-        if not loads or (found := self._chosen_address(point, node)) is None:
+        if not isinstance(node, Scalar):
             return super()._compute(point, node)
+        if (value := self._chosen_load(point, node)) is not None:
+            return value
+        operands = [point[operand] for operand in node.operands]
+        if (value := self.integers.apply(node, operands)) is not None:
+            return value
+        if node.name == CHECKED_INDEX:
+            return self._checked(point, *self.integers.narrowed(node.operands, operands)).to("i64")
+        return super()._compute(point, node)
+
+    def _chosen_load(self, point: Point, node: Scalar) -> Value | None:
+        """A choice among loads is one load from the chosen address, which needs fewer registers."""
+        loads = loads_chosen_by(node)
+        if not loads or (found := self._chosen_address(point, node)) is None:
+            return None
         (address, condition), dtype = found, stored_type(node.dtype)
         lanes = point.lanes if self.varies(point, node) else 1
 

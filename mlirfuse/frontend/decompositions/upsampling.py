@@ -64,12 +64,17 @@ class _Axis:
         return torch.arange(self.new_size, device=x.device).to(dtype)
 
     def pixels(self, positions: torch.Tensor) -> torch.Tensor:
-        return positions.float().to(_index_type(positions)).clamp(max=self.size - 1)
+        """In 32 bits, which convert to and from floats by whole vectors."""
+        return positions.float().int().clamp(0, self.size - 1)
 
-
-def _index_type(x: torch.Tensor) -> torch.dtype:
-    """AVX2 converts only 32 bits to and from floats by whole vectors."""
-    return torch.int32 if x.is_cpu else torch.int64
+    @property
+    def doublings(self) -> int:
+        """If the scale is a power of two, eager's positions are exact and integers give them."""
+        for count in range(1, _LARGEST_SCALE.bit_length()):
+            is_scaled = statically_known_true(self.new_size == self.size * 2**count)
+            if is_scaled and self.scale in (None, 2**count):
+                return count if statically_known_true(self.new_size <= _LONGEST) else 0
+        return 0
 
 
 def _axes(x: torch.Tensor, size: Sequence[Any], scales: Sequence[float | None]) -> list[_Axis]:
@@ -98,6 +103,8 @@ def _nearest(kernel: str, x: torch.Tensor, size: Sequence[Any], *scales: float |
     def pixels(axis: _Axis) -> torch.Tensor:
         if x.is_cuda and len(axes) == 2 and axis.is_unchanged():
             return axis.positions(x, torch.int64)
+        if is_for_gpu(x) and axis.doublings:
+            return axis.positions(x, torch.int32) >> axis.doublings
         positions = axis.positions(x, torch.float32)
         return axis.pixels((positions + 0.5 if exact else positions) * axis.step)
 
@@ -130,6 +137,12 @@ def _neighbours(x: torch.Tensor, axis: _Axis, align_corners: bool) -> list[list[
     if not x.is_cuda and axis.is_unchanged():
         same = axis.positions(x, torch.int64)
         return [[same, torch.full_like(same, weight, dtype=dtype)] for weight in (1, 0)]
+    if is_for_gpu(x) and axis.doublings and not align_corners:
+        # Neighbours in a thread's vector then share their loads, and their weights are constants.
+        parts = 2 << axis.doublings  # of a pixel, in which the sources are whole
+        sources = (2 * axis.positions(x, torch.int32) + (1 - parts // 2)).clamp(min=0)
+        before, share = sources >> axis.doublings + 1, (sources & parts - 1).to(dtype) * (1 / parts)
+        return [[before, 1 - share], [(before + 1).clamp(max=axis.size - 1), share]]
     return _blended(axis, _sources(axis, axis.positions(x, dtype), align_corners))
 
 
@@ -223,12 +236,12 @@ def _unblended(gradient: torch.Tensor, dim: int, axis: _Axis, align_corners: boo
         return (before == old) | (after == old), weights
 
     # The first reader lies at or past the pixel before. Eager's own rounding corrects the guess.
-    old = torch.arange(axis.size, dtype=_index_type(gradient), device=gradient.device)
+    old = torch.arange(axis.size, dtype=torch.int32, device=gradient.device)
     if align_corners:
         guess = (old - 1) * ((axis.new_size - 1) / (axis.size - 1))
     else:
         guess = (old - 0.5) * (1 / axis.step) - 0.5
-    start = (guess.to(old.dtype) - 1).clamp(min=0)
+    start = (guess.int() - 1).clamp(min=0)
     start = start + sum(sources(start + n) < old - 1 for n in range(3))
     return weighted_runs(gradient, dim, start, _readers(axis, align_corners), weigh)
 

@@ -19,6 +19,7 @@ from mlirfuse.frontend.partition.partitioner import tensor_inputs
 from mlirfuse.frontend.partition.support import OVERWRITES, fake, objection, pinned
 from mlirfuse.frontend.rewrites.aliases import is_view
 from mlirfuse.frontend.rewrites.building import call_for
+from mlirfuse.frontend.stand_ins import is_for_gpu
 from mlirfuse.ir.views.nodes import COSTLY_OPS
 from mlirfuse.passes.fusion.materialize import RECOMPUTE_OPS
 from mlirfuse.torch_private import free_unbacked_symbols, suggest_memory_format
@@ -48,7 +49,7 @@ def with_pieces_in_place(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def _pays(node: fx.Node) -> bool:
-    if node.target is not aten.cat.default or not fake(node).is_cpu:
+    if node.target is not aten.cat.default or not fake(node).is_cpu or is_for_gpu(fake(node)):
         return False
     pieces, result = node.args[0], fake(node)
     dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
