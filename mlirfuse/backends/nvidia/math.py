@@ -166,4 +166,5 @@ class GpuMath(MathLibrary):
         def step(_: Value, state: list[Value]) -> list[Value]:
             return [state[0].shuffle(range(1, x.lanes + 1), function(state[0][0]).splat(x.lanes))]
 
-        return carrying_loop(0, x.lanes, 1, [x], step, "i32")[0]
+        # Unrolled, as ptxas would have it, the copies take three times the kernel's registers.
+        return carrying_loop(0, x.lanes, 1, [x], step, "i32", may_unroll=False)[0]

@@ -13,6 +13,8 @@ ERF_TAIL_CENTRE = 3.5  # Halfway from the series' end to there.
 ERFINV_SERIES_END = 4.0  # Of -log(1 - x**2). Beyond this, erfinv is close to its root.
 ERFINV_TAIL_CENTRE = 0.3125  # Halfway along the inverse of that root, for any f32.
 HALF_LINE_MIDDLE = 4.0  # (x - this) / (x + this) takes the sizes to the range from -1 to 1.
+LGAMMA_SERIES_END = 0.5  # Beyond this, lgamma(1 + x) - log(x) cancels too much.
+LGAMMA_STIRLING_START = 8.0  # Beyond this, Stirling's series cancels little enough.
 TANH_STEP_32 = 0.296875  # The last of 32 pieces starts where tanh rounds to 1.
 ERF_STEP_32 = 0.1298828125  # The last of 32 pieces starts where erf rounds to 1.
 ERF_STEP_8 = 0.61328125  # The last of 8 pieces starts where erf rounds to 1.
@@ -322,6 +324,13 @@ ERFINV = (
 ERFINV_TAIL = (
     0.94801134, -0.18138403, 0.19588555, 0.8188055, 2.8623264, 9.652031, -45.41037, -250.2832,
     452.62808, 3505.234, -2596.4365, -21290.482,
+)
+# lgamma(1 + x) / x
+LGAMMA_SMALL = (-0.5772146, 0.8224209, -0.3999622, 0.2649013, -0.1820694, 0.10167173, -0.030742224)
+# lgamma(x) / (x - 1) / (x - 2), in log(x)
+LGAMMA = (
+    0.5772157, -0.24525137, 0.0328084, -0.000587368, -2.884541e-05, 4.059339e-05, -2.9186007e-05,
+    -4.8293236e-07, 2.337372e-06, -3.4335326e-07,
 )
 # erfcx(x) * (1 + x), on the half line
 ERFCX = (

@@ -14,7 +14,7 @@ Function = Callable[[Any], Any]
 _SAMPLES, _ROUNDS = 400, 60  # more of either no longer changes an f32 coefficient's worth
 _HALF_LN2 = 0.3467  # ln 2 / 2, and a little for the rounding of x / ln 2
 _HALF_PI = 1.6  # pi / 2, and a little for the rounding of x / pi
-erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
+erf, erfc, lgamma = map(np.vectorize, (math.erf, math.erfc, math.lgamma))
 
 # Each is written out with its reason. The steps are short, so that their multiples are exact, and
 # chosen so that the function is close to an f32 at the first two, where its rounding counts most.
@@ -32,6 +32,8 @@ LIMITS = {
     "ERFINV_SERIES_END": (4.0, "Of -log(1 - x**2). Beyond this, erfinv is close to its root."),
     "ERFINV_TAIL_CENTRE": (0.3125, "Halfway along the inverse of that root, for any f32."),
     "HALF_LINE_MIDDLE": (4.0, "(x - this) / (x + this) takes the sizes to the range from -1 to 1."),
+    "LGAMMA_SERIES_END": (0.5, "Beyond this, lgamma(1 + x) - log(x) cancels too much."),
+    "LGAMMA_STIRLING_START": (8.0, "Beyond this, Stirling's series cancels little enough."),
     "TANH_STEP_32": (19 / 64, "The last of 32 pieces starts where tanh rounds to 1."),
     "ERF_STEP_32": (133 / 1024, "The last of 32 pieces starts where erf rounds to 1."),
     "ERF_STEP_8": (157 / 256, "The last of 8 pieces starts where erf rounds to 1."),
@@ -125,6 +127,10 @@ def erfinv_ratio(depth: Any) -> Any:
         return mpmath.erfinv(x) / x
 
 
+def without_zeros(x: np.ndarray) -> Any:
+    return lgamma(x) / (x - 1) / (x - 2)
+
+
 def on_half_line(function: Function, degree: int) -> list[float]:
     """For every size, to the precision of an f32."""
     middle, end = LIMITS["HALF_LINE_MIDDLE"][0], 1 - 1e-9  # the fit also evaluates the ends
@@ -139,6 +145,12 @@ def special_polynomials() -> Iterator[tuple[str, str, list[Any]]]:
     low, high = 104**-0.5 - centre, (2 * half) ** -0.5 - centre  # exp(-104) is no f32 any more
     terms = minimax(lambda u: ratio((u + centre) ** -2) * (u + centre), low, high, 11)
     yield "ERFINV_TAIL", "The same over the root, in its inverse about the centre", terms
+
+    end, start = LIMITS["LGAMMA_SERIES_END"][0], LIMITS["LGAMMA_STIRLING_START"][0]
+    terms = minimax(lambda x: lgamma(1 + x), 0, end, 7, known=[0], tolerance=lgamma)
+    yield "LGAMMA_SMALL", "lgamma(1 + x) / x", terms[1:]
+    terms = minimax(lambda u: without_zeros(np.exp(u)), math.log(end), math.log(start), 9)
+    yield "LGAMMA", "lgamma(x) / (x - 1) / (x - 2), in log(x)", terms
 
     def scaled_bessel(order: int, x: Any) -> Any:
         return mpmath.besseli(order, x) * mpmath.exp(-x) * mpmath.sqrt(1 + x)

@@ -49,6 +49,10 @@ class Scalar:
     def __rtruediv__(self, other: float) -> Scalar:
         return self.of(other) / self
 
+    def coarse_inverse(self) -> Scalar:
+        one = self.of(1).node
+        return Scalar(self.table, self.table.op("arith.divf", one, self.node, approximate=True))
+
     def __neg__(self) -> Scalar:
         return self.op("arith.negf")
 

@@ -1,4 +1,4 @@
-"""Has the pieces of a concatenation on the CPU computed straight into their places.
+"""Has the pieces of a concatenation computed straight into their places.
 
 A `cat` that fuses computes every piece at every element, and keeps one. ATen's stores each piece
 and then copies it. Both are left as they are where that costs little.
@@ -15,7 +15,7 @@ from torch import fx
 from mlirfuse.frontend.importer.rules.table import PRODUCTS, rule_for
 from mlirfuse.frontend.importer.rules.views import MOST_CONCATENATED
 from mlirfuse.frontend.importer.symbols import traced_size
-from mlirfuse.frontend.partition.partitioner import tensor_inputs
+from mlirfuse.frontend.partition.partitioner import elements, tensor_inputs
 from mlirfuse.frontend.partition.support import OVERWRITES, fake, objection, pinned
 from mlirfuse.frontend.rewrites.aliases import is_view
 from mlirfuse.frontend.rewrites.building import call_for
@@ -29,6 +29,8 @@ aten = torch.ops.aten
 
 _FUNCTIONS = {name.partition(".")[2] for name in COSTLY_OPS} | {"gelu", "sigmoid", "silu"}
 OPS_IN_A_FUNCTION = 20  # about as many as exp or erf takes
+# Each piece gets a launch, which takes a GPU about as long as copying so many elements.
+SHORTEST_GPU_PIECE = 1 << 20
 
 
 def with_pieces_in_place(module: fx.GraphModule) -> fx.GraphModule:
@@ -49,11 +51,13 @@ def with_pieces_in_place(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def _pays(node: fx.Node) -> bool:
-    if node.target is not aten.cat.default or not fake(node).is_cpu or is_for_gpu(fake(node)):
+    if node.target is not aten.cat.default:
         return False
     pieces, result = node.args[0], fake(node)
     dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
     if free_unbacked_symbols(result) or not all(_fills_lines(fake(p), result, dim) for p in pieces):
+        return False
+    if is_for_gpu(result) and elements(node) < len(pieces) * SHORTEST_GPU_PIECE:
         return False
     ops = [_own_ops(piece) for piece in pieces]
     if len(pieces) > MOST_CONCATENATED:

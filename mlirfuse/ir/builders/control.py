@@ -27,12 +27,17 @@ def carrying_loop(
     state: Sequence[Value],
     body: Callable[[Value, list[Value]], Sequence[Value]],
     index_type: str = "i64",
+    *,
+    may_unroll: bool = True,
 ) -> list[Value]:
     """`for i in range(start, stop, step): state = body(i, state)`; gives the last state."""
     bounds = [as_value(bound, index_type) for bound in (start, stop, step)]
     op = ir.Operation.create(
         "scf.for", _types(state), [v.raw for v in (*bounds, *state)], regions=1
     )
+    if not may_unroll:
+        rolled = "#llvm.loop_annotation<unroll = <disable = true>>"
+        op.attributes["loop_annotation"] = ir.Attribute.parse(rolled)
     block = op.regions[0].blocks.append(*_types([bounds[0], *state]))
     index, *carried = _rewrapped([bounds[0], *state], list(block.arguments))
     with ir.InsertionPoint(block):

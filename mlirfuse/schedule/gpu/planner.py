@@ -24,8 +24,11 @@ from mlirfuse.schedule.products import gpu as tensor_cores
 from mlirfuse.targets import GpuTarget
 from mlirfuse.units import LINE, SECTOR, WARP, ceil_div, power_of_two_above, power_of_two_below
 
-# With more elements to a thread, a pointwise kernel only loses occupancy.
+# With more elements to a thread, a pointwise kernel only loses occupancy. Of bytes it takes twice
+# as many, or too few would be in flight.
 POINTWISE_ELEMENTS = 16
+# Each element that a thread gathers takes a register until it is used.
+MOST_GATHERED = 32
 # A block that looks back holds its tile until all earlier ones have loaded theirs. To cover that
 # wait, a multiprocessor needs twice the usual bytes in flight.
 LOOK_BACK_UNROLL = 2
@@ -92,8 +95,14 @@ def _pointwise(sizes: Sizes, target: GpuTarget) -> Choice:
     plan = vectorized(Plan((), sizes.parallel, split=True, promotion=Promotion.REGISTERS), sizes)
     plan = replace(plan, threads_per_row=SMALL_BLOCK)
     waves = steps_of(plan, sizes)[1] // (target.sms * target.threads)
-    most = POINTWISE_ELEMENTS // max(2, plan.vector)
-    unroll = min(streaming_unroll(plan, sizes), power_of_two_below(waves), most)
+    are_bytes = all(pattern.facts.itemsize == 1 for pattern in sizes.streams)
+    most = POINTWISE_ELEMENTS * (2 if are_bytes else 1) // max(2, plan.vector)
+    unroll = streaming_unroll(plan, sizes)
+    if sizes.facts.computes_indices and sizes.bytes_read_per_point:
+        # Neighbours gather the same elements, so far less is in flight than the loads suggest.
+        loads = sum(pattern.is_full and not pattern.facts.writes for pattern in sizes.patterns)
+        unroll = max(unroll, power_of_two_below(MOST_GATHERED // (loads * plan.vector)))
+    unroll = min(unroll, power_of_two_below(waves), most)
     return Choice(replace(plan, unroll=unroll), "pointwise: one tile to a block")
 
 

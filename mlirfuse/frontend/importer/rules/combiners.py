@@ -65,9 +65,10 @@ def sum_of_last_run(dtype: torch.dtype, key_type: torch.dtype) -> Combiner:
     return Combiner(identity, (total, table.op("arith.maxsi", a_key, b_key)))
 
 
-def log_add_exp(dtype: torch.dtype) -> Combiner:
+def sum_of_exponentials(dtype: torch.dtype) -> Combiner:
+    """Of pairs `(top, rest)` that stand for `exp(top) * (1 + rest)`, so that it needs no log."""
     table, element = NodeTable(), ELEMENT_TYPES[dtype]
-    a, b = table.argument(0, element), table.argument(1, element)
+    a, a_rest, b, b_rest = (table.argument(position, element) for position in range(4))
     high, low = table.op("arith.maximumf", a, b), table.op("arith.minimumf", a, b)
     # Equal infinities have no difference.
     gap = table.op(
@@ -76,5 +77,8 @@ def log_add_exp(dtype: torch.dtype) -> Combiner:
         table.constant(0, element),
         table.op("arith.subf", low, high),
     )
-    result = table.op("arith.addf", high, table.op("math.log1p", table.op("math.exp", gap)))
-    return Combiner((table.constant(-math.inf, element),), (result,))
+    ratio, a_leads = table.op("math.exp", gap), table.compare("gt", a, b)
+    kept = table.op("arith.select", a_leads, a_rest, b_rest)
+    scaled = table.op("math.fma", ratio, table.op("arith.select", a_leads, b_rest, a_rest), ratio)
+    identity = table.constant(-math.inf, element), table.constant(0, element)
+    return Combiner(identity, (high, table.op("arith.addf", kept, scaled)))

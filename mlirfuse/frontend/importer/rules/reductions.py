@@ -166,10 +166,12 @@ def _running(kind: str, site: Site, x: Term, dim: int, **_: Any) -> Term:
         return x
     if site.on_cpu and site.dtype == torch.float32:
         x = x.to(torch.float64)  # as eager does
-    combiner = (
-        combiners.log_add_exp(x.dtype) if kind == "logaddexp" else combiners.plain(kind, x.dtype)
-    )
-    return x.like(site.builder.scan([x.tensor], dim % len(x.shape), combiner)[0])
+    dim %= len(x.shape)
+    if kind != "logaddexp":
+        return x.like(site.builder.scan([x.tensor], dim, combiners.plain(kind, x.dtype))[0])
+    pair = [x.tensor, x.of(0).expand(x.shape).tensor]
+    top, rest = map(x.like, site.builder.scan(pair, dim, combiners.sum_of_exponentials(x.dtype)))
+    return top + rest.math("log1p")
 
 
 reduction(aten.cumsum)(functools.partial(_running, "add"))
