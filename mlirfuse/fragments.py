@@ -1,7 +1,8 @@
 """The tile of a kernel on tensor cores, in the fragments that `mma.sync` multiplies.
 
 A warp's fragment has 16 rows. A *quad* of threads holds two of them, 8 apart, and each thread of
-it one vector of every *chunk* of the sweep.
+it one vector of every *chunk* of the sweep. On Hopper, a *warpgroup* of four warps may
+multiply its fragments at once with `wgmma`, which reads the other operand from shared memory.
 """
 
 from dataclasses import dataclass
@@ -16,6 +17,11 @@ STAGED_LANES = WIDEST_ACCESS // HALF
 # The axes of such a kernel, once it is tiled. Those of its sweeps follow, and then its depth.
 BATCH, ROW, COLUMN = range(3)
 FIRST_STAGE = 16  # shared memory before it is for a flag
+WARPGROUP = 4
+LONGEST_GROUP_TILE = 256  # the most columns of one `wgmma`
+# A swizzle permutes the 16-byte pieces within each of 8 lines of 64 elements.
+SWIZZLE_WIDTH, SWIZZLE_LINES = 64, 8
+SWIZZLE_BYTES = SWIZZLE_WIDTH * SWIZZLE_LINES * HALF
 # Elements that a block computes ahead of a thin product. Its threads hold them all in registers.
 LONGEST_PROLOGUE = 1 << 13
 
@@ -31,13 +37,14 @@ class MmaTile:
     depth_fragments: int
     lanes: int
     chunks: int
+    warpgroups: bool
 
     @staticmethod
     def of(rows: Loop, sweep: Loop) -> "MmaTile":
         warps = rows.threads // (WARP // QUAD), sweep.threads // QUAD
         row_fragments, column_fragments, depth_fragments = rows.register_tile
         fragments = row_fragments, column_fragments, depth_fragments
-        return MmaTile(*warps, *fragments, sweep.vector, sweep.unroll)
+        return MmaTile(*warps, *fragments, sweep.vector, sweep.unroll, rows.warpgroups)
 
     @property
     def rows(self) -> int:
@@ -56,10 +63,14 @@ class MmaTile:
         """Along the sweep. A staged operand has so many lines."""
         return self.sweep_warps * self.chunks * QUAD * self.lanes
 
-    @staticmethod
-    def pitch(width: int) -> int:
-        """An odd multiple of 16 bytes, so that 8 staged lines lie in different banks."""
-        return width * HALF + WIDEST_ACCESS
+    @property
+    def first_stage(self) -> int:
+        """Warpgroups need no flag, and their stages are aligned."""
+        return 0 if self.warpgroups else FIRST_STAGE
+
+    def pitch(self, width: int) -> int:
+        """Eight staged lines lie in different banks, by a swizzle or by padding."""
+        return width * HALF + (0 if self.warpgroups else WIDEST_ACCESS)
 
     @staticmethod
     def operand_pitch(length: int) -> int:

@@ -22,6 +22,7 @@ class GpuTarget:
     saturate_e4m3: int = 1
     cluster: int = 8  # the most blocks in one; this is the portable limit
     cooperative: int = 1  # whether a grid's blocks may wait for each other
+    portable: int = 0  # whether its code must run on later architectures too
 
     @property
     def arch_name(self) -> str:
@@ -35,6 +36,11 @@ class GpuTarget:
     def starts_early(self) -> bool:
         """Whether a kernel can start while the one before it ends."""
         return self.arch >= 90
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """Only Hopper has `wgmma`."""
+        return self.arch == 90 and not self.portable
 
     @property
     def atomic_lanes(self) -> int:
@@ -138,6 +144,7 @@ _SETTING_RANGES = {
     "sleef": (0, 1),
     "cluster": (1, 8),
     "cooperative": (0, 1),
+    "portable": (0, 1),
 }
 
 

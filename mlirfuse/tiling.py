@@ -63,9 +63,9 @@ class Loop:
     block: tuple[Expr, ...] = ()  # a product's: the tile's extent along each axis
     # A product's. On a CPU: rows, and vectors in a row. On a GPU: the fragments of `MmaTile`.
     register_tile: tuple[int, ...] = ()
-    band: tuple[
-        Expr, ...
-    ] = ()  # the sweeps need only so many elements before and after a row's own
+    warpgroups: bool = False  # four warps multiply their fragments together
+    # The sweeps need only so many elements before and after a row's own.
+    band: tuple[Expr, ...] = ()
     # fuse-distribute
     threads: int = 1  # of a GPU block
     cluster: bool = False  # the splits are the blocks of a cluster

@@ -48,6 +48,7 @@ def assemble(ptx, arch):
         return None
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_bytes(ptx)
+        arch += "a" * (b".target sm_90a" in ptx)
         command = ["ptxas", f"-arch={arch}", "-v", "kernel.ptx", "-o", "kernel.cubin"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

@@ -101,7 +101,7 @@ def ptx_arch(arch: str) -> int:
 
 def ptx(llvm_ir: str, arch: str) -> str:
     """PTX for `arch`, such as "sm_90". Products and sums carry `.rn`, so ptxas won't fuse them."""
-    written = ptx_arch(arch)
+    written = f"{ptx_arch(arch)}{'a' * ('wgmma.' in llvm_ir)}"  # which no other GPU can run
     target, version = llvm_binding().Target.from_triple(_GPU_TRIPLE), _PTX_VERSION
     machine = target.create_target_machine(f"sm_{written}", version, opt=2, codemodel="default")
     with _optimized(llvm_ir, machine) as module:

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+from mlirfuse.codegen.math.formats import F32
 from mlirfuse.codegen.scalars import ScalarOps
 from mlirfuse.ir.builders.values import Value, constant
 from mlirfuse.ir.tiles.kernel import TiledKernel
@@ -45,6 +46,12 @@ def _range_of_index(node: Index) -> Range:
     return int(max(low, -LARGEST_32_BIT_INDEX)), int(min(high, LARGEST_32_BIT_INDEX))
 
 
+def is_exact_in_f32(position: Expr) -> bool:
+    """With room for the lanes past its axes' ends."""
+    is_plain = not position.of_kind(Kind.QUOTIENT)
+    return is_plain and max(map(abs, _bounds(position))) < 1 << F32.mantissa_bits
+
+
 class Integers:
     """The ranges hold at the kernel's own points. A lane outside its row must be masked."""
 
@@ -56,7 +63,9 @@ class Integers:
         kernel = self.kernel
         if kernel.launch.index_bits != 32 or kernel.rows.block:
             return {}  # the tile of a product reaches past its axes
-        indices = {n: _range_of_index(n) for n in kernel.nodes if isinstance(n, Index)}
+        indices: dict[Node, Range] = {
+            n: _range_of_index(n) for n in kernel.nodes if isinstance(n, Index)
+        }
         return ranges_of(kernel.nodes, indices)
 
     def _fits(self, node: Node) -> bool:

@@ -20,6 +20,7 @@ def loops_of(plan: Plan, size_class: SizeClass, *, on_gpu: bool) -> tuple[Loop, 
         rows.update(unroll=plan.rows_per_tile, spacing=Spacing.ADJACENT)
     if plan.mma is not None:
         rows.update(register_tile=(plan.mma.rows, plan.mma.columns, plan.mma.depth))
+        rows.update(warpgroups=plan.mma.warps > 1)
     sweep.update(unroll=plan.unroll, levels=plan.levels, threads=plan.threads_per_row)
     if plan.transposed or plan.apart:
         sweep.update(spacing=Spacing.ADJACENT if plan.transposed else Spacing.STREAMS)

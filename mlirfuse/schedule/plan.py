@@ -34,6 +34,7 @@ class MmaPlan:
     columns: int
     depth: int
     stages: int
+    warps: int = 1  # that multiply together: 4 for `wgmma`
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlirfuse.errors import OptionError
+from mlirfuse.fragments import WARPGROUP
 from mlirfuse.schedule.plan import MmaPlan, Plan, ProductPlan, Promotion
 from mlirfuse.tiling import Packing
 
@@ -108,8 +109,15 @@ def gemm(plan: Plan, tile: str, left: str, right: str) -> Plan:
     return Plan(product=ProductPlan(rows, vectors, lanes, Packing(left), Packing(right)))
 
 
-def mma(plan: Plan, rows: int = 1, columns: int = 1, depth: int = 1, stages: int = 1) -> Plan:
-    """GPU: multiply on tensor cores, with so many fragments to a warp and tiles in flight."""
+def mma(
+    plan: Plan, rows: int = 1, columns: int = 1, depth: int = 1, stages: int = 1, warps: int = 1
+) -> Plan:
+    """GPU: multiply on tensor cores, with so many fragments to a warp and tiles in flight.
+
+    With `warps=4`, Hopper's warpgroups multiply.
+    """
+    if warps not in (1, WARPGROUP):
+        raise OptionError(f"warps must be 1 or {WARPGROUP}, not {warps!r}")
     counts = {
         "rows": (rows, 4),
         "columns": (columns, 32),
@@ -117,7 +125,7 @@ def mma(plan: Plan, rows: int = 1, columns: int = 1, depth: int = 1, stages: int
         "stages": (stages, 8),
     }
     numbers = (_number(name, *limits, power_of_two=False) for name, limits in counts.items())
-    return replace(plan, mma=MmaPlan(*numbers))
+    return replace(plan, mma=replace(MmaPlan(*numbers), warps=warps))
 
 
 def launch(plan: Plan, *ways: str) -> Plan:

@@ -250,9 +250,8 @@ def multiply(thread, site, is_bf16, a0, a1, a2, a3, b0, b1):
     lane = _get(thread, Thread.ID) % WARP
 
     def element(quad, depth, number):
-        bits = (word_of(quad * 4 + depth % 8 // 2, number) >> depth % 2 * 16).to("i32")
-        half = widen(bits.to("i16"), FORMATS["f16"])
-        return select(is_bf16.ne(0), (bits << 16).bitcast("f32"), half).to("f64")
+        word = word_of(quad * 4 + depth % 8 // 2, number)
+        return _widened((word >> depth % 2 * 16).to("i16"), is_bf16)
 
     with loop(0, 4) as result:
 
@@ -262,6 +261,38 @@ def multiply(thread, site, is_bf16, a0, a1, a2, a3, b0, b1):
 
         [total] = carrying_loop(0, 16, 1, [constant(0, "f64")], add)
         _set(thread, result + Thread.RESULT_0, total.bitcast("i64"))
+
+
+def multiply_by_group(thread, site, is_bf16, words, descriptor, sums_lines, sums, count, adds):
+    """One `wgmma` with a 128-byte swizzle, done at once. `words` and `sums` are addresses."""
+    word_of = _shared_with_warp(thread, site, [_get(words, number) for number in range(4)])
+    lane, shared = _get(thread, Thread.ID) % WARP, _get(thread, Thread.SHARED)
+    start, leading, stride = ((descriptor >> bit & 0x3FFF) * 16 for bit in (0, 16, 32))
+    _fault_if((descriptor >> 62).ne(1), thread, site, Status.MISALIGNED, descriptor)
+
+    def right(column, depth):
+        along_lines = column // 8 * stride + column % 8 * 128 + depth * 2
+        across = column // 64 * leading + column % 64 * 2 + depth // 8 * stride + depth % 8 * 128
+        plain = start + select(sums_lines.ne(0), across, along_lines)
+        address = shared + ((plain ^ (plain >> 7 & 7) << 4) - shared & 0x3FFFF)
+        check_shared(thread, site, address, 2, 2)
+        return load(_pointer(address), "i16")
+
+    with loop(0, count) as number:
+        place, column = _pointer(sums + number * 4), number // 4 * 8 + lane % 4 * 2 + number % 2
+
+        def add(depth, total):
+            word = word_of(lane // 4 * 4 + depth % 8 // 2, depth // 8 * 2 + number // 2 % 2)
+            left = _widened((word >> depth % 2 * 16).to("i16"), is_bf16)
+            return [total[0] + left * _widened(right(column, depth), is_bf16)]
+
+        before = select(adds.ne(0), load(place, "f32").to("f64"), 0.0)
+        store(carrying_loop(0, 16, 1, [before], add)[0].to("f32"), place)
+
+
+def _widened(bits, is_bf16):
+    as_bf16 = (bits.to("i32") << 16).bitcast("f32")
+    return select(is_bf16.ne(0), as_bf16, widen(bits, FORMATS["f16"])).to("f64")
 
 
 # What the scheduler calls.

@@ -30,6 +30,11 @@ _CONSTANT_ADDRESS = re.compile(r"(getelementptr[a-z ]*|ptrtoint )\(([^()]*%[^()]
 _TOP_LEVEL_COMMA = re.compile(r", (?![^()]*\))")
 _KERNEL = re.compile(r"define ptx_kernel void @(?P<name>\S+?)\((?P<parameters>.*)\)[^()]*{")
 _TABLE = re.compile(r"byval\(\[(\d+) x i64\]\)")
+_GROUP_STEP = re.compile(
+    r"k16\.f32\.(?P<type>\w+)\.\w+ {(?P<sums>[^}]*)}, {(?P<left>[^}]*)}, (?P<right>\$\d+), "
+    r"(?P<adds>\d), 1, 1, (?P<sums_lines>\d);"
+)
+_ELEVEN_BITS_SHORT = 1 - 2.0**-11  # as far off as the hardware's tanh may be
 _SHARED_MEMORY = "@dynamic_shared_memory"
 _APPROXIMATIONS = {
     "ex2": "call float @llvm.exp2.f32(float {x})",
@@ -194,7 +199,12 @@ class Translation:
                 words = self._emit(load)
                 picks = (f"extractelement <4 x i32> {words}, i32 {lane}" for lane in range(4))
                 self._struct("i32", list(map(self._emit, picks)), result)
-            case ["prefetch" | "griddepcontrol", *_]:
+            case ["tanh", "approx", "f32"]:
+                exact = self._emit(f"call float @llvm.tanh.f32({operands[0]})")
+                self._emit(f"fmul float {exact}, {_ELEVEN_BITS_SHORT}", result)
+            case ["wgmma", "fence", *_]:
+                self._multiply_by_group(call.string, operands, result)
+            case ["prefetch" | "griddepcontrol" | "fence", *_]:
                 pass
             case _:
                 raise EmulatorError(f"the emulator does not know {name}")
@@ -207,6 +217,29 @@ class Translation:
             total = self._emit(f"fadd double {self._emit(f'fpext {start} to double')}, {products}")
             sums.append(self._emit(f"fptrunc double {total} to float"))
         self._struct("float", sums, result)
+
+    def _multiply_by_group(self, line, operands, result):
+        """The assembly's `$n` are its results, and then its operands."""
+        constraints = re.findall(r'"([^"]*)"', line)[1].split(",")
+        count = sum(constraint.startswith("=") for constraint in constraints)
+        sums, words = (f"%emulator.{next(self._names)}" for _ in range(2))
+        self._prologue += [f"{sums} = alloca float, i32 {count}", f"{words} = alloca i64, i32 4"]
+        places = [self._emit(f"getelementptr float, ptr {sums}, i32 {n}") for n in range(count)]
+        for constraint, operand in zip(constraints[count:], operands, strict=False):
+            if constraint.isdigit():
+                self._lines.append(f"store {operand}, ptr {places[int(constraint)]}")
+        for step in _GROUP_STEP.finditer(line):
+            own, left, right = (
+                re.findall(r"\d+", step[part]) for part in ("sums", "left", "right")
+            )
+            *left, right = (self._integer(operands[int(n) - count]) for n in (*left, *right))
+            for number, word in enumerate(left):
+                place = self._emit(f"getelementptr i64, ptr {words}, i32 {number}")
+                self._lines.append(f"store i64 {word}, ptr {place}")
+            first, fragment = (self._integer(f"ptr {p}") for p in (places[int(own[0])], words))
+            given = int(step["type"] == "bf16"), fragment, right, step["sums_lines"]
+            self._call(fibres.multiply_by_group, *given, first, len(own), step["adds"])
+        self._struct("float", [self._emit(f"load float, ptr {p}") for p in places], result)
 
     def _results(self, type_name):
         return [self._field("%thread", Thread.RESULT_0 + number, type_name) for number in range(4)]
@@ -240,6 +273,8 @@ class Translation:
         return self._emit(f"call i64 inttoptr (i64 {address} to ptr)({operands})")
 
     def _integer(self, operand):
+        if operand.startswith("i64 "):
+            return operand.split()[-1]
         return self._emit(f"{'ptrtoint' if operand.startswith('ptr') else 'zext'} {operand} to i64")
 
     def _field(self, record, index, type_name="i64"):

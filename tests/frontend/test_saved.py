@@ -160,3 +160,19 @@ def test_equal_calls_of_a_random_operator_draw_apart():
 
     for difference in Compiled(fn)(torch.ones(16, requires_grad=True)):
         assert difference.any()
+
+
+@pytest.mark.parametrize("shown", [lambda y: y, lambda y: y.view(-1)], ids=["itself", "a view"])
+def test_a_result_that_eager_would_not_save_may_be_overwritten(shown):
+    def fn(x, weights):
+        product = x @ weights
+        return shown(product), product.exp().sum()
+
+    def gradient(version):
+        x = (torch.arange(64.0).view(8, 8) / 640).requires_grad_()
+        result, total = version(x, torch.ones(8, 8))
+        return torch.autograd.grad(result.mul_(2).sum() + total, x)
+
+    compiled = Compiled(fn)
+    torch.testing.assert_close(gradient(compiled), gradient(fn))
+    assert compiled.kernels

@@ -211,6 +211,19 @@ def test_attention_follows_its_sizes(device, last):
     assert len(compiled.graphs) == 1 and any("mma(" in plan for plan in compiled.plans)
 
 
+@pytest.mark.sliced(most=2)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("length", "width"), [(130, 64), (96, 128)])
+def test_hoppers_warpgroups_multiply(device, dtype, length, width):
+    def fn(q, k, v):
+        return ((q * 0.125) @ k.mT).softmax(-1) @ v
+
+    arguments = halves(*[(1, length, width)] * 3, dtype=dtype)
+    compiled = check(fn, *arguments, device=device, kernels=1)
+    is_hopper = device == "emulator" or torch.cuda.get_device_capability() == (9, 0)
+    assert ("warps=4" in compiled.plans[0]) == is_hopper
+
+
 def test_heads_that_are_views_and_weights_without_a_softmax(device):
     def fn(x, bias):
         q, k, v = x.unflatten(-1, (3, 2, 32)).permute(2, 0, 3, 1, 4)
@@ -226,6 +239,21 @@ def test_a_backward_pass_stores_no_scores(device, attention, length):
     compiled = check_backward(attention, *halves(*[(1, 2, length, 32)] * 3), device=device)
     assert max(kernel.bytes_moved for kernel in compiled.kernels) < 2 * length * length * 4
     assert sum("mma(" in plan for plan in compiled.plans) == 3, compiled.plans
+
+
+def test_a_trained_attentions_result_may_be_overwritten(device):
+    def scaled(attention):
+        return lambda *qkv: attention(*qkv).mul_(2)
+
+    def fn(q, k, v):
+        scores = q @ k.mT / 8
+        return (scores - (distance(scores).abs() / 4).to(v.dtype)).softmax(-1) @ v
+
+    compiled = Compiled(fn, device, keeps_stages=True)
+    compiled.call = scaled(compiled.call)
+    check_backward(scaled(fn), *halves(*[(1, 96, 64)] * 3), device=device, compiled=compiled)
+    tiled = [s.text for k in compiled.kernels for s in k.stages if s.name == "tile"]
+    assert sum(text.count("fuse.sweep") == 3 for text in tiled) == 2  # one, with two nested in it
 
 
 @pytest.mark.sliced(most=1)

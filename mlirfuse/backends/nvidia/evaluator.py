@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from mlirfuse.backends.nvidia import atomics, hardware
 from mlirfuse.codegen.arguments import Arguments
 from mlirfuse.codegen.evaluator import Evaluator
-from mlirfuse.codegen.integers import Integers
+from mlirfuse.codegen.integers import Integers, is_exact_in_f32
 from mlirfuse.codegen.math.library import MathLibrary
 from mlirfuse.codegen.points import Point
 from mlirfuse.codegen.scalars import from_stored, stored_type
@@ -18,6 +18,7 @@ from mlirfuse.ir.builders.values import Value, constant, select
 from mlirfuse.ir.tiles.kernel import TiledKernel
 from mlirfuse.ir.views.nodes import (
     CHECKED_INDEX,
+    Index,
     Load,
     Node,
     Scalar,
@@ -69,11 +70,27 @@ class GpuEvaluator(Evaluator):
         if (value := self._chosen_load(point, node)) is not None:
             return value
         operands = [point[operand] for operand in node.operands]
+        if node.name == "math.tanh" and node.approximate and node.dtype == "f32":
+            return hardware.approximate("tanh", *operands)
+        if (value := self._counted_in_floats(point, node)) is not None:
+            return value
         if (value := self.integers.apply(node, operands)) is not None:
             return value
         if node.name == CHECKED_INDEX:
             return self._checked(point, *self.integers.narrowed(node.operands, operands)).to("i64")
         return super()._compute(point, node)
+
+    def _counted_in_floats(self, point: Point, node: Scalar) -> Value | None:
+        """A position as an f32. One conversion serves all lanes."""
+        index = node.operands[0]
+        is_position = (node.name, node.dtype) == ("arith.sitofp", "f32") and type(index) is Index
+        if not is_position or point.axis is None or not is_exact_in_f32(index.exprs[0]):
+            return None
+        step = index.exprs[0].stride(self.kernel.axes[point.axis])
+        if step not in (1, -1) or point.mask is not None:
+            return None
+        first, lanes = self.position(index.exprs[0], point).to("f32"), iota(point.lanes, "i32")
+        return first + (lanes if step == 1 else -lanes).to("f32")
 
     def _chosen_load(self, point: Point, node: Scalar) -> Value | None:
         """A choice among loads is one load from the chosen address, which needs fewer registers."""

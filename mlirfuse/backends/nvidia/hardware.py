@@ -10,6 +10,7 @@ from torch_mlir import ir
 
 from mlirfuse.codegen.intrinsics import call, call_for_effect, members_of, struct_of
 from mlirfuse.dtypes import BITS, size_of
+from mlirfuse.fragments import SWIZZLE_BYTES
 from mlirfuse.ir.builders.memory import advance, load
 from mlirfuse.ir.builders.values import (
     Operand,
@@ -123,13 +124,13 @@ def _declare_shared_memory() -> None:
         "global_type": ir.TypeAttr.get(ir.Type.parse("!llvm.array<0 x i8>")),
         "linkage": ir.Attribute.parse("#llvm.linkage<external>"),
         "addr_space": number_attribute(3, "i32"),
-        "alignment": number_attribute(WIDEST_ACCESS, "i64"),
+        "alignment": number_attribute(SWIZZLE_BYTES, "i64"),
     }
     ir.Operation.create("llvm.mlir.global", attributes=attributes, regions=1)
 
 
 def shared_memory(offset: Operand | None = None) -> Value:
-    """`offset` bytes into the block's shared memory, whose start is aligned to 16 bytes."""
+    """`offset` bytes into the block's shared memory, whose start is aligned for a swizzle."""
     name = ir.FlatSymbolRefAttr.get(_SHARED_MEMORY)
     start = build("llvm.mlir.addressof", SHARED, 1, [], global_name=name)
     return start if offset is None else advance(start, offset, "i8")
@@ -158,7 +159,7 @@ def atomic_add(pointer: Value, value: Operand) -> Value:
     # LLVM 22 drops the ordering and the scope of an atomicrmw.
     operands = [_in_global_memory(pointer), as_value(value, "i32")]
     text = "atom.acq_rel.gpu.global.add.u32 $0, [$1], $2;"
-    return Value(_assembly(text, "=r,l,r,~{memory}", operands, "i32").result, "i32")
+    return Value(assembly(text, "=r,l,r,~{memory}", operands, "i32").result, "i32")
 
 
 def atomic_add_vector(pointer: Value, value: Value) -> None:
@@ -166,7 +167,7 @@ def atomic_add_vector(pointer: Value, value: Value) -> None:
     lanes = range(value.lanes)
     registers = ", ".join(f"${1 + lane}" for lane in lanes)
     text = f"red.relaxed.gpu.global.add.v{value.lanes}.f32 [$0], {{{registers}}};"
-    _assembly(
+    assembly(
         text, "l" + ",f" * value.lanes, [_in_global_memory(pointer), *(value[n] for n in lanes)]
     )
 
@@ -207,6 +208,9 @@ def assertion_failed(message: str) -> None:
 
 def approximate(name: str, value: Value) -> Value:
     """The special function unit's, of f32 lanes. Subnormal inputs and results are flushed."""
+    if (name, value.dtype) == ("tanh", "f32"):  # which is good to 11 bits
+        text = "tanh.approx.f32 $0, $1;"
+        return _each_lane(value, lambda x: Value(assembly(text, "=f,f", [x], "f32").result, "f32"))
     if name not in _APPROXIMATIONS or value.dtype != "f32":
         raise ValueError(f"the GPU has no approximate {name} of {value.dtype}")
     intrinsic, flags = _APPROXIMATIONS[name], ir.Attribute.parse("#llvm.fastmath<afn>")
@@ -248,25 +252,30 @@ def wait_for_groups(pending: int) -> None:
     call_for_effect("nvvm.cp.async.wait.group", constant(pending, "i32"))
 
 
+def publish_to_warpgroups() -> None:
+    """Ahead of the barrier after which `wgmma` reads what this thread wrote to shared memory."""
+    assembly("fence.proxy.async.shared::cta;", "~{memory}")
+
+
 def let_next_kernel_start() -> None:
     """It does once every block of this one has come here. It needs sm_90."""
-    _assembly("griddepcontrol.launch_dependents;", "")
+    assembly("griddepcontrol.launch_dependents;", "")
 
 
 def wait_for_previous_kernel() -> None:
     """Until it has ended, and its writes can be seen. No access may come before this."""
-    _assembly("griddepcontrol.wait;", "~{memory}")
+    assembly("griddepcontrol.wait;", "~{memory}")
 
 
 def prefetch_l2(pointer: Value) -> None:
     # LLVM's intrinsic needs sm_90, although the instruction doesn't.
-    _assembly("prefetch.global.L2 [$0];", "l", [_in_global_memory(pointer)])
+    assembly("prefetch.global.L2 [$0];", "l", [_in_global_memory(pointer)])
 
 
 def load_with_neighbours(pointer: Value) -> Value:
     """Four words. L2 fetches the 256 bytes around them, which memory serves faster than 64."""
     text = "ld.global.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4];"
-    loaded = _assembly(text, "=r,=r,=r,=r,l", [_in_global_memory(pointer)], struct_of("i32", 4))
+    loaded = assembly(text, "=r,=r,=r,=r,l", [_in_global_memory(pointer)], struct_of("i32", 4))
     return from_lanes(members_of(loaded.result, "i32", 4))
 
 
@@ -274,7 +283,7 @@ def _in_global_memory(pointer: Value) -> Value:
     return build("llvm.addrspacecast", "ptr<1>", 1, [pointer])
 
 
-def _assembly(
+def assembly(
     text: str, constraints: str, operands: Sequence[Value] = (), *result_dtypes: str
 ) -> ir.Operation:
     attributes = {

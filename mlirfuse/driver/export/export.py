@@ -92,7 +92,9 @@ def _placement(target: Target | None) -> Placement:
 def _device(target: Target | None, place: torch.device) -> Device:
     if place.type == "cpu":
         return CpuDevice(target if isinstance(target, CpuTarget) else _at_common_level(host_cpu()))
-    return AbsentGpu(target if isinstance(target, GpuTarget) else device_for(place).target)  # type: ignore[arg-type]
+    gpu = target if isinstance(target, GpuTarget) else device_for(place).target
+    assert isinstance(gpu, GpuTarget)
+    return AbsentGpu(replace(gpu, portable=1))
 
 
 def _machine(artifact: ModelArtifact, session: Session) -> Machine:

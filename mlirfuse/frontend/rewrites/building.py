@@ -8,8 +8,9 @@ from torch import fx
 from mlirfuse.frontend.partition.support import fake, tensors_in
 from mlirfuse.torch_private import make_fx, tree_flatten, tree_unflatten
 
-# What tells a report, or the estimate of eager's memory, which of the user's operators it serves.
-_ORIGIN = ("stack_trace", "original_aten", "from_node", "seq_nr")
+# What tells a report, or the estimate of eager's memory, which of the user's operators it serves,
+# and the cut of a joint graph in which pass it runs.
+_ORIGIN = ("stack_trace", "original_aten", "from_node", "seq_nr", "partitioner_tag")
 
 
 def call_for(model: fx.Node, target: Any, /, *arguments: Any, **keywords: Any) -> fx.Node:

@@ -13,12 +13,16 @@ from mlirfuse.frontend.partition.nested_products import recomputed_scores
 from mlirfuse.frontend.partition.partitioner import elements
 from mlirfuse.frontend.partition.support import fake
 from mlirfuse.frontend.rewrites.aliases import may_alias
+from mlirfuse.frontend.rewrites.row_sums import sum_rows_through_products
 from mlirfuse.frontend.rewrites.saved import (
+    copy_saved_results,
     mark_private,
     read_backward_updates_late,
+    read_by_gradients,
     unrepeatable_results_saved,
 )
 from mlirfuse.frontend.rewrites.subexpressions import merge_equal_calls
+from mlirfuse.frontend.rewrites.wide_scores import widen_scores
 from mlirfuse.torch_private import (
     OpOverload,
     _functorch,
@@ -45,6 +49,8 @@ def forward_and_backward(
     *arguments: Any,
     **keywords: Any,
 ) -> Any:
+    count = keywords["num_fwd_outputs"]
+    eagerly_saved = read_by_gradients(joint.graph, count)
     _cancel_transposes(joint.graph)
     _spell_as_permutations(joint.graph)
     _drop_idle_copies(joint.graph)
@@ -57,13 +63,18 @@ def forward_and_backward(
     _save_less_for_max_pools(joint.graph)
     _repeat_windows(joint.graph)
     _repeat_gathers(joint.graph)
-    for node in recomputed_scores(joint.graph, nests_products):
+    widen_scores(recomputed_scores(joint.graph, nests_products))
+    scores = recomputed_scores(joint.graph, nests_products)
+    sum_rows_through_products(joint.graph, set(scores))
+    for node in scores:
         _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
     with _functorch.config.patch(cse=False), unrepeatable_results_saved():
         forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
     # The cut loses these where it makes the graph return a generator's state.
     descriptions = joint.graph.output_node().meta.get("desc", ())  # a repeated region has none
-    forward.graph.output_node().meta.setdefault("desc", descriptions[: keywords["num_fwd_outputs"]])
+    forward.graph.output_node().meta.setdefault("desc", descriptions[:count])
+    copy_saved_results(forward.graph, count, eagerly_saved)
+    forward.recompile()
     mark_private(forward.graph, backward.graph)
     return forward, backward
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
@@ -11,8 +11,9 @@ import torch
 from torch import fx
 
 from mlirfuse.frontend.decompositions.random import is_draw
-from mlirfuse.frontend.partition.support import is_opaque, is_update
+from mlirfuse.frontend.partition.support import is_opaque, is_size_query, is_update
 from mlirfuse.frontend.rewrites.aliases import aliases_of, may_alias, updated_inputs, viewed
+from mlirfuse.frontend.rewrites.building import call_for
 from mlirfuse.torch_private import partitioners
 
 aten = torch.ops.aten
@@ -41,6 +42,36 @@ def read_backward_updates_late(joint: fx.Graph) -> None:
         # A custom function's backward pass has no tag.
         if node.op != "output" and node.meta.get("partitioner_tag") in ("is_backward", None):
             node.meta["partitioner_tag"] = "must_be_in_backward"
+
+
+def read_by_gradients(joint: fx.Graph, count: int) -> set[str]:
+    """The names of the tensors whose memory eager would save, for the first `count` results."""
+    forward = set(joint.output_node().args[0][:count])
+    for node in reversed(joint.nodes):
+        forward.update(node.all_input_nodes if node in forward else ())
+    backward = (node for node in joint.nodes if node not in forward and not is_update(node))
+    readers = (n for n in backward if n.op == "call_function" and not is_size_query(n))
+    return {viewed(source).name for node in readers for source in node.all_input_nodes}
+
+
+def copy_saved_results(forward: fx.Graph, count: int, eagerly_saved: Container[str]) -> None:
+    """The caller may overwrite any of the `count` results that eager would not have saved."""
+    output = forward.output_node()
+    results, saved = output.args[0][:count], output.args[0][count:]
+    shown = {viewed(node) for node in results if isinstance(node, fx.Node)}
+    copies = {}
+    for base in sorted(shown.intersection(map(viewed, saved))):
+        is_tensor = isinstance(base.meta.get("val"), torch.Tensor)
+        if is_tensor and base.op != "placeholder" and base.name not in eagerly_saved:
+            copies[base] = call_for(output, aten.clone.default, base)
+
+    def copied(node: fx.Node) -> fx.Node:
+        if node not in copies and viewed(node) in copies:
+            arguments = fx.node.map_arg(node.args, copied)
+            copies[node] = call_for(output, node.target, *arguments, **node.kwargs)
+        return copies.get(node, node)
+
+    output.args = ((*results, *map(copied, saved)),)
 
 
 def mark_private(forward: fx.Graph, backward: fx.Graph) -> None:

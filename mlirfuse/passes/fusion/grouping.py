@@ -23,7 +23,7 @@ from mlirfuse.passes.fusion.merging import (
 from mlirfuse.passes.fusion.nest import Nest, axes_walked_by
 from mlirfuse.passes.fusion.outlining import forwarded
 from mlirfuse.passes.fusion.packing import pack
-from mlirfuse.passes.fusion.products.nesting import why_no_tensor_cores
+from mlirfuse.passes.fusion.products.nesting import why_no_tensor_cores, with_row_operand
 from mlirfuse.passes.fusion.products.pairing import paired
 from mlirfuse.passes.fusion.products.prologues import is_prologue, with_prologue
 from mlirfuse.passes.fusion.products.stacking import (
@@ -266,14 +266,17 @@ class Grouping:
                 self._replace(group, stack([candidates[nest] for nest in group]))
 
     def _take_in_prologues(self) -> None:
-        for source in [nest for nest in self._nests if is_prologue(nest)]:
-            readers = self._only_readers(source)
+        for source in list(self._nests):
+            readers = self._only_readers(source) if source in self._nests else []
             grown = [self._with_prologue(reader, source) for reader in readers]
             if readers and all(grown):
                 self._replace([source, *readers], *filter(None, grown))
 
     def _with_prologue(self, product: Nest, source: Nest) -> Nest | None:
-        grown = with_prologue(product, source, self.inputs)
+        if product.nested:
+            grown = with_row_operand(product, source)
+        else:
+            grown = with_prologue(product, source, self.inputs) if is_prologue(source) else None
         if grown is None or self._separated(source, product) or not self._is_legal(grown):
             return None
         whole = forwarded(grown, self.inputs, grown.accesses)

@@ -72,8 +72,9 @@ def _on_tensor_cores(nest: LoopNest, resident_blocks: int) -> Launch:
         memory.offset.evaluate(()) + tile.length * memory.pitch for memory in kernel.staged.values()
     )
     shared = max(kernel.inner.stages * max(ends, default=0), tile.sweep_warps * state)
+    shared += tile.first_stage
     for op in (op for op in nest.ops("fuse.alloc") if _memory(op).space is Space.SHARED):
-        edit(op, Memory, offset=expr(FIRST_STAGE + shared))
+        edit(op, Memory, offset=expr(shared))
         shared += kernel.extents[COLUMN].evaluate(()) * _memory(op).pitch
     scratch = tile.prologue_scratch(sum(len(each.operands) for each in matrices.prologue))
     batches, row_tiles, column_tiles = (rows.steps_along(n, kernel.extents[n]) for n in rows.axes)
@@ -83,8 +84,8 @@ def _on_tensor_cores(nest: LoopNest, resident_blocks: int) -> Launch:
         blocks=owners * rows.splits,
         threads=rows.threads * kernel.inner.threads,
         resident_blocks=resident_blocks,
-        shared_bytes=expr(FIRST_STAGE + shared + scratch),
-        scratch=(FIRST_STAGE + shared, scratch, 0) if scratch else (0, FIRST_STAGE, 0),
+        shared_bytes=expr(shared + scratch),
+        scratch=(shared, scratch, 0) if scratch else (0, FIRST_STAGE, 0),
         counters=ZERO if rows.splits == 1 else owners,
     )
 

@@ -139,6 +139,7 @@ def _in_fragments(kernel: Kernel, planned: Loop, inner: Loop) -> TiledKernel:
         groups=planned.groups,
         block=(ONE, expr(tile.rows), expr(tile.columns)),
         register_tile=planned.register_tile,
+        warpgroups=planned.warpgroups,
         band=band_of(kernel),
     )
     loop = Loop(tuple(axis.number for axis in kernel.reduced), True, inner.unroll)

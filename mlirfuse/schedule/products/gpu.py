@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from mlirfuse.fragments import (
-    FIRST_STAGE,
     FRAGMENT_COLUMNS,
     FRAGMENT_DEPTH,
     FRAGMENT_ROWS,
+    LONGEST_GROUP_TILE,
     QUAD,
     STAGED_LANES,
+    SWIZZLE_WIDTH,
+    WARPGROUP,
     MmaTile,
 )
 from mlirfuse.schedule.facts import MatrixFacts, Sizes
@@ -68,7 +70,9 @@ def grid_of(plan: Plan, sizes: Sizes, target: GpuTarget) -> MmaGrid:
         )
     shared += matrices.computed * columns * tile.operand_pitch(sizes.count(sizes.reduced))
     shared += tile.prologue_scratch(matrices.prologue)
-    return MmaGrid(tile, tiles, groups, splits, batches * groups * splits, FIRST_STAGE + shared)
+    return MmaGrid(
+        tile, tiles, groups, splits, batches * groups * splits, tile.first_stage + shared
+    )
 
 
 def objections(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
@@ -104,10 +108,26 @@ def objections(plan: Plan, sizes: Sizes, target: GpuTarget) -> Iterator[str]:
         yield "several warps can only share a row that is reduced"
     if is_held and grid.tiles > 1:
         yield "a row is longer than its threads' tiles, so it cannot stay in registers"
+    if tile.warpgroups:
+        yield from _against_warpgroups(tile, matrices, target, is_shared=is_shared)
     if grid.shared_bytes > target.shared // plan.blocks - SHARED_RESERVED_PER_BLOCK:
         yield "the blocks need more shared memory than a multiprocessor has"
     if 0 in sizes.extents:
         yield "an empty product has no tile"
+
+
+def _against_warpgroups(
+    tile: MmaTile, matrices: MatrixFacts, target: GpuTarget, *, is_shared: bool
+) -> Iterator[str]:
+    if not target.has_warpgroups:
+        yield f"code for {target} has no warpgroups"
+    if is_shared or tile.row_warps % WARPGROUP:
+        yield "a warpgroup takes 64 rows or more through their whole sweep"
+    widths = [tile.depth] * bool(matrices.inner) + [tile.columns] * bool(matrices.outer)
+    if matrices.staged_outer < matrices.outer or any(width % SWIZZLE_WIDTH for width in widths):
+        yield f"a warpgroup reads staged operands, whose lines are multiples of {SWIZZLE_WIDTH}"
+    if tile.length > LONGEST_GROUP_TILE:
+        yield f"a warpgroup's tile is at most {LONGEST_GROUP_TILE} long"
 
 
 def choices(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
@@ -121,12 +141,33 @@ def choices(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:
     choice = _staged(sizes, target)
     mma = choice.plan.mma
     assert mma is not None
-    yield choice
-    plan = replace(choice.plan, mma=replace(mma, stages=min(2, mma.stages)))
-    yield replace(choice, plan=plan)
-    plan = replace(plan, unroll=1, threads_per_row=QUAD, online=sizes.facts.has_online_form)
+    if target.has_warpgroups and matrices.inner:
+        yield from _with_fewer_stages(_for_warpgroups(choice, sizes))
+    yield from _with_fewer_stages(choice)
+    plan = replace(choice.plan, unroll=1, threads_per_row=QUAD, online=sizes.facts.has_online_form)
     plan = replace(plan, promotion=Promotion.NOWHERE, rows_per_tile=WARPS * WARP // QUAD)
     yield replace(choice, plan=replace(plan, mma=replace(mma, stages=2)))
+
+
+def _with_fewer_stages(choice: Choice) -> Iterator[Choice]:
+    plan, mma = choice.plan, choice.plan.mma
+    assert mma is not None
+    yield choice
+    yield replace(choice, plan=replace(plan, mma=replace(mma, stages=min(2, mma.stages))))
+
+
+def _for_warpgroups(choice: Choice, sizes: Sizes) -> Choice:
+    """They wait for each product, so several must share a multiprocessor."""
+    plan, matrices, mma = choice.plan, _matrices(sizes), choice.plan.mma
+    assert mma is not None
+    if plan.promotion is Promotion.REGISTERS:
+        return replace(choice, plan=replace(plan, mma=replace(mma, warps=WARPGROUP)))
+    held = 4 * (matrices.inner * mma.depth + matrices.outer * mma.columns)
+    unroll = 1 if matrices.outer > 1 else 2
+    registers = OTHER_REGISTERS + held + matrices.inner * unroll * CHUNK // 2
+    plan = replace(plan, unroll=unroll, mma=replace(mma, rows=1, warps=WARPGROUP))
+    plan = _warps(plan, plan.rows_per_tile * QUAD // WARP, plan.threads_per_row // QUAD, registers)
+    return Choice(plan, "warpgroups multiply tiles of the shared operands in shared memory")
 
 
 def _matrices(sizes: Sizes) -> MatrixFacts:

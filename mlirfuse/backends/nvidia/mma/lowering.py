@@ -35,7 +35,7 @@ class MmaProgram:
                 list(self.staging.axes), self.evaluator.index(0), self.staging.stage(0)
             )
             hardware.wait_for_copies()
-            hardware.barrier()
+            self.staging.publish()
         if kernel.rows.groups == 0:
             self._run(layout.first_row(layout.group))
             return

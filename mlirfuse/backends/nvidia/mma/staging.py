@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mlirfuse.backends.nvidia import hardware
 from mlirfuse.backends.nvidia.evaluator import store_in_pieces
+from mlirfuse.backends.nvidia.mma import warpgroups
 from mlirfuse.backends.nvidia.mma.instructions import load_matrices
 from mlirfuse.backends.nvidia.mma.layout import MmaLayout
 from mlirfuse.codegen.points import Point, both
-from mlirfuse.fragments import COLUMN, FIRST_STAGE, FRAGMENT_DEPTH, HALF, QUAD, STAGED_LANES
+from mlirfuse.fragments import COLUMN, FRAGMENT_DEPTH, HALF, QUAD, STAGED_LANES
 from mlirfuse.ir.builders.control import branch, carrying_loop, when
 from mlirfuse.ir.builders.memory import advance
 from mlirfuse.ir.builders.values import Value, select, smaller
@@ -32,7 +33,7 @@ class Staging:
         self.stage_bytes = max(ends, default=0)
 
     def stage(self, number: Value | int) -> Value:
-        return hardware.shared_memory(number * self.stage_bytes + FIRST_STAGE)
+        return hardware.shared_memory(number * self.stage_bytes + self.layout.tile.first_stage)
 
     def each_tile(
         self,
@@ -56,7 +57,7 @@ class Staging:
                 fetch(number)
             if loads:
                 hardware.wait_for_groups(max(0, stages - 2))
-                hardware.barrier()  # and now no warp reads the tile before this one
+                self.publish()  # and now no warp reads the tile before this one
             if loads and stages > 1:
                 fetch(number + (stages - 1))
             return body(number, self.stage((number - first) % stages), state)
@@ -67,6 +68,12 @@ class Staging:
         if loads:
             hardware.barrier()
         return state
+
+    def publish(self) -> None:
+        """The block's copies that have landed become visible to its tensor cores."""
+        if self.layout.tile.warpgroups:
+            hardware.publish_to_warpgroups()
+        hardware.barrier()
 
     def copy(self, loads: Sequence[Load], number: Value, stage: Value) -> None:
         """Start to copy that tile. Twins are copied once."""
@@ -90,8 +97,11 @@ class Staging:
                 element = self._element(number, line, is_whole=is_whole)
                 first = piece * STAGED_LANES + (layout.first_column if axis == COLUMN else 0)
                 point = layout.run(element, axis, first, STAGED_LANES, width)
-                offset = line * memory.pitch + piece * WIDEST_ACCESS + memory.offset.evaluate(())
-                place = advance(stage, offset, "i8")
+                if layout.tile.warpgroups:
+                    offset = warpgroups.swizzled(line, piece, layout.tile.length)
+                else:
+                    offset = line * memory.pitch + piece * WIDEST_ACCESS
+                place = advance(stage, offset + memory.offset.evaluate(()), "i8")
                 if memory.packing is Packing.ALONG_WIDTH:
                     is_real, start = (
                         both(point.active, point.whole),
@@ -161,3 +171,11 @@ class Staging:
         ) * memory.pitch + number * FRAGMENT_DEPTH * HALF
         place = advance(own, memory.offset.evaluate(()) + fixed, "i8")
         return load_matrices(place, transposed=transposed)
+
+    def descriptors(self, load: Node, stage: Value, *, by_lines: bool) -> list[Value]:
+        """For `wgmma`, one for each 16 lines, or else for each 16 elements of all lines."""
+        tile, start = self.layout.tile, advance(stage, self.memory[load].offset.evaluate(()), "i8")
+        first = warpgroups.descriptor(start, tile.length)
+        steps = range(0, tile.length if by_lines else tile.depth, FRAGMENT_DEPTH)
+        places = ((step, 0) if by_lines else (0, step) for step in steps)
+        return [warpgroups.step_at(first, *place, tile.length) for place in places]

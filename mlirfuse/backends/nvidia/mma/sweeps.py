@@ -4,6 +4,7 @@ A thread has a state for each of its rows. An outer product's value in it has a 
 thread's columns, and the others are this thread's share until the sweep ends.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -13,6 +14,7 @@ from mlirfuse.backends.nvidia.mma.instructions import multiply_add
 from mlirfuse.backends.nvidia.mma.layout import Row
 from mlirfuse.backends.nvidia.mma.prologue import computed_words
 from mlirfuse.backends.nvidia.mma.staging import Staging
+from mlirfuse.backends.nvidia.mma.warpgroups import GroupProduct, multiply_together
 from mlirfuse.backends.nvidia.teams import butterfly
 from mlirfuse.codegen.accumulators import Accumulators, State
 from mlirfuse.codegen.points import Point, Tile
@@ -105,7 +107,9 @@ class MmaSweep:
         for node in (node for node in choices if node not in parts):
             axes = {axis.number for axis in kernel.axes_of[node]}
             is_late = any(isinstance(other, Result) for other in in_order(node.operands))
-            if ROW in axes and COLUMN not in axes and not kernel.is_per_row(node) and not is_late:
+            # Nothing moves across a warpgroup's products, so what all rows share comes early too.
+            is_early = ROW in axes or self.layout.tile.warpgroups
+            if is_early and COLUMN not in axes and not kernel.is_per_row(node) and not is_late:
                 yield from ((point, node) for tile in tiles for point in tile.points)
 
     def compute(
@@ -118,11 +122,16 @@ class MmaSweep:
         is_whole: bool,
     ) -> list[State]:
         states = [list(state) for state in states]
-        for product in self.inner:
+        is_grouped = self.layout.tile.warpgroups
+        if is_grouped and self.inner:
+            self._bind_scores_together(tiles, stage)
+        for product in () if is_grouped else self.inner:
             self._bind_scores(product, tiles, stage)
         for tile, state in zip(tiles, states, strict=True):
             self._reduce(tile, state)
-        for product in self.outer:
+        if is_grouped and self.outer:
+            self._accumulate_together(tiles, stage, states)
+        for product in () if is_grouped else self.outer:
             self._accumulate(product, tiles, number, stage, states, is_whole=is_whole)
         for row, chunk, point in _places(tiles):
             for slot in self.sweep.puts:
@@ -166,6 +175,46 @@ class MmaSweep:
             for row, tile in enumerate(tiles):
                 scores = [v for fragment in sums[row // 2] for v in _pairs(fragment)[row % 2]]
                 total.bind(tile.points[chunk], [from_lanes(scores)])
+
+    def _bind_scores_together(self, tiles: Sequence[Tile], stage: Value) -> None:
+        count = self.layout.tile.length // 2
+        products = [
+            GroupProduct(left, rights, product.left.dtype, count, sums_lines=False)
+            for product in self.inner
+            for rights in [self.staging.descriptors(product.right, stage, by_lines=False)]
+            for left in self.lefts[product]
+        ]
+        results = iter(multiply_together(products))
+        for product, pair in itertools.product(self.inner, _pairs(tiles)):
+            total = Accumulators(self.evaluator, [product.total])
+            for tile, scores in zip(pair, _by_row(next(results)), strict=True):
+                for chunk, point in enumerate(tile.points):
+                    own = scores[chunk * point.lanes : (chunk + 1) * point.lanes]
+                    total.bind(point, [from_lanes(own)])
+
+    def _accumulate_together(
+        self, tiles: Sequence[Tile], stage: Value, states: Sequence[State]
+    ) -> None:
+        places, products = [], []
+        for product in self.outer:
+            position = self.pieces[product.total].start
+            rights = self.staging.descriptors(product.right, stage, by_lines=True)
+            for pair, own in zip(_pairs(tiles), _pairs(states), strict=True):
+                runs = [[words_of(self.evaluator, p, product.left) for p in t.points] for t in pair]
+                lefts = [
+                    [row[2 * depth + half] for half in (0, 1) for row in words]
+                    for words in zip(*runs, strict=True)
+                    for depth in (0, 1)
+                ]
+                columns = range(self.layout.tile.column_fragments)
+                sums = [s[position][2 * n + k] for n in columns for s in own for k in (0, 1)]
+                products.append(
+                    GroupProduct(lefts, rights, product.left.dtype, sums, sums_lines=True)
+                )
+                places.append((own, position))
+        for (own, position), sums in zip(places, multiply_together(products), strict=True):
+            for state, values in zip(own, _by_row(sums), strict=True):
+                state[position] = from_lanes(values)
 
     def _reduce(self, tile: Tile, state: State) -> None:
         """All but the outer products. A merge's state moves to its new maxima first."""
@@ -241,6 +290,11 @@ class MmaSweep:
 def _places(tiles: Sequence[Tile]) -> list[tuple[int, int, Point]]:
     """Each point, after the numbers of its row and its chunk."""
     return [(r, c, point) for r, tile in enumerate(tiles) for c, point in enumerate(tile.points)]
+
+
+def _by_row(sums: Sequence[Value]) -> list[list[Value]]:
+    """A warpgroup's sums come in pairs, of a thread's two rows in turn."""
+    return [[value for pair in _pairs(sums)[row::2] for value in pair] for row in (0, 1)]
 
 
 def _pairs(items: Sequence[T]) -> list[Sequence[T]]:

@@ -11,7 +11,7 @@ from mlirfuse.ir.affine import Symbol
 from mlirfuse.ir.views.matrices import NoMatrices, matrices_of, terms_of
 from mlirfuse.ir.views.nodes import Addressed, Buffer, Load, Node, Reduction, Result, Store
 from mlirfuse.passes.fusion.inlining import point_of
-from mlirfuse.passes.fusion.nest import Nest
+from mlirfuse.passes.fusion.nest import Nest, axes_walked_by
 from mlirfuse.passes.fusion.outlining import outline
 from mlirfuse.passes.fusion.products.unrounding import unrounded
 from mlirfuse.schedule.products.gpu import DEEPEST
@@ -46,6 +46,19 @@ def with_products_nested(
             live.append(nest)
             read.update(nest.reads)
     return unrounded(live[::-1], trains=trains) if wide else list(nests)
+
+
+def with_row_operand(reader: Nest, source: Nest) -> Nest | None:
+    """A nested product computes its left operand itself, once for the whole sweep."""
+    if source.reduced or source.nested or source.scatter or len(source.stores) > 1:
+        return None
+    loads = [load for load in reader.loads if load.buffer is source.stores[0].buffer]
+    are_lefts = all(
+        load.offset.atoms >= reader.nested and reader.reduced.isdisjoint(axes_walked_by(load))
+        for load in loads
+    )
+    grown = _recomputing(reader, {loads[0].buffer: source}) if reader.nested and are_lefts else None
+    return grown if grown and len(grown.axes) == len(reader.axes) else None
 
 
 def why_no_tensor_cores(nest: Nest, symbols: Sequence[Symbol]) -> str | None:
