@@ -53,6 +53,7 @@ from mlirfuse.frontend.rewrites.lists import (
 )
 from mlirfuse.frontend.rewrites.lone import leave_lone_functions
 from mlirfuse.frontend.rewrites.repeats import drop_small_repeats
+from mlirfuse.frontend.rewrites.row_blocks import run_by_blocks
 from mlirfuse.frontend.rewrites.sorted_scatters import sort_scatters
 from mlirfuse.ir.context import mlir_context
 from mlirfuse.ir.views.graph import read_graph
@@ -96,6 +97,7 @@ def _compile(module: fx.GraphModule, session: Session, kind: str, name: str) -> 
         view_updated_inputs(module.graph)
     sort_scatters(module.graph, session.is_for_gpu)
     module = with_lists_outlined(module, writes_inputs=kind in _GUARDED)
+    run_by_blocks(module.graph, session.nests_products)
     module = with_updates_in_place(module, writes_inputs=not kind.startswith("backward"))
     module = with_pieces_in_place(module)
     mark_writes(module.graph)

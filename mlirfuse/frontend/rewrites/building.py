@@ -17,7 +17,7 @@ def call_for(model: fx.Node, target: Any, /, *arguments: Any, **keywords: Any) -
     value = target(*fake(arguments), **fake(keywords))
     with model.graph.inserting_before(model):
         node = model.graph.call_function(target, arguments, keywords)
-    node.meta = _origin_of(model) | {"val": value}
+    node.meta = origin_of(model) | {"val": value}
     return node
 
 
@@ -39,9 +39,9 @@ def traced_for(
     with model.graph.inserting_before(model):
         results = model.graph.graph_copy(graph, copies)
     for node in set(copies.values()).difference(inputs):
-        node.meta |= _origin_of(model)
+        node.meta |= origin_of(model)
     return results
 
 
-def _origin_of(model: fx.Node) -> dict[str, Any]:
+def origin_of(model: fx.Node) -> dict[str, Any]:
     return {name: model.meta[name] for name in _ORIGIN if name in model.meta}

@@ -13,6 +13,7 @@ from mlirfuse.frontend.partition.nested_products import recomputed_scores
 from mlirfuse.frontend.partition.partitioner import elements
 from mlirfuse.frontend.partition.support import fake
 from mlirfuse.frontend.rewrites.aliases import may_alias
+from mlirfuse.frontend.rewrites.row_blocks import recomputed_logits
 from mlirfuse.frontend.rewrites.saved import (
     mark_private,
     read_backward_updates_late,
@@ -53,10 +54,13 @@ def forward_and_backward(
     read_backward_updates_late(joint.graph)
     if _functorch.config.cse:
         merge_equal_calls(joint.graph)
+    _sum_padded_gradients(joint.graph)
     _repeat_biases(joint.graph)
     _save_less_for_max_pools(joint.graph)
     _repeat_windows(joint.graph)
     _repeat_gathers(joint.graph)
+    for node in recomputed_logits(joint.graph):
+        _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
     for node in recomputed_scores(joint.graph, nests_products):
         _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
     with _functorch.config.patch(cse=False), unrepeatable_results_saved():
@@ -75,6 +79,21 @@ def _cancel_transposes(graph: fx.Graph) -> None:
         if inner.target is aten.t.default:
             for user in [u for u in node.users if u.target is aten.constant_pad_nd.default]:
                 user.replace_input_with(node, inner.all_input_nodes[0])
+
+
+def _sum_padded_gradients(graph: fx.Graph) -> None:
+    """A bias's gradient reads the copy that a matmul needs, and so outlives none of its sources."""
+    for padded in graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default):
+        source, (before, after) = padded.args[0], (*padded.args[1], 0, 0)[:2]
+        is_stored = any(user.target is aten.mm.default for user in padded.users)
+        is_backward = padded.meta.get("partitioner_tag") == "is_backward"
+        if not is_stored or not is_backward or before or any(padded.args[1][2:]):
+            continue
+        columns = fake(source).shape[-1]
+        for total in [user for user in source.users if user.target is aten.sum.dim_IntList]:
+            if total > padded and type(columns) is type(after) is int and after > 0:
+                with graph.inserting_before(total):
+                    total.update_arg(0, _call(total, aten.slice.Tensor, padded, -1, 0, columns))
 
 
 def _spell_as_permutations(graph: fx.Graph) -> None:

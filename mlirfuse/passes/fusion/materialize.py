@@ -101,6 +101,8 @@ def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -
             if free:
                 viewed[operand] += max(isinstance(tensor, View), viewed[tensor])
             grows = elements[operand] < elements[tensor] and not isinstance(tensor, Scatter)
+            if isinstance(tensor, View) and tensor.guards:  # padding repeats nothing
+                grows = 2 * elements[operand] <= elements[tensor]
             if grows or (free and tensor in broadcast):
                 spread = max(elements[tensor], broadcast.get(tensor, 0))
                 broadcast[operand] = max(spread, broadcast.get(operand, 0))

@@ -57,7 +57,7 @@ def _replaces_each_element(nest: Nest, store: Store, old: Buffer) -> bool:
     alike = (store.buffer.dtype, store.buffer.size) == (old.dtype, old.size)
     if not alike or isinstance(store, (Partial, Update)):
         return False
-    in_step = all(a.offset == store.offset and not a.guards for a in (store, *nest.accesses[old]))
+    in_step = not store.guards and all(a.offset == store.offset for a in nest.accesses[old])
     return in_step and set(store.offset.of_kind(Kind.AXIS)) == set(nest.axes)
 
 
