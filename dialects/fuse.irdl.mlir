@@ -280,13 +280,16 @@ irdl.dialect @fuse {
   // In a host function: runs the calls in its body for each block of rows, in any order. `shape` has
   // the batches, rows and columns, and `band` how many columns before and after its own a row
   // needs. The five `symbols` are set to the block's batch, its first row and number of rows, and
-  // its first column and number of columns. What the body allocates belongs to one block.
+  // its first column and number of columns. What the body allocates belongs to one block. If
+  // `parts` is not zero, each batch deals its blocks out to so many parts, one thread runs a part's
+  // blocks in order, and the first symbol counts the parts of all batches.
   irdl.operation @chain {
     %shape = irdl.base "#builtin.affine_map"
     %band = irdl.base "#builtin.affine_map"
     %symbols = irdl.base "#builtin.dense_array"
+    %parts = irdl.base "#builtin.integer"
     %body = irdl.region
-    irdl.attributes {"shape" = %shape, "band" = %band, "symbols" = %symbols}
+    irdl.attributes {"shape" = %shape, "band" = %band, "symbols" = %symbols, "parts" = %parts}
     irdl.regions(body: %body)
   }
 

@@ -83,6 +83,7 @@ class ChainHeader(NamedTuple):
 
     For each stage the table has its entry, the number of its words, and for each word the number
     of a base and what to add to that. The bases are those of `ChainBase`, and then the arguments.
+    The table's last word is the chain's `parts`.
     """
 
     batches: Any

@@ -40,13 +40,14 @@ class Call:
 class Chain(Call):
     """One launch in which each CPU thread runs the `stages` on one block of rows after another.
 
-    `symbols`, `shape` and `band` are as for `fuse.chain`.
+    `symbols`, `shape`, `band` and `parts` are as for `fuse.chain`.
     """
 
     shape: tuple[Expr, ...]
     band: tuple[Expr, ...]
     scratch: tuple[Allocation, ...]
     stages: tuple[Call, ...]
+    parts: int = 0
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,9 @@ def compile_captured(
         bw_compiler=functools.partial(compiler, "backward"),
         inference_compiler=functools.partial(compiler, "inference"),
         decompositions=decompositions(eager_random=session.options.eager_random),
-        partition_fn=functools.partial(forward_and_backward, session.nests_products),
+        partition_fn=functools.partial(
+            forward_and_backward, session.nests_products, session.chains_products
+        ),
         keep_inference_input_mutations=True,
     )
     cache = graph_cache(module, session) if is_stored else contextlib.nullcontext()

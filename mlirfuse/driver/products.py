@@ -47,6 +47,9 @@ def why_library(regions: RegionCompiler, node: fx.Node) -> str | None:
     if not on_cpu and (NESTED in node.meta or _nest(node)):
         node.meta |= {FUSED_OPERANDS: node.args, STORED_SOURCES: epilogues_before(node)}
         return None
+    if NESTED in node.meta:  # a chain that trains
+        node.meta[FUSED_OPERANDS] = tuple(a for a in node.args if a.meta.get(NESTED))
+        return None
     if not options.gemm_template:
         if (reason := thin_objection(node, on_cpu=on_cpu)) is None:
             node.meta |= {THIN: True, FUSED_OPERANDS: computed_operands(node)}

@@ -36,3 +36,8 @@ class Session:
     def nests_products(self, place: torch.device) -> bool:
         """Whether a short product there may run inside the kernels that read it."""
         return self.options.gemm_template is not False and self.is_for_gpu(place)
+
+    def chains_products(self, place: torch.device) -> bool:
+        """Whether it may run in a chain with them."""
+        is_for_cpu = place.type == "cpu" and not self.is_for_gpu(place)
+        return self.options.gemm_template is not False and is_for_cpu

@@ -40,10 +40,10 @@ class ChainRequest:
         symbols, (batch, first, count, column, length) = list(symbols), chain.symbols
         symbols[count] = 1
         row_bytes = sum(_scratch_bytes(chain, symbols).values())
-        symbols[count] = rows_per_block(batches, rows, row_bytes, target)
+        symbols[count] = rows_per_block(batches, rows, row_bytes, chain.parts, target)
         widest = symbols[count] + max(0, sum(evaluated(chain.band, symbols))) + BAND_ALIGNMENT
         symbols[length] = min(columns, widest)
-        symbols[batch], symbols[first] = batches - 1, rows - symbols[count]
+        symbols[batch], symbols[first] = batches * max(1, chain.parts) - 1, rows - symbols[count]
         symbols[column] = columns - symbols[length]
         alone = replace(target, cores=1)
         stages = [
@@ -74,14 +74,14 @@ class ChainRequest:
 
     @property
     def written(self) -> dict[int, int]:
-        """As for a kernel. Each row has its share of what a stage writes."""
+        """As for a kernel. Each row has its share of what a stage writes, but for totals."""
         chain, count = self.chain, self.rows_per_block
         rows = product(chain.shape[:2]).evaluate(self.symbols)
         return {
             chain.values.index(call.values[position]): size // count * rows
             for call, stage in zip(chain.stages, self.stages, strict=True)
             for position, size in stage.written.items()
-            if call.values[position] in chain.values
+            if call.values[position] in chain.values and not chain.parts
         }
 
     @property
@@ -101,6 +101,7 @@ class ChainRequest:
         for entry, call, stage in zip(entries, chain.stages, self.stages, strict=True):
             words = list(self._words(call, stage))
             table += [entry, len(words), *itertools.chain(*words)]
+        table.append(chain.parts)
         shape, counts = (
             evaluated((*chain.shape, *chain.band), self.symbols),
             (len(self.stages), len(chain.values), len(table)),

@@ -7,7 +7,7 @@ from mlirfuse.codegen.accumulators import State
 from mlirfuse.host_abi import BAND_ALIGNMENT, RUN_CHAIN, ChainBase, ChainHeader
 from mlirfuse.ir.builders.control import carrying_loop, loop, when
 from mlirfuse.ir.builders.memory import advance, load, pointer_to, stack_array, store
-from mlirfuse.ir.builders.values import Operand, Value, constant, larger, smaller
+from mlirfuse.ir.builders.values import Operand, Value, constant, larger, select, smaller
 
 
 def _word(array: Value, position: Operand) -> Value:
@@ -35,10 +35,14 @@ def define_chain_runner(module: ir.Module) -> None:
                 store(constant(1, "i64"), worker.status)
             return [state[0] + 2 * count + 2]
 
-        per_batch = (header.rows + header.block - 1) // header.block
+        # Without totals to add to, each block is a part of its own.
+        ordered = _word(table, header.table_words - 1)
+        parts = select(ordered > 0, ordered, (header.rows + header.block - 1) // header.block)
         # Threads take turns, since a mask may make the later blocks of a batch longer.
-        with loop(worker.thread, header.batches * per_batch, worker.threads) as number:
-            first = number % per_batch * header.block
+        with (
+            loop(worker.thread, header.batches * parts, worker.threads) as number,
+            loop(number % parts * header.block, header.rows, parts * header.block) as first,
+        ):
             count = smaller(header.block, header.rows - first)
             # Even a block that is wholly masked has a column, from which its rows get their NaN.
             column = larger(smaller(first - header.before, header.columns - 1), 0) & -BAND_ALIGNMENT
@@ -46,7 +50,7 @@ def define_chain_runner(module: ir.Module) -> None:
             values = {
                 ChainBase.ZERO: constant(0, "i64"),
                 ChainBase.SCRATCH: scratch,
-                ChainBase.BATCH: number // per_batch,
+                ChainBase.BATCH: select(ordered > 0, number, number // parts),
                 ChainBase.FIRST: first,
                 ChainBase.COUNT: count,
                 ChainBase.COLUMN: column,

@@ -3,7 +3,7 @@
 With a short depth, storing such a result takes longer than computing it, even several times.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 import torch
@@ -41,7 +41,7 @@ def scores_of(product: fx.Node) -> Scores | None:
     left, right = product.args[-2:]
     if objection(product) or fake(product).dim() < 2 or not _are_halves(left, right):
         return None
-    if traced_size(fake(left).shape[-1]) > DEEPEST or (scores := _followed(product)) is None:
+    if traced_size(fake(left).shape[-1]) > DEEPEST or (scores := followed(product)) is None:
         return None
     if elements(product) < (FEWEST_BETWEEN_PRODUCTS if scores.products else FEWEST_ELEMENTS):
         return None
@@ -77,14 +77,15 @@ def _are_halves(*operands: fx.Node) -> bool:
     return len(dtypes := set(map(narrowest, operands))) == 1 and dtypes <= {*HALVES}
 
 
-def _followed(product: fx.Node) -> Scores | None:
+def followed(product: fx.Node, types: Container[torch.dtype] = HALVES) -> Scores | None:
+    """Further products are followed if they have one of the `types`."""
     scores, size, stack = Scores({product: None}), elements(product), [product]
     longest = max(map(traced_size, fake(product).shape[-2:]))
     while stack:
         for user in (node := stack.pop()).users:
             if user in scores.wide or is_size_query(user):
                 continue
-            if user.target in PRODUCTS and _sums_along(user, node):
+            if user.target in PRODUCTS and _sums_along(user, node) and fake(node).dtype in types:
                 scores.products[user] = None
             elif not _fuses(user):
                 scores.is_stored = True
@@ -102,12 +103,12 @@ def _followed(product: fx.Node) -> Scores | None:
 
 
 def _sums_along(product: fx.Node, wide: fx.Node) -> bool:
-    """Whether it multiplies the wide tensor by a narrow one of halves."""
+    """Whether it multiplies the wide tensor by a narrow one."""
     *addend, left, right = product.args
     if wide in addend or left is right or objection(product) or fake(product).dim() < 2:
         return False
     columns = fake(product).shape[-1 if wide is left else -2]
-    return fake(wide).dtype in HALVES and traced_size(columns) <= DEEPEST
+    return traced_size(columns) <= DEEPEST
 
 
 def _reads_stored_scores(scores: Scores) -> bool:

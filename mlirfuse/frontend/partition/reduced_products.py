@@ -4,18 +4,26 @@ With a short depth, storing the result takes longer than computing it. So the CP
 itself, in a chain with the work that follows.
 """
 
+import math
+from collections.abc import Callable
+
 import torch
 from torch import fx
 
 from mlirfuse.frontend.importer.rules.table import PRODUCTS, rule_for
 from mlirfuse.frontend.importer.symbols import traced_size
+from mlirfuse.frontend.partition.nested_products import Scores, followed
 from mlirfuse.frontend.partition.partitioner import elements, tensor_inputs
 from mlirfuse.frontend.partition.support import FUSED_OPERANDS, fake, is_size_query, objection
+from mlirfuse.schedule.chains import pays
+from mlirfuse.schedule.products.thin import MOST_ROWS
 
 # Packing the right operand for each block, and a microkernel that is a tenth slower than a
 # library's, then cost as much as the result's trip to memory.
 DEEPEST = 256
 FEWEST_ELEMENTS = 1 << 20  # a smaller result stays in the caches anyway
+# A score that is computed again may differ in its last bit.
+_TESTS = torch.ops.aten.eq, torch.ops.aten.ne
 
 
 def _is_large(node: fx.Node) -> bool:
@@ -57,3 +65,43 @@ def continues_chain(product: fx.Node) -> bool:
             seen.add(source)
             stack += [source] * _fuses(source)
     return False
+
+
+def chained_scores(joint: fx.Graph, chains: Callable[[torch.device], bool]) -> dict[fx.Node, bool]:
+    """What a backward pass should run as a chain, to compute again the scores between two products.
+
+    True for what is never stored, and False for the products that read that.
+    """
+    products = (n for n in joint.nodes if n.target in PRODUCTS and chains(fake(n).device))
+    found = {n: scores for n in products if (scores := _unstored_scores(n)) and scores.products}
+    marks: dict[fx.Node, bool] = {}
+    for product, scores in found.items():
+        if _is_forward(product) and _is_worth_repeating(product, scores):
+            # The scores' gradient starts at a product of its own.
+            for own in (
+                s for s in found.values() if not s.products.keys().isdisjoint(scores.products)
+            ):
+                marks |= dict.fromkeys(own.products, False) | dict.fromkeys(own.wide, True)
+    return marks
+
+
+def _is_forward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") != "is_backward"
+
+
+def _unstored_scores(product: fx.Node) -> Scores | None:
+    if objection(product) or not _is_large(product):
+        return None
+    if traced_size(fake(product.args[-2]).shape[-1]) > DEEPEST:
+        return None
+    scores = followed(product, [torch.float32])
+    return None if scores is None or scores.is_stored else scores
+
+
+def _is_worth_repeating(product: fx.Node, scores: Scores) -> bool:
+    """Not for logits or a hidden layer: a total as large as their weights would leave the cache."""
+    *batch, rows, columns = map(traced_size, fake(product).shape)
+    is_weighted = bool(batch) or columns in scores.row_lengths
+    is_tested = any(getattr(n.target, "overloadpacket", None) in _TESTS for n in scores.wide)
+    is_long = rows > MOST_ROWS and pays(math.prod(batch), rows)
+    return is_weighted and is_long and not is_tested and any(map(_is_forward, scores.products))

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from mlirfuse.frontend.decompositions.random import is_draw
 from mlirfuse.frontend.partition.nested_products import recomputed_scores
 from mlirfuse.frontend.partition.partitioner import elements
-from mlirfuse.frontend.partition.support import fake
+from mlirfuse.frontend.partition.reduced_products import chained_scores
+from mlirfuse.frontend.partition.support import NESTED, fake
 from mlirfuse.frontend.rewrites.aliases import may_alias
 from mlirfuse.frontend.rewrites.row_blocks import recomputed_logits
 from mlirfuse.frontend.rewrites.saved import (
@@ -42,6 +43,7 @@ _MAX_POOLS = {
 
 def forward_and_backward(
     nests_products: Callable[[torch.device], bool],
+    chains_products: Callable[[torch.device], bool],
     joint: fx.GraphModule,
     *arguments: Any,
     **keywords: Any,
@@ -63,6 +65,10 @@ def forward_and_backward(
         _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
     for node in recomputed_scores(joint.graph, nests_products):
         _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
+    for node, is_wide in chained_scores(joint.graph, chains_products).items():
+        node.meta[NESTED] = is_wide
+        if is_wide:
+            _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
     with _functorch.config.patch(cse=False), unrepeatable_results_saved():
         forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
     # The cut loses these where it makes the graph return a generator's state.

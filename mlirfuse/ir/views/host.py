@@ -57,4 +57,5 @@ def _chain(op: ir.OpView, numbers: dict[ir.Value, int]) -> Chain:
     values = tuple(dict.fromkeys(v for call in stages for v in call.values if v < len(numbers)))
     shape, band = (tuple(read_map(op.attributes[key])) for key in ("shape", "band"))
     name = "+".join(call.kernel for call in stages)
-    return Chain(name, tuple(op.attributes["symbols"]), values, shape, band, scratch, stages)
+    symbols, parts = tuple(op.attributes["symbols"]), op.attributes["parts"].value
+    return Chain(name, symbols, values, shape, band, scratch, stages, parts)

@@ -19,7 +19,7 @@ def narrowed(chain: Chain) -> Chain:
     reach = {}
     for sign in (-1, 1):
         sides = (side for diagonal in diagonals.values() for side in diagonal.sides(sign))
-        idle = [side for side in sides if _is_idle(side, diagonals, columns)]
+        idle = [side for side in sides if _is_idle(side, diagonals, columns, chain)]
         if idle:
             hints = chain.stages[0].space.hints
             reach[sign] = min((side.distance - 1 for side in idle), key=lambda n: n.evaluate(hints))
@@ -40,9 +40,11 @@ def narrowed(chain: Chain) -> Chain:
 
 def _column_axes(chain: Chain) -> dict[Nest, Atom]:
     """Of each stage that works along the first product's columns. Empty if one cannot be cut."""
-    wide: set[Buffer] = {store.buffer for store in chain.stages[0].stores}
-    found = {}
+    wide, written, found = set[Buffer](), set[Buffer](), {}
     for stage in chain.stages:
+        if written.isdisjoint(stage.reads):  # the first product, or another source of scores
+            wide.update(store.buffer for store in stage.stores)
+        written.update(store.buffer for store in stage.stores)
         offsets = {access.offset for buffer in wide for access in stage.accesses.get(buffer, ())}
         if not offsets:
             continue
@@ -53,6 +55,7 @@ def _column_axes(chain: Chain) -> dict[Nest, Atom]:
             return {}
         axis = places[min(offsets)]
         stores = [store for store in stage.stores if axis in store.offset.of_kind(Kind.AXIS)]
+        stores = [store for store in stores if store.buffer not in chain.totals]
         if any(
             store.buffer not in chain.scratch or store.offset not in offsets for store in stores
         ):
@@ -68,11 +71,14 @@ def _diagonal(stage: Nest, column: Atom, blocks: Blocks) -> Diagonal:
     return Diagonal(stage.nodes, gap, column, set(blocks.symbols))
 
 
-def _is_idle(side: Side, diagonals: dict[Nest, Diagonal], columns: dict[Nest, Atom]) -> bool:
+def _is_idle(
+    side: Side, diagonals: dict[Nest, Diagonal], columns: dict[Nest, Atom], chain: Chain
+) -> bool:
     buffers: dict[Buffer, float] = {}
     for stage, diagonal in diagonals.items():
         values, column = diagonal.values(side, buffers), columns[stage]
-        for node in stage.nodes if column in stage.reduced else ():
+        adds = stage.stores[0].buffer in chain.totals
+        for node in stage.nodes if column in stage.reduced or adds else ():
             if isinstance(node, Reduction) and node.kind is ReductionKind.REDUCE:
                 pairs = zip(node.operands, node.combiner.identity, strict=True)
                 if any(values.get(term) != identity.value for term, identity in pairs):

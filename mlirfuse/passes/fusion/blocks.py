@@ -47,3 +47,5 @@ class Chain:
     stages: tuple[Nest, ...]
     scratch: tuple[Buffer, ...]
     wholes: tuple[Nest, ...]  # what each stage was, over all rows
+    totals: tuple[Buffer, ...] = ()  # that each block adds to
+    parts: int = 0  # of a batch, each with totals of its own, if there are any

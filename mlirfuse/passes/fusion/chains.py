@@ -3,6 +3,9 @@
 A chain starts at a matrix product, and takes each kernel that reads only its own rows of what the
 chain has computed. The tensors between them then never leave a core's cache. So scores, logits and
 distances are not stored, and attention needs memory that is linear in its length.
+
+A product whose depth is the rows, such as the keys' gradient, joins too. Each block adds to a
+total, so one thread takes those blocks in order. Few batches are cut into parts with a total each.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -15,8 +18,9 @@ from mlirfuse.passes.fusion.bands import narrowed
 from mlirfuse.passes.fusion.blocks import Blocks, Chain
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.passes.fusion.outlining import outline
+from mlirfuse.passes.fusion.products.epilogues import Detached
 from mlirfuse.passes.fusion.reuse import choose_reuses, with_reuses
-from mlirfuse.schedule.chains import FEWEST_ROWS, pays
+from mlirfuse.schedule.chains import FEWEST_ROWS, parts_per_batch, pays
 from mlirfuse.sizes import ONE, ZERO, Atom, Expr, product, symbol, unflatten
 
 
@@ -29,7 +33,9 @@ class Chaining:
         symbols: list[Symbol],
         inputs: Collection[Buffer],
         results: Collection[Buffer],
+        cores: int,
     ) -> None:
+        self.cores = cores
         self.nests, self.symbols, self.inputs, self.results = nests, symbols, inputs, results
 
     def steps(self) -> list[Nest | Chain]:
@@ -48,35 +54,93 @@ class Chaining:
     def _chain_from(
         self, seed: Nest, later: Sequence[Nest]
     ) -> tuple[list[Nest], Chain, list[Nest]] | None:
-        """With the later nests that must run before it, and the rest."""
-        blocks = self._blocks_of(seed)
+        """With the nests that must run before it, and the rest."""
+        blocks = self._blocks_of(seed, later)
         if blocks is None or (first := self._stage(seed, seed.stores[0], blocks)) is None:
             return None
-        stages, own, late = {seed: first}, set(_written([first])), set[Buffer]()
-        for nest in later:
-            shared = [load for load in nest.loads if load.buffer in own]
-            is_free = late.isdisjoint(nest.reads) and not _written([nest]) & {*self.inputs}
-            stage = self._stage(nest, shared[0], blocks) if shared and is_free else None
-            if stage and all(
-                _is_local(load.buffer, [*stages.values(), stage], blocks) for load in shared
-            ):
-                stages[nest] = stage
-                own |= _written([nest])
-            elif not is_free or not own.isdisjoint(nest.reads):
-                late |= _written([nest])
-        others = [nest for nest in self.nests if nest not in stages]
-        read = {buffer for nest in stages for buffer in nest.reads}
-        needed = {*self.results, *(buffer for nest in others for buffer in nest.reads)}
-        private = [s.buffer for nest in stages for s in nest.stores if s.buffer in read - needed]
         batches, rows = (n.evaluate(seed.space.hints) for n in (blocks.batches, blocks.rows))
+        parts = parts_per_batch(batches, rows, self.cores)
+        stages, own, late = {seed: first}, set(_written([first])), set[Buffer]()
+        related, rest, totals = _related(seed, later, blocks), list[Nest](), list[Detached]()
+        for nest in later:
+            found = self._joined(nest, stages.values(), own, late, blocks, parts, nest in related)
+            if found is None:
+                rest.append(nest)
+                if not self._is_free(nest, late) or not own.isdisjoint(nest.reads):
+                    late |= _written([nest])
+                continue
+            stages[nest], detached = found
+            if detached is None:
+                own |= _written([nest])
+                continue
+            rest.append(detached.epilogue)
+            late |= _written([nest])
+            totals += [detached] * (detached.buffer in stages[nest].reads)
+        others = [*rest, *(nest for nest in self.nests if nest is not seed and nest not in later)]
+        read = {buffer for stage in stages.values() for buffer in stage.reads}
+        needed = {*self.results, *(buffer for nest in others for buffer in nest.reads)}
+        private = [s.buffer for nest in stages.values() for s in nest.stores]
+        private = [buffer for buffer in private if buffer in read - needed]
         if not private or not pays(batches, rows):
             return None
-        rest = [nest for nest in later if nest not in stages]
-        before = _ancestors(stages, [nest for nest in rest if late.isdisjoint(_written([nest]))])
-        chain = _with_scratch(Chain(blocks, tuple(stages.values()), (), tuple(stages)), private)
-        return before, narrowed(chain), [nest for nest in rest if nest not in before]
+        early = [nest for nest in rest if late.isdisjoint(_written([nest]))]
+        before = _ancestors(stages.values(), early)
+        rest = [nest for nest in rest if nest not in before]
+        sums = tuple(total.buffer for total in totals)
+        chain = Chain(blocks, tuple(stages.values()), (), tuple(stages), sums, parts * bool(sums))
+        chain = _by_parts(narrowed(_with_scratch(chain, private)))
+        return [*before, *(total.zeros() for total in totals)], chain, rest
 
-    def _blocks_of(self, seed: Nest) -> Blocks | None:
+    def _is_free(self, nest: Nest, late: set[Buffer]) -> bool:
+        return late.isdisjoint(nest.reads) and not _written([nest]) & {*self.inputs}
+
+    def _joined(
+        self,
+        nest: Nest,
+        stages: Collection[Nest],
+        own: set[Buffer],
+        late: set[Buffer],
+        blocks: Blocks,
+        parts: int,
+        is_related: bool,
+    ) -> tuple[Nest, Detached | None] | None:
+        """The nest as a further stage. A product may leave its epilogue outside."""
+        detached = None
+        shared = [load for load in nest.loads if load.buffer in own]
+        if not shared and not is_related:
+            return None
+        access: Access = shared[0] if shared else nest.stores[0]
+        whole, batch = nest, self._batch_axes(nest, access, blocks) if shared else None
+        if batch is not None:
+            detached = Detached.of(nest, batch, parts)
+            whole = detached.adding_to(blocks.batch.expr)
+        elif shared and not self._is_free(nest, late) and self._is_contraction(nest):
+            detached = Detached.of(nest)
+            whole = detached.product
+        shared = [load for load in whole.loads if load.buffer in own]
+        if not self._is_free(whole, late) or (detached and access not in shared):
+            return None
+        if (stage := self._stage(whole, access, blocks, adds=batch is not None)) is None:
+            return None
+        are_local = (_is_local(load.buffer, [*stages, stage], blocks) for load in shared)
+        return (stage, detached) if all(are_local) else None
+
+    def _batch_axes(self, nest: Nest, operand: Access, blocks: Blocks) -> list[Atom] | None:
+        """If it is a product whose depth is each batch's rows."""
+        axes = _row_axes(nest, operand, blocks)
+        is_across = bool(axes) and axes[-1] in nest.reduced and axes[-1].bound == blocks.rows
+        return axes[:-1] if is_across and self._is_contraction(nest) else None
+
+    def _is_contraction(self, nest: Nest) -> bool:
+        if not _is_product(nest) or nest.scatter:
+            return False
+        try:
+            contraction_of(outline(nest, self.symbols).kernel)
+        except NoContraction:
+            return False
+        return True
+
+    def _blocks_of(self, seed: Nest, later: Sequence[Nest]) -> Blocks | None:
         if not _is_product(seed) or _written([seed]) & {*self.inputs}:
             return None
         try:
@@ -89,33 +153,78 @@ class Chaining:
             axes[a].bound for a in kernel.axes[: kernel.parallel_rank] if a not in own
         )
         rows, columns = (product(axes[a].bound for a in run) for run in (found.rows, found.columns))
+        for depth in _depths_across(later, batches * rows * columns, columns):
+            if (heads := rows.divided_exactly(depth)) is not None:  # that share their keys
+                batches, rows = batches * heads, depth
         hints = [0, 0, FEWEST_ROWS, 0, columns.evaluate(seed.space.hints)]
         symbols = [symbol(len(self.symbols) + number) for number in range(len(hints))]
         self.symbols += map(Symbol, hints)
         seed.space.hints += hints
         return Blocks(batches, rows, columns, rows, columns, *symbols)
 
-    def _stage(self, nest: Nest, access: Access, blocks: Blocks) -> Nest | None:
+    def _stage(
+        self, nest: Nest, access: Access, blocks: Blocks, *, adds: bool = False
+    ) -> Nest | None:
         """The nest over one block. `access` shows which of its axes count the rows."""
-        width = blocks.width_of(access.buffer)
-        if width is None or nest.scatter or any(isinstance(s, Partial) for s in nest.stores):
+        if nest.scatter or any(isinstance(store, Partial) for store in nest.stores):
             return None
-        steps = {axis: access.offset.stride(axis) or ZERO for axis in nest.parallel}
-        axes = [a for a, step in steps.items() if step != 0 and step.divided_exactly(width)]
-        axes.sort(key=lambda axis: -steps[axis].evaluate(nest.space.hints))
+        axes = _row_axes(nest, access, blocks)
         if product(axis.bound for axis in axes) != blocks.batches * blocks.rows:
             return None
-        if any(store.offset.stride(axis) == 0 for store in nest.stores for axis in axes):
-            return None
+        if not adds:
+            if not nest.reduced.isdisjoint(axes):
+                return None
+            if any(store.offset.stride(axis) == 0 for store in nest.stores for axis in axes):
+                return None
         row = nest.space.new_axis(blocks.count.expr)
         values = _indices(axes, blocks, blocks.first.expr + row.expr)
         stage = None if values is None else nest.substituted(values).coalesced()
-        if stage is not None and _is_product(nest):
-            try:
-                contraction_of(outline(stage, self.symbols).kernel)
-            except NoContraction:
-                return None
-        return stage
+        return None if stage and _is_product(nest) and not self._is_contraction(stage) else stage
+
+
+def _row_axes(nest: Nest, access: Access, blocks: Blocks) -> list[Atom]:
+    """Those along which the access moves by whole rows, outermost first."""
+    if (width := blocks.width_of(access.buffer)) is None:
+        return []
+    steps = {axis: access.offset.stride(axis) or ZERO for axis in nest.axes}
+    axes = [axis for axis, step in steps.items() if step != 0 and step.divided_exactly(width)]
+    return sorted(axes, key=lambda axis: -steps[axis].evaluate(nest.space.hints))
+
+
+def _depths_across(nests: Sequence[Nest], size: Expr, width: Expr) -> list[Expr]:
+    """Of the products that sum along the columns of a tensor with that size and width."""
+    return [
+        axis.bound
+        for nest in filter(_is_product, nests)
+        for axis in nest.reduced
+        if any(load.buffer.size == size and load.offset.stride(axis) == width for load in nest.loads)
+    ]
+
+
+def _related(seed: Nest, later: Sequence[Nest], blocks: Blocks) -> set[Nest]:
+    """The writers of tensors as wide as the seed's that meet it, as the scores' gradient does."""
+    size = blocks.batches * blocks.rows * blocks.columns
+    wide = {nest: {b for b in nest.accesses if b.size == size} for nest in (seed, *later)}
+    found, buffers = {seed}, wide[seed] & _written([seed])
+    while new := [n for n in later if n not in found and not buffers.isdisjoint(wide[n])]:
+        found.update(new)
+        buffers.update(*(wide[nest] for nest in new))
+    return {nest for nest in found if nest.stores[0].buffer.size == size}
+
+
+def _by_parts(chain: Chain) -> Chain:
+    """The batch's symbol comes to count the parts of all batches."""
+    if chain.parts <= 1:
+        return chain
+    batch = {chain.blocks.batch: chain.blocks.batch.expr // chain.parts}
+
+    def moved(node: Node) -> Node:
+        is_total = isinstance(node, Access) and node.buffer in chain.totals
+        return node if is_total else node.with_exprs(lambda value: value.substitute(batch))
+
+    table = chain.stages[0].space.table
+    stages = (replace(s, stores=table.rebuild_stores(s.stores, moved)) for s in chain.stages)
+    return replace(chain, stages=tuple(stages))
 
 
 def _is_product(nest: Nest) -> bool:

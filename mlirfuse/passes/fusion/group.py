@@ -65,13 +65,16 @@ class Group(Pass):
 
     def run(self, module: ir.Module) -> None:
         normalize_foreign(module)
-        limits = GPU_LIMITS if isinstance(target_of(module, self.target), GpuTarget) else CPU_LIMITS
+        target = target_of(module, self.target)
+        limits, cores = (
+            (GPU_LIMITS, 0) if isinstance(target, GpuTarget) else (CPU_LIMITS, target.cores)
+        )
         trains = TRAINS in module.operation.attributes
         taken = {function.name for function in functions_in(module)}
         for function in functions_in(module):
             if AXES not in function.op.attributes and HOST not in function.op.attributes:
                 with ir.InsertionPoint(function.op), function.op.location:
-                    _Fusion(function, taken, limits, trains=trains).write()
+                    _Fusion(function, taken, limits, trains=trains).write(cores)
                 function.op.erase()
 
 
@@ -96,16 +99,18 @@ class _Fusion:
         nests = [each for nest in nests for each in with_weights_transposed(nest, limits)]
         self.nests = self.grouping.run(nests, updates, results)
 
-    def write(self) -> None:
+    def write(self, cores: int) -> None:
         origins, results = self._live(), {layout.buffer for layout in self.traced.results}
         steps: Sequence[Nest | Chain] = list(origins)
         if self.limits.chains:
-            steps = Chaining(list(origins), self.grouping.symbols, self.inputs, results).steps()
+            steps = Chaining(
+                list(origins), self.grouping.symbols, self.inputs, results, cores
+            ).steps()
         reuses, names, calls = self._reuses(steps), dict[Nest, str](), []
 
         def written(whole: Nest, kernel: Nest) -> tuple[str, Outlined]:
             kernel = with_short_axis_flattened(kernel, shuffles=self.limits.shuffles_loads)
-            nest, outlined = origins[whole], outline(kernel, self.grouping.symbols)
+            nest, outlined = origins.get(whole, whole), outline(kernel, self.grouping.symbols)
             names[nest] = self._name(nest)
             attributes = {
                 OPS: strings_attribute(operators_at(nest.locations)),

@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from mlirfuse.ir.affine import Symbol, map_attribute
 from mlirfuse.ir.builders.tensors import TensorBuilder, buffer_type
-from mlirfuse.ir.builders.values import mlir_type
+from mlirfuse.ir.builders.values import mlir_type, number_attribute
 from mlirfuse.ir.functions import (
     SHAPE,
     SIZE,
@@ -19,7 +19,7 @@ from mlirfuse.ir.functions import (
 from mlirfuse.ir.views.host import HOST, REFUSALS
 from mlirfuse.ir.views.nodes import Buffer
 from mlirfuse.ir.views.program import Input, Program
-from mlirfuse.passes.fusion.blocks import Blocks, Chain
+from mlirfuse.passes.fusion.blocks import Chain
 from mlirfuse.passes.fusion.outlining import Outlined
 from mlirfuse.passes.fusion.tracing import Layout, Tracer
 from mlirfuse.sizes import ONE
@@ -72,7 +72,7 @@ def write_host(
             for buffer in (buffer for _, kernel in step.kernels for buffer in kernel.buffers):
                 if buffer not in buffers and buffer not in scratch:
                     buffers[buffer] = _allocate(builder, buffer, results.get(buffer))
-            with ir.InsertionPoint(_chain_body(step.chain.blocks) if step.chain else host.block):
+            with ir.InsertionPoint(_chain_body(step.chain) if step.chain else host.block):
                 buffers |= {b: _allocate(builder.inside({}), b, None) for b in scratch}
                 for kernel in step.kernels:
                     call(*kernel)
@@ -81,11 +81,13 @@ def write_host(
     host.finish([(buffers[buffer], {}) for buffer in results])
 
 
-def _chain_body(blocks: Blocks) -> ir.Block:
+def _chain_body(chain: Chain) -> ir.Block:
+    blocks = chain.blocks
     attributes = {
         "shape": map_attribute([blocks.batches, blocks.rows, blocks.columns]),
         "band": map_attribute([blocks.before, blocks.after]),
         "symbols": ir.DenseI64ArrayAttr.get([symbol.number for symbol in blocks.symbols]),
+        "parts": number_attribute(chain.parts, "i64"),
     }
     return (
         ir.Operation.create("fuse.chain", attributes=attributes, regions=1)

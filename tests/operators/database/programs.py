@@ -38,7 +38,7 @@ def _without_dynamo(fn, compiler, table):
     traced = aot_function(
         fn,
         compiler,
-        partition_fn=functools.partial(forward_and_backward, _session([]).nests_products),
+        partition_fn=functools.partial(forward_and_backward, _session([]).nests_products, _session([]).chains_products),
         decompositions=table,
         keep_inference_input_mutations=True,
     )
