@@ -10,6 +10,7 @@ from mlirfuse.backends.cpu.shuffles import load_shuffled, patterns_of
 from mlirfuse.backends.cpu.threads import Worker
 from mlirfuse.codegen.arguments import Arguments, argument_types
 from mlirfuse.codegen.evaluator import Evaluator
+from mlirfuse.codegen.integers import Integers
 from mlirfuse.codegen.points import Point, both
 from mlirfuse.codegen.scalars import from_stored, stored_type
 from mlirfuse.codegen.vectors import any_lane, concatenated, iota, least_lane
@@ -34,6 +35,8 @@ from mlirfuse.targets import CpuTarget
 from mlirfuse.units import CACHE_LINE
 
 _SEQUENTIALLY_CONSISTENT = 7  # of LLVM's atomic orderings
+# In 64 bits, AVX2 converts lane by lane and takes several instructions for the others.
+_SLOW_WHEN_WIDE = "arith.sitofp", "math.absi", "arith.cmpi"
 
 
 def _opaque_true() -> Value:
@@ -56,6 +59,14 @@ class CpuEvaluator(Evaluator):
         super().__init__(kernel, arguments, math, "i64")
         self.target, self.worker, self.math = target, worker, math
         self._opaque_true = _opaque_true() if "avx512f" in target.features else None
+        self.integers = Integers(kernel, self.ops)
+
+    def _compute(self, point: Point, node: Node) -> Value:
+        if isinstance(node, Scalar) and node.name in _SLOW_WHEN_WIDE:
+            operands = [point[operand] for operand in node.operands]
+            if (value := self.integers.apply(node, operands)) is not None:
+                return value
+        return super()._compute(point, node)
 
     def in_cache(self, offset: Expr) -> Value:
         """An address in this thread's own part of the workspace."""

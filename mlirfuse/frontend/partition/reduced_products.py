@@ -4,6 +4,7 @@ With a short depth, storing the result takes longer than computing it. So the CP
 itself, in a chain with the work that follows.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -82,7 +83,26 @@ def chained_scores(joint: fx.Graph, chains: Callable[[torch.device], bool]) -> d
                 s for s in found.values() if not s.products.keys().isdisjoint(scores.products)
             ):
                 marks |= dict.fromkeys(own.products, False) | dict.fromkeys(own.wide, True)
+            marks |= dict.fromkeys(_masks_of(product, scores), True)
     return marks
+
+
+def _masks_of(product: fx.Node, scores: Scores) -> list[fx.Node]:
+    """What has a value for each row and column, and is computed point by point from less."""
+    plane = math.prod(map(traced_size, fake(product).shape[-2:]))
+
+    @functools.cache
+    def cone(node: fx.Node) -> list[fx.Node] | None:
+        if not isinstance(fake(node), torch.Tensor) or elements(node) < plane:
+            return []
+        if not _fuses(node) or ((rule := rule_for(node.target)) is not None and rule.reduces):
+            return None
+        cones = list(map(cone, tensor_inputs(node)))
+        return None if None in cones else [*{n: 0 for each in cones for n in each or ()}, node]
+
+    readers = (node for node in scores.wide if node is not product and _is_forward(node))
+    sources = (s for node in readers for s in tensor_inputs(node) if s not in scores.wide)
+    return [node for source in sources for node in cone(source) or ()]
 
 
 def _is_forward(node: fx.Node) -> bool:
