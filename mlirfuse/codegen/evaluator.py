@@ -131,12 +131,12 @@ class Evaluator(ABC):
         """The condition for the whole vector, and that for each lane."""
         conditions: dict[bool, Value | None] = {False: None, True: None}
         for guard in node.guards:
-            varies = not self._is_uniform(guard, point)
+            varies = not self.is_uniform(guard, point)
             holds = self.position(guard, point, indirect, lanes=varies) >= 0
             conditions[holds.lanes > 1] = both(conditions[holds.lanes > 1], holds)
         return conditions[False], conditions[True]
 
-    def _is_uniform(self, guard: Expr, point: Point) -> bool:
+    def is_uniform(self, guard: Expr, point: Point) -> bool:
         """Whether the guard only changes between vectors, as at a well-placed concatenation."""
         if point.axis is None or point.mask is not None:
             return False
@@ -190,6 +190,9 @@ class Evaluator(ABC):
                 if is_round_trip and wide in point:
                     return self.ops.rounded(down, point[wide])
         assert isinstance(node, Scalar), f"{type(node).__name__} must be bound before it is used"
+        return self.apply(node, operands)
+
+    def apply(self, node: Scalar, operands: Sequence[Value]) -> Value:
         return self.ops.apply(node, operands)
 
     def narrow_index(self, point: Point, node: Index) -> Value:

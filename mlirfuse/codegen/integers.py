@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mlirfuse.codegen.scalars import ScalarOps
 from mlirfuse.ir.builders.values import Value, constant
 from mlirfuse.ir.tiles.kernel import TiledKernel
-from mlirfuse.ir.views.nodes import CHECKED_INDEX, Index, Node, Scalar
+from mlirfuse.ir.views.nodes import Index, Node, Scalar
 from mlirfuse.ir.views.ranges import Range, ranges_of, whole_range
 from mlirfuse.sizes import Atom, Expr, Kind
 from mlirfuse.units import LARGEST_32_BIT_INDEX
@@ -16,6 +17,7 @@ from mlirfuse.units import LARGEST_32_BIT_INDEX
 _ANY_WIDTH = {"math.absi", "arith.sitofp", "arith.cmpi", "arith.select"} | {
     f"arith.{op}i" for op in ("add", "sub", "mul", "mins", "maxs", "divs", "rems", "and")
 }
+_UNSIGNED = {"arith.divsi": "arith.divui", "arith.remsi": "arith.remui"}  # which need no fix-up
 
 
 def _bounds(polynomial: Expr) -> tuple[float, float]:
@@ -56,12 +58,16 @@ class Integers:
         kernel = self.kernel
         if kernel.launch.index_bits != 32 or kernel.rows.block:
             return {}  # the tile of a product reaches past its axes
-        indices = {n: _range_of_index(n) for n in kernel.nodes if isinstance(n, Index)}
-        return ranges_of(kernel.nodes, indices)
+        indices = (node for node in kernel.nodes if isinstance(node, Index))
+        return ranges_of(kernel.nodes, {node: _range_of_index(node) for node in indices})
 
     def _fits(self, node: Node) -> bool:
         (low, high), (least, most) = self._ranges.get(node, whole_range("i64")), whole_range("i32")
         return least <= low and high <= most
+
+    def _fits_unsigned(self, node: Node) -> bool:
+        low, high = self._ranges.get(node, whole_range("i64"))
+        return low >= 0 and high < 1 << 32
 
     def is_in_bounds(self, check: Node) -> bool:
         if check not in self._ranges:
@@ -75,16 +81,17 @@ class Integers:
             return list(values)
         return [value.to("i32") if value.dtype == "i64" else value for value in values]
 
-    def apply(self, node: Scalar, operands: Sequence[Value]) -> Value | None:
-        """The op's value, if its ranges make it cheaper."""
-        if node.name == CHECKED_INDEX:
-            return operands[0] if self.is_in_bounds(node) else None
+    def apply(self, node: Scalar, operands: Sequence[Value]) -> Value:
         if node.name not in _ANY_WIDTH or node.operands[-1].dtype != "i64":
-            return None
+            return self.ops.apply(node, operands)
+        if node.name in _UNSIGNED and all(map(self._fits_unsigned, node.operands)):
+            narrow = [value.to("i32") for value in operands]
+            value = self.ops.apply(replace(node, name=_UNSIGNED[node.name]), narrow)
+            return value.to("i64", signed=False)
         low, high = self._ranges.get(node, (0, 1))
         if node.dtype == "i1" and low == high:
             return constant(low, "i1", max(value.lanes for value in operands))
         if not all(self._fits(each) for each in (node, *node.operands) if each.dtype == "i64"):
-            return None
+            return self.ops.apply(node, operands)
         value = self.ops.apply(node, self.narrowed(node.operands, operands))
         return value.to("i64") if node.dtype == "i64" else value

@@ -1,10 +1,12 @@
 """Reversed, shifted and clamped indices: eager's elements, by vector, and none from outside."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from guard_pages import guarded
-from harness import Compiled, check
+from harness import DEVICES, Compiled, check, on
 
 from mlirfuse.codegen.evaluator import Evaluator
 
@@ -74,3 +76,29 @@ def test_shifts_along_several_dimensions_are_one_kernel(device):
         return F.pad(x.roll(2, 0), (2, 2, 1, 1), mode="reflect")
 
     check(fn, distinct(3, 9, 20), device=device, kernels=1)
+
+
+def shifted(x):
+    width = x.shape[1]
+    return (
+        x.roll(3, 1),
+        F.pad(x, (5, 2), mode="reflect"),
+        F.pad(x, (1, 2, 1, 0), value=7),
+        torch.cat([x[:, 1 : width // 2], x[:, 6:]], 1),
+    )
+
+
+@pytest.mark.sliced(most=1)
+@pytest.mark.parametrize("device", [name for name in DEVICES if name != "cpu"])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32], ids=str)
+def test_a_gpu_loads_long_shifted_rows_by_vector(dtype, dynamic, device):
+    compiled = Compiled(shifted, device, dynamic=dynamic, keeps_stages=True)
+    # The first ends at its page and is aligned, and the last is not aligned.
+    for width, skipped, at_end in [(2064, 0, True), (2067, 0, False), (2064, 1, False)]:
+        flat = on(device, guarded(distinct(3 * width + skipped, dtype=dtype), at_end=at_end))
+        x = flat[skipped:].view(3, width)
+        assert all(map(torch.equal, compiled(x), shifted(x)))
+    first = compiled.kernels[: len(shifted(x))]
+    assert all(re.search(r"ld\.global[.\w]*\.(v[24]\.b32|b64)", k.asm) for k in first)
+    assert not compiled.fallbacks

@@ -1,8 +1,13 @@
 """Costly or many pieces of a `cat` are computed straight into their places."""
 
+import contextlib
+
 import pytest
 import torch
-from harness import Compiled, check, check_backward, numbers
+from harness import DEVICES, Compiled, check, check_backward, numbers
+
+from mlirfuse.frontend.rewrites import concatenations
+from mlirfuse.frontend.stand_ins import standing_in_for_a_gpu
 
 EMPTY = "aten.empty.memory_format"
 
@@ -18,6 +23,15 @@ def test_each_costly_piece_has_its_own_loop(dynamic):
     compiled = check(costly, *pieces, dynamic=dynamic, left_to_aten=[EMPTY])
     assert sorted(kernel.extents for kernel in compiled.kernels) == [(5, 16), (5, 20), (5, 37)]
     check(costly, *(torch.randn(3, n) for n in (40, 2, 9)), compiled=compiled, left_to_aten=[EMPTY])
+
+
+@pytest.mark.parametrize("device", [name for name in DEVICES if name != "cpu"])
+def test_a_gpu_gives_a_launch_only_to_large_pieces(device, monkeypatch):
+    monkeypatch.setattr(concatenations, "SHORTEST_GPU_PIECE", 100)
+    with standing_in_for_a_gpu() if device == "emulator" else contextlib.nullcontext():
+        for rows, left in ((5, [EMPTY]), (2, [])):
+            pieces = [torch.randn(rows, width) for width in (16, 37, 20)]
+            check(costly, *pieces, device=device, left_to_aten=left)
 
 
 def test_gradients_and_a_channels_last_result():

@@ -1,5 +1,6 @@
 """Interpolation reads the pixels that eager reads, and has eager's gradients."""
 
+import contextlib
 import random
 
 import pytest
@@ -10,6 +11,7 @@ from operators.exactly import check_exactly, check_outcome
 from torch._dynamo.backends.common import aot_autograd
 
 from mlirfuse.frontend.decompositions import decompositions
+from mlirfuse.frontend.stand_ins import standing_in_for_a_gpu
 
 pytestmark = pytest.mark.sliced
 
@@ -115,6 +117,19 @@ def test_gradients_at_changing_sizes(device, mode, rank):
         torch.testing.assert_close(got, eager, rtol=0, atol=0, check_stride=True)
     assert len(compiled.graphs) == 2
     assert compiled.kernels
+
+
+@pytest.mark.parametrize("device", [name for name in DEVICES if name != "cpu"])
+def test_a_gpu_finds_eagers_pixels_by_integers_at_powers_of_two(device):
+    def fn(x):
+        modes = "bilinear", "nearest", "nearest-exact"
+        scaled = [F.interpolate(x, scale_factor=(2, 8), mode=mode) for mode in modes]
+        return *scaled, F.interpolate(x, (12, 10), mode="bilinear")
+
+    x = numbers(1, 2, 3, 5)
+    x[0, 0, 1, 1] = x[0, 1, 2, 4] = torch.inf
+    with standing_in_for_a_gpu() if device == "emulator" else contextlib.nullcontext():
+        check(fn, x, device=device)
 
 
 @pytest.mark.parametrize("device", DEVICES)

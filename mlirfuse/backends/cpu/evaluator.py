@@ -5,13 +5,13 @@ import functools
 from torch_mlir import ir
 
 from mlirfuse.backends.cpu.math import CpuMath
-from mlirfuse.backends.cpu.shifts import first_of_run, is_piecewise_linear
 from mlirfuse.backends.cpu.shuffles import load_shuffled, patterns_of
 from mlirfuse.backends.cpu.threads import Worker
 from mlirfuse.codegen.arguments import Arguments, argument_types
 from mlirfuse.codegen.evaluator import Evaluator
 from mlirfuse.codegen.points import Point, both
 from mlirfuse.codegen.scalars import from_stored, stored_type
+from mlirfuse.codegen.shifts import computed_index, first_of_run, is_piecewise_linear
 from mlirfuse.codegen.vectors import any_lane, concatenated, iota, least_lane
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.builders.control import branch, when
@@ -19,17 +19,13 @@ from mlirfuse.ir.builders.memory import address_of, advance, load, masked_load, 
 from mlirfuse.ir.builders.values import Value, build, constant, number_attribute, select
 from mlirfuse.ir.tiles.kernel import TiledKernel
 from mlirfuse.ir.views.nodes import (
-    Constant,
-    Index,
     Load,
     Node,
-    Parameter,
-    Scalar,
     Store,
     Update,
     in_order,
 )
-from mlirfuse.sizes import Expr, indirect
+from mlirfuse.sizes import Expr
 from mlirfuse.targets import CpuTarget
 from mlirfuse.units import CACHE_LINE
 
@@ -72,23 +68,10 @@ class CpuEvaluator(Evaluator):
     def load_run(self, node: Load, offset: Value, lanes: int) -> Value:
         return load(self.address(node, offset), stored_type(node.dtype), lanes)
 
-    def _computed_index(self, point: Point, node: Node) -> Node | None:
-        """That of a load whose lanes differ only by an index computed from the position."""
-        if not isinstance(node, Load) or node.guards or point.axis is None:
-            return None
-        moving = [pair for pair in enumerate(node.operands) if self.varies(point, pair[1])]
-        if len(moving) != 1 or self.kernel.axes[point.axis] in node.offset.atoms:
-            return None
-        ((number, index),) = moving
-        is_computed = all(
-            isinstance(n, (Constant, Parameter, Index, Scalar)) for n in in_order([index])
-        )
-        return index if is_computed and node.offset.stride(indirect(number)) == 1 else None
-
     def value(self, point: Point, root: Node) -> Value:
         """Shifted loads come first, so that only the edges work out an index for each lane."""
         for node in in_order([root], point) if point.mask is None else ():
-            index = self._computed_index(point, node)
+            index = computed_index(self, point, node)
             if index and isinstance(node, Load) and is_piecewise_linear(self, point, index):
                 point.values[node] = self._load_shifted(point, node, index)
         return super().value(point, root)
@@ -129,7 +112,7 @@ class CpuEvaluator(Evaluator):
         self, point: Point, node: Load, offsets: Value, guard: Value | None
     ) -> Value:
         """Indices that are clamped, reflected or repeated mostly lie within one register."""
-        by_lane, index = super().load_lanes, self._computed_index(point, node)
+        by_lane, index = super().load_lanes, computed_index(self, point, node)
         if index is None or not self.math.table_size:
             return by_lane(point, node, offsets, guard)
         indices = point[index].to(self.narrow_type).splat(point.lanes)

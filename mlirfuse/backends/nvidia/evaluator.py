@@ -68,12 +68,15 @@ class GpuEvaluator(Evaluator):
             return super()._compute(point, node)
         if (value := self._chosen_load(point, node)) is not None:
             return value
+        if node.name != CHECKED_INDEX:
+            return super()._compute(point, node)
         operands = [point[operand] for operand in node.operands]
-        if (value := self.integers.apply(node, operands)) is not None:
-            return value
-        if node.name == CHECKED_INDEX:
-            return self._checked(point, *self.integers.narrowed(node.operands, operands)).to("i64")
-        return super()._compute(point, node)
+        if self.integers.is_in_bounds(node):
+            return operands[0]
+        return self._checked(point, *self.integers.narrowed(node.operands, operands)).to("i64")
+
+    def apply(self, node: Scalar, operands: Sequence[Value]) -> Value:
+        return self.integers.apply(node, operands)
 
     def _chosen_load(self, point: Point, node: Scalar) -> Value | None:
         """A choice among loads is one load from the chosen address, which needs fewer registers."""

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from mlirfuse.backends.nvidia import hardware, shared_cache, sorting, transposes
+from mlirfuse.backends.nvidia import hardware, shared_cache, shifts, sorting, transposes
 from mlirfuse.backends.nvidia.combines import Combines
 from mlirfuse.backends.nvidia.layout import BlockTile
 from mlirfuse.backends.nvidia.partials import Partials
@@ -34,10 +34,12 @@ class GpuSweep(SweepBody[BlockTile]):
         early = [
             n for n in self.kernel.early_loads(nodes) if n not in staged and n not in self.copied
         ]
+        shifted = shifts.shifted_loads(self.layout.evaluator, tile, early)
         # One step of every gather at a time, so that their waits overlap.
-        for node in in_order(early, tile.points[0]):
+        for node in in_order((n for n in early if n not in shifted), tile.points[0]):
             for point in tile.points:
                 self.evaluator.value(point, node)
+        shifts.load_shifted(self.layout.evaluator, tile, shifted)
         loads = [node for node in nodes if isinstance(node, Load) and node in staged]
         transposes.load_tile(self.layout, tile, loads)
 

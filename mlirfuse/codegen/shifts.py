@@ -7,11 +7,34 @@ the lanes between them, and two scalar evaluations tell all.
 from mlirfuse.codegen.evaluator import Evaluator
 from mlirfuse.codegen.points import Point
 from mlirfuse.ir.builders.values import INTEGER_PREDICATES, Value, constant
-from mlirfuse.ir.views.nodes import CHECKED_INDEX, Constant, Index, Node, Scalar, in_order
+from mlirfuse.ir.views.nodes import (
+    CHECKED_INDEX,
+    Constant,
+    Index,
+    Load,
+    Node,
+    Parameter,
+    Scalar,
+    in_order,
+)
+from mlirfuse.sizes import indirect
 
 _LINEAR = {"arith.addi", "arith.subi", "arith.select"}
-_TWO_PIECES = {"arith.minsi", "arith.maxsi"}
+_TWO_PIECES = {"arith.minsi", "arith.maxsi", "math.absi"}
 _ORDERINGS = {INTEGER_PREDICATES[name] for name in ("lt", "le", "gt", "ge")}
+
+
+def computed_index(evaluator: Evaluator, point: Point, node: Node) -> Node | None:
+    """That of a load whose lanes differ only by an index computed from the position."""
+    if not isinstance(node, Load) or node.guards or point.axis is None:
+        return None
+    moving = [pair for pair in enumerate(node.operands) if evaluator.varies(point, pair[1])]
+    if len(moving) != 1 or evaluator.kernel.axes[point.axis] in node.offset.atoms:
+        return None
+    ((number, index),) = moving
+    nodes = in_order([index])
+    is_computed = all(isinstance(n, (Constant, Parameter, Index, Scalar)) for n in nodes)
+    return index if is_computed and node.offset.stride(indirect(number)) == 1 else None
 
 
 def is_piecewise_linear(evaluator: Evaluator, point: Point, index: Node) -> bool:
@@ -50,11 +73,11 @@ def first_of_run(evaluator: Evaluator, point: Point, index: Node) -> tuple[Value
                 end.values[node] = operands[0]
                 holds &= operands[0].compare("ult", operands[1])
             else:
-                end.values[node] = evaluator.ops.apply(node, operands)
+                end.values[node] = evaluator.apply(node, operands)
                 if node.name == "arith.cmpi":
                     pieces.append(end[node])
                 elif node.name in _TWO_PIECES:
-                    pieces.append(operands[0] < operands[1])
+                    pieces.append(operands[0] < (operands[1] if operands[1:] else 0))
                 elif node.name == "arith.remsi":
                     pieces.append(operands[0] - end[node])  # the multiple that was taken off
         holds = holds & pieces[0].eq(pieces[1]) if pieces else holds
