@@ -4,7 +4,8 @@
     python benchmarks/deployment.py serve FOLDER
 
 Each measurement has a process of its own, and each export starts with empty caches. Needs
-`transformers`, `onnxscript`, `onnxruntime` and, for AOTInductor, a C++ compiler.
+`transformers`, `onnxscript`, `onnxruntime` and, for AOTInductor, a C++ compiler. Idle threads
+spin, which counts as processor time unless OMP_WAIT_POLICY is `passive`.
 """
 
 import argparse
@@ -12,11 +13,10 @@ import concurrent.futures
 import multiprocessing
 import os
 import tempfile
-import time
 from pathlib import Path
 
 import torch
-from timing import processor_seconds
+from timing import clocks, elapsed
 
 MODELS = {
     "MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
@@ -58,7 +58,7 @@ def export(name, system, path):
     torch.save((inputs, model(*inputs)), path.with_suffix(".example"))
     with tempfile.TemporaryDirectory() as cache:
         os.environ["MLIRFUSE_CACHE_DIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        start = processor_seconds()
+        start = clocks()
         if system == "mlirfuse":
             import mlirfuse
 
@@ -68,7 +68,7 @@ def export(name, system, path):
             torch._inductor.aoti_compile_and_package(program, package_path=str(path))
         else:
             torch.onnx.export(model, inputs, path, verbose=False)
-        return f"{processor_seconds() - start:.1f} s of processor time"
+        return elapsed(start)
 
 
 def loaded(system, path):
@@ -82,7 +82,8 @@ def loaded(system, path):
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
-    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if os.environ.get("OMP_WAIT_POLICY") == "passive":
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(path, settings)
     names = [given.name for given in session.get_inputs()]
 
@@ -91,10 +92,6 @@ def loaded(system, path):
         return torch.from_numpy(session.run(None, arrays)[0])
 
     return run
-
-
-def clocks():
-    return torch.tensor([time.perf_counter(), processor_seconds()], dtype=torch.float64)
 
 
 @torch.no_grad()
@@ -122,7 +119,6 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--systems", nargs="+", choices=SUFFIXES, default=list(SUFFIXES))
     arguments = parser.parse_args()
-    os.environ["OMP_WAIT_POLICY"] = "passive"  # or waiting would count as processor time
     arguments.folder.mkdir(exist_ok=True)
     context = multiprocessing.get_context("spawn")
     for name in arguments.models:

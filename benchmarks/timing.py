@@ -67,3 +67,12 @@ class Stopwatch:
 def processor_seconds():
     """Of all this process's threads, and of the compilers that it has run."""
     return time.process_time() + sum(os.times()[2:4])
+
+
+def clocks():
+    return torch.tensor([time.perf_counter(), processor_seconds()], dtype=torch.float64)
+
+
+def elapsed(start):
+    """Since those `clocks`. A compile worker that still runs has no processor time yet."""
+    return "{:.1f} s on the clock; {:.1f} s of processor time".format(*clocks() - start)

@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 
 import torch
-from timing import processor_seconds
+from timing import clocks, elapsed
 
 MODEL, TOKENS = "sentence-transformers/all-MiniLM-L6-v2", (2, 64)
 
@@ -19,12 +19,12 @@ def first_call(backend, trains):
     import transformers
 
     model = transformers.AutoModel.from_pretrained(MODEL).train(trains)
-    tokens, start = torch.randint(1000, 20000, TOKENS), processor_seconds()
+    tokens, start = torch.randint(1000, 20000, TOKENS), clocks()
     with torch.set_grad_enabled(trains):
         result = torch.compile(model, backend=backend)(tokens).last_hidden_state
         if trains:
             result.square().mean().backward()
-    return processor_seconds() - start
+    return elapsed(start)
 
 
 def main():
@@ -34,14 +34,12 @@ def main():
     arguments = parser.parse_args()
     for name in "MLIRFUSE", "TORCHINDUCTOR":
         os.environ[f"{name}_CACHE_DIR"] = str(arguments.folder / name.lower())
-    os.environ["OMP_WAIT_POLICY"] = "passive"  # or waiting would count as processor time
-    os.environ["MLIRFUSE_COMPILE_WORKERS"] = "0"  # whose time would not count
     for task in "inference", "training":
         for backend in arguments.backends:
             context = multiprocessing.get_context("spawn")
             with concurrent.futures.ProcessPoolExecutor(1, context) as process:
                 seconds = process.submit(first_call, backend, task == "training").result()
-            print(f"{task:10} {backend:10} {seconds:5.1f} s of processor time", flush=True)
+            print(f"{task:10} {backend:10} {seconds}", flush=True)
 
 
 if __name__ == "__main__":

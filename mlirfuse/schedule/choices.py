@@ -1,6 +1,7 @@
 """The one entry to planning: a kernel's sizes in, the variant that serves them out."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from mlirfuse.errors import OptionError
 from mlirfuse.launch import GROUPS, SPLITS, THREADS
@@ -48,6 +49,15 @@ def general_variant(sizes: Sizes, target: Target, reason: str) -> Variant:
     return Variant(plan, any_size(len(sizes.patterns)), reason)
 
 
+def serves(variant: Variant, sizes: Sizes, target: Target) -> bool:
+    """Whether its plan is legal at these sizes, and they are of its class."""
+    if objection(variant.plan, sizes, target):
+        return False
+    held, needed = variant.size_class, _variant(Choice(variant.plan, ""), sizes, target).size_class
+    widened = replace(needed, index_bits=max(needed.index_bits, held.index_bits))
+    return held in (widened, any_size(len(sizes.patterns)))
+
+
 def stand_in(
     wanted: Variant, known: Iterable[Variant], sizes: Sizes, target: CpuTarget
 ) -> Variant | None:
@@ -55,9 +65,7 @@ def stand_in(
 
     def can_run(variant: Variant) -> bool:
         plan = variant.plan
-        if objection(plan, sizes, target) or plan.levels < cpu.levels_needed(plan, sizes):
-            return False
-        return variant.size_class in (cpu_size_class(plan, sizes), any_size(len(sizes.patterns)))
+        return serves(variant, sizes, target) and plan.levels >= cpu.levels_needed(plan, sizes)
 
     def likeness(variant: Variant) -> list[bool]:
         traits = ("outer", "across", "split", "promotion", "online", "rows_per_tile", "unroll")

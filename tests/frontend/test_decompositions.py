@@ -242,3 +242,12 @@ def test_the_gradient_of_a_half_softmax_does_not_widen(device, name):
         got = (compiled := Compiled(fn, device))(*arguments)
         torch.testing.assert_close(got, fn(*arguments), rtol=2e-3, atol=2e-3)
         assert compiled.kernels
+
+
+def test_the_gradient_of_dropout_promotes_integers():
+    def fn(x):
+        return torch.ops.aten.native_dropout_backward(x + 1, x > 1, 1.5)
+
+    compiled, x = Compiled(fn), torch.arange(5)
+    torch.testing.assert_close(compiled(x), fn(x))
+    assert compiled.kernels

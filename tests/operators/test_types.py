@@ -232,3 +232,8 @@ def test_narrow_integers_divide_exactly(device, dtype):
     values = torch.tensor([low + 1, low // 3, -7, -2, -1, 1, 2, 3, 7, high // 3, high - 1, high])
     values = values.to(dtype)
     check(fn, values[:, None], values[values != 0], device=device, kernels=1)
+
+
+def test_a_dot_product_of_int8_wraps(device):
+    x = torch.arange(-60, 60, dtype=torch.int8)
+    check(lambda a, b: (torch.dot(a, b), torch.inner(a, a)), x, x.flip(0) + 3, device=device)

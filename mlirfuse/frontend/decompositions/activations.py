@@ -23,7 +23,7 @@ def _logit_backward(gradient: torch.Tensor, x: torch.Tensor, eps: float | None =
 
 def _dropout_backward(gradient: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
     """torch's own ends in a copy to another layout."""
-    if mask.dtype != torch.bool:
+    if mask.dtype != torch.bool or not gradient.is_floating_point():
         return NotImplemented
     return (at_least_f32(gradient) * mask * scale).to(gradient.dtype)
 

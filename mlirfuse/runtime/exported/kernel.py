@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Container, Sequence
-from dataclasses import replace
 
 from mlirfuse.errors import CompileError
 from mlirfuse.runtime.kernel import Kernel
-from mlirfuse.schedule.choices import choose_variant
+from mlirfuse.schedule.choices import choose_variant, serves
 from mlirfuse.schedule.cpu.planner import levels_needed
 from mlirfuse.schedule.facts import Sizes
 from mlirfuse.schedule.legality import objection
@@ -35,7 +34,7 @@ class ExportedKernel(Kernel):
                 or sizes.extents in artifact.extents[variant]
                 or variant.plan.levels >= levels_needed(variant.plan, sizes)
             )
-            if is_accurate and _serves(variant, sizes, target):
+            if is_accurate and serves(variant, sizes, target):
                 return variant, sizes
         if artifact.general and not objection(artifact.general.plan, sizes, target):
             return artifact.general, sizes
@@ -44,11 +43,3 @@ class ExportedKernel(Kernel):
 
 def _logarithms(extents: Sequence[int]) -> list[float]:
     return [math.log1p(extent) for extent in extents]
-
-
-def _serves(variant: Variant, sizes: Sizes, target: Target) -> bool:
-    """Whether its plan is legal at these sizes, and they are of its class."""
-    if objection(variant.plan, sizes, target):
-        return False
-    held, needed = variant.size_class, choose_variant(sizes, target, variant.plan).size_class
-    return held == replace(needed, index_bits=max(needed.index_bits, held.index_bits))

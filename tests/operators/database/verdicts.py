@@ -130,8 +130,11 @@ def _fault(task, fn, compiled, tensors, expected, distance=0):
 
     @functools.cache
     def exact():
+        # A function of integers computes in floats, so its reference needs them in float64.
+        is_promoted = isinstance(task.op, UnaryUfuncInfo) and expected[0].is_floating_point()
+        given = [t.double() if is_promoted and not t.is_floating_point() else t for t in tensors]
         with contextlib.suppress(Exception):
-            return _observe(fn, tensors, widen=True)
+            return _observe(fn, given, widen=True)
         return [None] * len(expected)
 
     try:

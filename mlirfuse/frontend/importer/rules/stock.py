@@ -130,7 +130,8 @@ for _name, _trait, *_synonyms in (
 
 @RULES.of(aten.dot, reduces=True, is_foreign=True)
 def _dot(site: Site, a: Term, b: Term) -> Term:
-    a, b = a.widened(), b.widened()
+    # torch-mlir takes int8 for a quantised type, and crashes.
+    a, b = (x.to(torch.int32) if x.dtype == torch.int8 else x.widened() for x in (a, b))
     return Term.call(site.builder, "matmul", (), a.dtype, a, b)
 
 
