@@ -69,16 +69,19 @@ class GpuEvaluator(Evaluator):
             return super()._compute(point, node)
         if (value := self._chosen_load(point, node)) is not None:
             return value
-        operands = [point[operand] for operand in node.operands]
-        if node.name == "math.tanh" and node.approximate and node.dtype == "f32":
-            return hardware.approximate("tanh", *operands)
         if (value := self._counted_in_floats(point, node)) is not None:
             return value
-        if (value := self.integers.apply(node, operands)) is not None:
-            return value
-        if node.name == CHECKED_INDEX:
-            return self._checked(point, *self.integers.narrowed(node.operands, operands)).to("i64")
-        return super()._compute(point, node)
+        if node.name != CHECKED_INDEX:
+            return super()._compute(point, node)
+        operands = [point[operand] for operand in node.operands]
+        if self.integers.is_in_bounds(node):
+            return operands[0]
+        return self._checked(point, *self.integers.narrowed(node.operands, operands)).to("i64")
+
+    def apply(self, node: Scalar, operands: Sequence[Value]) -> Value:
+        if (node.name, node.dtype) == ("math.tanh", "f32") and node.approximate:
+            return hardware.approximate("tanh", *operands)
+        return self.integers.apply(node, operands)
 
     def _counted_in_floats(self, point: Point, node: Scalar) -> Value | None:
         """A position as an f32. One conversion serves all lanes."""
