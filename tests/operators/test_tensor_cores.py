@@ -253,7 +253,7 @@ def test_a_trained_attentions_result_may_be_overwritten(device):
     compiled.call = scaled(compiled.call)
     check_backward(scaled(fn), *halves(*[(1, 96, 64)] * 3), device=device, compiled=compiled)
     tiled = [s.text for k in compiled.kernels for s in k.stages if s.name == "tile"]
-    assert sum(text.count("fuse.sweep") == 3 for text in tiled) == 2  # one, with two nested in it
+    assert [text.count('"fuse.sweep"') for text in tiled] == [1] * 4
 
 
 @pytest.mark.sliced(most=1)

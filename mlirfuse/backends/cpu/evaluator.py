@@ -1,6 +1,7 @@
 """Vector accesses on the CPU: unaligned, with masks at the edges."""
 
 import functools
+from collections.abc import Sequence
 
 from torch_mlir import ir
 
@@ -22,6 +23,7 @@ from mlirfuse.ir.tiles.kernel import TiledKernel
 from mlirfuse.ir.views.nodes import (
     Load,
     Node,
+    Scalar,
     Store,
     Update,
     in_order,
@@ -57,12 +59,8 @@ class CpuEvaluator(Evaluator):
         self._opaque_true = _opaque_true() if "avx512f" in target.features else None
         self.integers = Integers(kernel, self.ops)
 
-    def _compute(self, point: Point, node: Node) -> Value:
-        if isinstance(node, Scalar) and node.name in _SLOW_WHEN_WIDE:
-            operands = [point[operand] for operand in node.operands]
-            if (value := self.integers.apply(node, operands)) is not None:
-                return value
-        return super()._compute(point, node)
+    def apply(self, node: Scalar, operands: Sequence[Value]) -> Value:
+        return (self.integers if node.name in _SLOW_WHEN_WIDE else self.ops).apply(node, operands)
 
     def in_cache(self, offset: Expr) -> Value:
         """An address in this thread's own part of the workspace."""
