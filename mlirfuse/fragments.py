@@ -68,6 +68,9 @@ class MmaTile:
         """Warpgroups need no flag, and their stages are aligned."""
         return 0 if self.warpgroups else FIRST_STAGE
 
+    def stage_bytes(self, used: int) -> int:
+        return padded(used, SWIZZLE_BYTES if self.warpgroups else WIDEST_ACCESS)
+
     def pitch(self, width: int) -> int:
         """Eight staged lines lie in different banks, by a swizzle or by padding."""
         return width * HALF + (0 if self.warpgroups else WIDEST_ACCESS)

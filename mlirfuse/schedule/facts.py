@@ -56,6 +56,7 @@ class MatrixFacts:
     statistics: int  # the other values that a row accumulates
     computed: int = 0  # right operands that a block computes first, into shared memory
     prologue: int = 0  # the values of the reductions that those wait for
+    vector_bytes: int = 0  # what all rows share of each element of the sweep, beside the operands
 
 
 @dataclass(frozen=True)

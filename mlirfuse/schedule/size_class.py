@@ -115,8 +115,8 @@ def _in_fragments(pattern: AccessPattern, plan: Plan, sizes: Sizes) -> int:
     swept = plan.inner[-1]
     if pattern.strides[swept] in SMALL_STRIDES and 1 not in pattern.strides:
         return interleaved_alignment(pattern, swept, plan.vector)
-    if pattern.strides.count(1) != 1:
-        return 1
+    if pattern.strides.count(1) != 1 or any(step in SMALL_STRIDES for step in pattern.strides):
+        return 1  # a vector at a small stride would take the alignment for its own
     if (axis := pattern.strides.index(1)) == swept:
         return alignment(pattern, axis, plan.vector)
     return alignment(pattern, axis, math.gcd(STAGED_LANES, sizes.extents[axis]))

@@ -241,6 +241,13 @@ def test_a_backward_pass_stores_no_scores(device, attention, length):
     assert sum("mma(" in plan for plan in compiled.plans) == 3, compiled.plans
 
 
+def test_statistics_that_lie_at_a_small_stride(device):
+    def fn(q, k, v):
+        return causal(q, k, v).transpose(0, 1).contiguous()
+
+    check_backward(fn, *halves((2, 16, 32), (2, 192, 32), (2, 192, 32)), device=device)
+
+
 def test_a_trained_attentions_result_may_be_overwritten(device):
     def scaled(attention):
         return lambda *qkv: attention(*qkv).mul_(2)

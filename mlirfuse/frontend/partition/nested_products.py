@@ -23,6 +23,7 @@ HALVES = torch.bfloat16, torch.float16
 FEWEST_ELEMENTS, FEWEST_BETWEEN_PRODUCTS = 1 << 22, 1 << 12
 SHORTEST_ROW = 16  # a shorter one leaves most of a chunk empty
 WIDEST_HIDDEN_LAYER = 4  # in depths
+RECOMPUTED = "recomputed"  # in the `meta` of scores, whose statistics a backward pass is given
 _COPIES = aten._to_copy.default, aten.clone.default
 
 
@@ -77,15 +78,16 @@ def _are_halves(*operands: fx.Node) -> bool:
     return len(dtypes := set(map(narrowest, operands))) == 1 and dtypes <= {*HALVES}
 
 
-def followed(product: fx.Node, types: Container[torch.dtype] = HALVES) -> Scores | None:
-    """Further products are followed if they have one of the `types`."""
+def followed(product: fx.Node, types: Container[torch.dtype] = ()) -> Scores | None:
+    """Further products are followed if they have one of the `types`, or are of halves."""
     scores, size, stack = Scores({product: None}), elements(product), [product]
     longest = max(map(traced_size, fake(product).shape[-2:]))
     while stack:
         for user in (node := stack.pop()).users:
             if user in scores.wide or is_size_query(user):
                 continue
-            if user.target in PRODUCTS and _sums_along(user, node) and fake(node).dtype in types:
+            is_product = user.target in PRODUCTS and _sums_along(user, node)
+            if is_product and (fake(node).dtype in types or _are_halves(*user.args[-2:])):
                 scores.products[user] = None
             elif not _fuses(user):
                 scores.is_stored = True
@@ -130,7 +132,8 @@ def _is_hidden_layer(product: fx.Node, scores: Scores) -> bool:
     *batch, rows, columns = map(traced_size, fake(product).shape)
     depth = traced_size(fake(product.args[-2]).shape[-1])
     is_narrow = min(rows, columns) <= WIDEST_HIDDEN_LAYER * depth
-    return is_narrow and not batch and columns not in scores.row_lengths
+    is_scored = any(RECOMPUTED in s.meta for n in scores.wide for s in (n, *tensor_inputs(n)))
+    return is_narrow and not batch and columns not in scores.row_lengths and not is_scored
 
 
 def recomputed_scores(joint: fx.Graph, is_for_gpu: Callable[[torch.device], bool]) -> list[fx.Node]:

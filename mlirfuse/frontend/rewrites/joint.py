@@ -9,7 +9,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from mlirfuse.frontend.decompositions.random import is_draw
-from mlirfuse.frontend.partition.nested_products import recomputed_scores
+from mlirfuse.frontend.partition.nested_products import RECOMPUTED, recomputed_scores
 from mlirfuse.frontend.partition.partitioner import elements
 from mlirfuse.frontend.partition.reduced_products import chained_scores
 from mlirfuse.frontend.partition.support import NESTED, fake
@@ -73,6 +73,7 @@ def forward_and_backward(
     scores = recomputed_scores(joint.graph, nests_products)
     sum_rows_through_products(joint.graph, set(scores))
     for node in scores:
+        node.meta[RECOMPUTED] = True
         _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
     for node, is_wide in chained_scores(joint.graph, chains_products).items():
         node.meta[NESTED] = is_wide

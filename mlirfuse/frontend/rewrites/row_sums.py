@@ -12,8 +12,9 @@ import torch
 from torch import fx
 
 from mlirfuse.frontend.importer.rules.base import aten
+from mlirfuse.frontend.partition.nested_products import HALVES
 from mlirfuse.frontend.partition.support import fake
-from mlirfuse.frontend.rewrites.building import traced_for
+from mlirfuse.frontend.rewrites.building import call_for, traced_for
 from mlirfuse.torch_private import statically_known_true
 
 _PLAIN_PRODUCTS = aten.mm.default, aten.bmm.default
@@ -30,7 +31,7 @@ def sum_rows_through_products(joint: fx.Graph, recomputed: Collection[fx.Node]) 
         for gradient in (f for f in factors if getattr(f, "target", None) in _PLAIN_PRODUCTS):
             result = _product_of(factors - Counter([gradient]), gradient.args[1])
             if result is not None and result < total:
-                operands = gradient.args[0], result, summand
+                operands = gradient.args[0], _unrounded(result), summand
                 sums = traced_for(
                     total, _row_sums, *operands, rank=fake(total).dim(), dtype=fake(total).dtype
                 )
@@ -46,7 +47,7 @@ def _row_sums(
     rank: int,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    sums = (gradient.float() * result.float()).sum(-1).to(dtype)
+    sums = (gradient * result).sum(-1).to(dtype)
     return sums.view([*summand.shape[:-1], 1][:rank])
 
 
@@ -82,3 +83,15 @@ def _product_of(left: Counter[Any], transposed: fx.Node) -> fx.Node | None:
     right = transposed.args[0]
     products = (n for n in right.users if n.target in _PLAIN_PRODUCTS and n.args[1] is right)
     return next((product for product in products if _factors(product.args[0]) == left), None)
+
+
+def _unrounded(product: fx.Node) -> fx.Node:
+    """Its sums in float32. In a row with one large weight, the gradient is a small difference."""
+    if (dtype := fake(product).dtype) not in HALVES:
+        return product
+    cast = aten._to_copy.default
+    operands = [call_for(product, cast, each, dtype=torch.float32) for each in product.args]
+    sums = call_for(product, product.target, *operands)
+    product.replace_all_uses_with(call_for(product, cast, sums, dtype=dtype))
+    product.graph.erase_node(product)
+    return sums

@@ -75,6 +75,13 @@ class Matrices:
                 found[right] = self.columns[0]
         return found
 
+    def vectors(self, kernel: Kernel) -> list[Load]:
+        """What is read along a nested kernel's sweep for all rows alike, such as statistics."""
+        others = {*self.rows, *self.columns, *self.depth}
+        loads = (n for n in kernel.nodes if isinstance(n, Load) and not n.operands and self.inner)
+        alike = (load for load in loads if others.isdisjoint(kernel.axes_of[load]))
+        return [n for n in alike if len(kernel.reduced) == 1 and _lies_along(n, *kernel.reduced)]
+
     @property
     def twins(self) -> dict[Load, Load]:
         """For an outer product's staged operand, an inner one's that has the same elements."""

@@ -88,7 +88,8 @@ def _matrix_facts(kernel: Kernel, online: Kernel) -> tuple[MatrixFacts | None, s
     rows, columns = (tuple(axis.number for axis in own) for own in (found.rows, found.columns))
     staged_outer = sum(axis in found.columns for axis in found.staged.values())
     counts = len(found.inner), len(totals), staged_outer, len(found.twins), statistics - prologue
-    return MatrixFacts(rows, columns, *counts, len(found.computed), prologue), ""
+    vector_bytes = sum(size_of(load.dtype) for load in found.vectors(kernel))
+    return MatrixFacts(rows, columns, *counts, len(found.computed), prologue, vector_bytes), ""
 
 
 def _state_bytes(reductions: Iterable[Reduction]) -> int:

@@ -71,7 +71,9 @@ def _on_tensor_cores(nest: LoopNest, resident_blocks: int) -> Launch:
     ends = (
         memory.offset.evaluate(()) + tile.length * memory.pitch for memory in kernel.staged.values()
     )
-    shared = max(kernel.inner.stages * max(ends, default=0), tile.sweep_warps * state)
+    shared = max(
+        kernel.inner.stages * tile.stage_bytes(max(ends, default=0)), tile.sweep_warps * state
+    )
     shared += tile.first_stage
     for op in (op for op in nest.ops("fuse.alloc") if _memory(op).space is Space.SHARED):
         edit(op, Memory, offset=expr(shared))

@@ -32,7 +32,8 @@ from mlirfuse.schedule.gpu.shared_memory import can_be_cached, runs_across, tran
 from mlirfuse.schedule.plan import Plan, ProductPlan, Promotion
 from mlirfuse.sizes import expr, product
 from mlirfuse.targets import GpuTarget
-from mlirfuse.tiling import Packing
+from mlirfuse.tiling import Edges, Packing
+from mlirfuse.units import WIDEST_ACCESS
 
 # Each takes a row of a core's cache, and another stream of its prefetchers.
 MOST_CACHED_VALUES = 4
@@ -101,7 +102,10 @@ def _packed(kernel: TiledKernel, plan: ProductPlan) -> TiledKernel:
 
 
 def _staged(kernel: TiledKernel, stages: int) -> TiledKernel:
-    """A stage has the lines of one operand after another. Twins have the same."""
+    """A stage has the lines of one operand after another. Twins have the same.
+
+    Vectors that all rows share follow, as nothing would hide the latency of loading them.
+    """
     matrices, tile = tiled_matrices(kernel), MmaTile.of(kernel.rows, kernel.inner)
     twins = matrices.twins if tile.columns == tile.depth else {}
     staged, used = dict[Node, Memory](), 0
@@ -115,6 +119,12 @@ def _staged(kernel: TiledKernel, stages: int) -> TiledKernel:
             else Memory(Space.SHARED, expr(used), pitch, packing)
         )
         used += 0 if load in twins else tile.length * pitch
+    for load in (
+        matrices.vectors(kernel) if stages > 1 and kernel.inner.edges is Edges.WHOLE else ()
+    ):
+        if kernel.forms[load].alignment * (size := size_of(load.dtype)) >= WIDEST_ACCESS:
+            staged[load] = Memory(Space.SHARED, expr(used), size, Packing.ALONG_DEPTH)
+            used += tile.length * size
     body = (replace(sweep, loop=replace(sweep.loop, stages=stages)) for sweep in kernel.body)
     return replace(kernel, staged=staged, body=tuple(body))
 

@@ -30,6 +30,7 @@ CHUNK = QUAD * STAGED_LANES
 LONGEST_HELD_ROW = 256  # its scores take 128 registers
 MOST_REGISTERS = 232  # of the 255, as the estimate is rough
 OTHER_REGISTERS = 48  # addresses, a row's statistics, and fragments on their way
+OTHER_GROUP_REGISTERS = 40  # a warpgroup loads no fragments
 WARPS = 4  # of a block, one for each of a multiprocessor's schedulers
 BUSY_WARPS_PER_SM = 32
 MOST_SWEEP_WARPS = 16
@@ -63,7 +64,7 @@ def grid_of(plan: Plan, sizes: Sizes, target: GpuTarget) -> MmaGrid:
     staged_outer = matrices.staged_outer - (matrices.twins if tile.columns == tile.depth else 0)
     pitches = matrices.inner * tile.pitch(tile.depth) + staged_outer * tile.pitch(tile.columns)
     assert plan.mma is not None
-    shared = plan.mma.stages * tile.length * pitches
+    shared = plan.mma.stages * tile.stage_bytes(tile.length * (pitches + matrices.vector_bytes))
     if plan.split or tile.sweep_warps > 1:
         shared = max(
             shared, tile.sweep_warps * tile.state_bytes(matrices.outer, matrices.statistics)
@@ -164,7 +165,7 @@ def _for_warpgroups(choice: Choice, sizes: Sizes) -> Choice:
         return replace(choice, plan=replace(plan, mma=replace(mma, warps=WARPGROUP)))
     held = 4 * (matrices.inner * mma.depth + matrices.outer * mma.columns)
     unroll = 1 if matrices.outer > 1 else 2
-    registers = OTHER_REGISTERS + held + matrices.inner * unroll * CHUNK // 2
+    registers = OTHER_GROUP_REGISTERS + held + matrices.inner * unroll * CHUNK // 2
     plan = replace(plan, unroll=unroll, mma=replace(mma, rows=1, warps=WARPGROUP))
     plan = _warps(plan, plan.rows_per_tile * QUAD // WARP, plan.threads_per_row // QUAD, registers)
     return Choice(plan, "warpgroups multiply tiles of the shared operands in shared memory")

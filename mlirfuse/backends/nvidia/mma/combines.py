@@ -18,6 +18,7 @@ from mlirfuse.fragments import COLUMN, FIRST_STAGE, FRAGMENT_COLUMNS, ROW
 from mlirfuse.ir.builders.control import carrying_loop, loop, when
 from mlirfuse.ir.builders.memory import advance
 from mlirfuse.ir.builders.values import Value, smaller
+from mlirfuse.ir.views.nodes import Load, Node, Result, Store, in_order
 from mlirfuse.units import WIDEST_ACCESS, WORD
 
 SPLITS_AT_ONCE = 8  # whose loads from L2 a thread has in flight
@@ -32,6 +33,21 @@ class SharedRows:
         self.bytes = self.tile.state_bytes(sum(sweep.wide), sweep.wide.count(False))
         is_staged = any(product.right in self.layout.kernel.staged for product in sweep.outer)
         self.lanes = WIDEST_ACCESS // WORD if is_staged else 1
+        self._fetched: dict[Node, Value] = {}
+
+    def fetch(self, stores: Sequence[Store]) -> None:
+        """Load now what the stores need beside the sums, if no thread will have two elements."""
+        layout, columns = self.layout, self.layout.extents[COLUMN].constant or self.tile.columns
+        if (
+            self.lanes > 1
+            or self.tile.rows * min(columns, self.tile.columns) > layout.kernel.launch.threads
+        ):
+            return
+        row, column = self._element(smaller(layout.thread, self._count() - 1))
+        point = row.inside({COLUMN: layout.first_column + column})
+        for node in in_order(stores, {*self.sweep.sweep.reductions}):
+            if isinstance(node, Load) and not any(isinstance(n, Result) for n in in_order([node])):
+                self._fetched[node] = self.evaluator.value(point, node)
 
     def combine(self, states: Sequence[State], finish: Finish) -> None:
         layout, results = self.layout, self.sweep.results
@@ -125,16 +141,30 @@ class SharedRows:
     @contextmanager
     def _each_element(self) -> Iterator[tuple[Row, Value]]:
         """The real ones. Neighbouring threads follow the side along which the result lies."""
+        thread, threads = self.layout.thread, self.layout.kernel.launch.threads
+        with loop(thread, self._count(), threads, self.evaluator.index_type) as number:
+            row, column = self._element(number)
+            row.values |= self._fetched
+            yield row, column
+
+    def _shape(self) -> tuple[Value, Value]:
+        """The real rows of the tile, and the vectors in each."""
         layout, size = self.layout, self.evaluator.size
         rows = smaller(size(layout.extents[ROW]) - self.first_row, self.tile.rows)
         columns = smaller(size(layout.extents[COLUMN]) - layout.first_column, self.tile.columns)
-        vectors, threads = (columns + (self.lanes - 1)) // self.lanes, layout.kernel.launch.threads
-        with loop(layout.thread, rows * vectors, threads, self.evaluator.index_type) as number:
-            if self.lanes > 1:
-                place, vector = number // vectors, number % vectors
-            else:
-                place, vector = number % rows, number // rows
-            yield layout.row(self.first_row, place), vector * self.lanes
+        return rows, (columns + (self.lanes - 1)) // self.lanes
+
+    def _count(self) -> Value:
+        rows, vectors = self._shape()
+        return rows * vectors
+
+    def _element(self, number: Value) -> tuple[Row, Value]:
+        rows, vectors = self._shape()
+        if self.lanes > 1:
+            place, vector = number // vectors, number % vectors
+        else:
+            place, vector = number % rows, number // rows
+        return self.layout.row(self.first_row, place), vector * self.lanes
 
 
 def _alignment(lanes: int) -> int:

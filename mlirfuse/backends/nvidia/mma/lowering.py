@@ -53,9 +53,11 @@ class MmaProgram:
             sweep = MmaSweep(own, rows, self.staging, registers)
             for row in rows:
                 self.evaluator.hoist(row, own.roots)
-            states = sweep.finish(self._swept(sweep, first_row, prologue))
-            if layout.tile.sweep_warps > 1 or self.kernel.rows.splits != 1:
-                self._finish_together(sweep, states, first_row)
+            is_shared = layout.tile.sweep_warps > 1 or self.kernel.rows.splits != 1
+            shared = SharedRows(sweep, first_row) if is_shared else None
+            states = sweep.finish(self._swept(sweep, first_row, prologue, shared))
+            if shared is not None:
+                self._finish_together(sweep, states, shared)
                 return
             for row, state in zip(rows, states, strict=True):
                 sweep.results.bind(row, state)
@@ -72,7 +74,13 @@ class MmaProgram:
                 self._store(point, self.of_columns, row.real)
             self._store_once(row, layout.member.eq(0))
 
-    def _swept(self, sweep: MmaSweep, first_row: Value, prologue: Prologue | None) -> list[State]:
+    def _swept(
+        self,
+        sweep: MmaSweep,
+        first_row: Value,
+        prologue: Prologue | None,
+        shared: SharedRows | None,
+    ) -> list[State]:
         layout, count = self.layout, len(sweep.results.dtypes)
 
         def by_row(flat: State) -> list[State]:
@@ -93,20 +101,22 @@ class MmaProgram:
             )
 
         states, (first, end), stage = sweep.start(), layout.tiles(first_row), self.staging.stage(0)
+        is_whole = prologue is not None and layout.is_whole(first) is True
+        tiles = sweep.fetch(first, is_whole=is_whole) if prologue else []
+        if shared is not None:
+            shared.fetch(self.kernel.final)
         if prologue is not None:  # it runs while the first tile is on its way
-            is_whole = layout.is_whole(first) is True
-            tiles = sweep.fetch(first, is_whole=is_whole)
             prologue.run()
             states, first = sweep.compute(tiles, first, stage, states, is_whole=is_whole), first + 1
         start = [value for state in states for value in state]
         if layout.loop.once:
             return by_row(step(self.evaluator.index(0), stage, start))
         rights = [product.right for product in (*sweep.inner, *sweep.outer)]
-        return by_row(self.staging.each_tile(rights, (first, end), start, step))
+        return by_row(self.staging.each_tile([*rights, *sweep.vectors], (first, end), start, step))
 
-    def _finish_together(self, sweep: MmaSweep, states: Sequence[State], first_row: Value) -> None:
-        shared = SharedRows(sweep, first_row)
-
+    def _finish_together(
+        self, sweep: MmaSweep, states: Sequence[State], shared: SharedRows
+    ) -> None:
         def finish(row: Row, column: Value, state: State) -> None:
             sweep.results.bind(row, state)
             self._store(self._at_columns(row, column, shared.lanes), self.of_columns, None)

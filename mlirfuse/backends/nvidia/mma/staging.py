@@ -7,11 +7,12 @@ that gives each thread a vector of neighbours. Padding is zero, so that it adds 
 from collections.abc import Callable, Iterator, Sequence
 
 from mlirfuse.backends.nvidia import hardware
-from mlirfuse.backends.nvidia.evaluator import store_in_pieces
+from mlirfuse.backends.nvidia.evaluator import load_in_pieces, store_in_pieces
 from mlirfuse.backends.nvidia.mma import warpgroups
 from mlirfuse.backends.nvidia.mma.instructions import load_matrices
 from mlirfuse.backends.nvidia.mma.layout import MmaLayout
 from mlirfuse.codegen.points import Point, both
+from mlirfuse.codegen.scalars import from_stored, stored_type
 from mlirfuse.fragments import COLUMN, FRAGMENT_DEPTH, HALF, QUAD, STAGED_LANES
 from mlirfuse.ir.builders.control import branch, carrying_loop, when
 from mlirfuse.ir.builders.memory import advance
@@ -30,7 +31,8 @@ class Staging:
         self.layout, self.evaluator, self.memory = layout, layout.evaluator, layout.kernel.staged
         self.axes = {load: axis.number for load, axis in layout.matrices.staged.items()}
         ends = (m.offset.evaluate(()) + layout.tile.length * m.pitch for m in self.memory.values())
-        self.stage_bytes = max(ends, default=0)
+        self.stage_bytes = layout.tile.stage_bytes(max(ends, default=0))
+        self.vectors = [n for n in self.memory if isinstance(n, Load) and n not in self.axes]
 
     def stage(self, number: Value | int) -> Value:
         return hardware.shared_memory(number * self.stage_bytes + self.layout.tile.first_stage)
@@ -44,7 +46,7 @@ class Staging:
     ) -> State:
         """Carry a state through the tiles. `body` takes the tile's number and its stage."""
         (first, end), stages = bounds, self.layout.loop.stages
-        loads, index_type = [n for n in self.axes if n in operands], self.evaluator.index_type
+        loads = [load for load in (*self.axes, *self.vectors) if load in operands]
 
         def fetch(number: Value) -> None:
             with when(number < end):
@@ -64,7 +66,7 @@ class Staging:
 
         for ahead in range(stages - 1) if loads else ():
             fetch(first + ahead)
-        state = carrying_loop(first, end, 1, state, step, index_type)
+        state = carrying_loop(first, end, 1, state, step, self.evaluator.index_type)
         if loads:
             hardware.barrier()
         return state
@@ -81,7 +83,8 @@ class Staging:
 
         def copy_all(*, is_whole: bool) -> State:
             for load in distinct.values():
-                self._copy(load, number, stage, is_whole=is_whole)
+                copy = self._copy if load in self.axes else self._copy_vector
+                copy(load, number, stage, is_whole=is_whole)
             return []
 
         if isinstance(is_whole := self.layout.is_whole(number), bool):
@@ -116,6 +119,27 @@ class Staging:
                     is_real = both(point.active, point.mask)
                     value = value if is_real is None else select(is_real, value, 0)
                     store_in_pieces(value, place, STAGED_LANES)
+
+    def _copy_vector(self, load: Load, number: Value, stage: Value, *, is_whole: bool) -> None:
+        layout, memory, (axis,) = self.layout, self.memory[load], self.layout.loop.axes
+        lanes, threads = WIDEST_ACCESS // memory.pitch, layout.kernel.launch.threads
+        for turn in range(0, layout.tile.length // lanes, threads):
+            within = (layout.thread + turn) * lanes
+            with when(within < layout.tile.length):
+                first = number * layout.tile.length + within
+                is_real = None if is_whole else first < self.evaluator.size(layout.extents[axis])
+                point = layout.batch.inside(
+                    {axis: first if is_real is None else select(is_real, first, 0)}
+                )
+                place = advance(stage, within * memory.pitch + memory.offset.evaluate(()), "i8")
+                hardware.copy_async_or_clear(place, self.evaluator.address_at(load, point), is_real)
+
+    def vector(self, load: Load, stage: Value, chunk: int) -> Value:
+        """This thread's elements of that chunk."""
+        memory, lanes, dtype = self.memory[load], self.layout.loop.vector, stored_type(load.dtype)
+        first = self.layout.step_at(self.evaluator.index(0), chunk) * lanes
+        place = advance(stage, first * memory.pitch + memory.offset.evaluate(()), "i8")
+        return from_stored(load_in_pieces(place, dtype, lanes, lanes).bitcast(dtype), load.dtype)
 
     def _pieces(self, load: Load, count: int) -> Iterator[tuple[Value, Value, Value | None]]:
         """This thread's lines, its 16 bytes of each, and whether the tile has those."""

@@ -61,6 +61,7 @@ class MmaSweep:
         self.inner = [p for p in matrices.inner if p.total in sweep.inner_reductions]
         self.totals = {product.total for product in self.outer}
         self.computed = {s.value: s for s in sweep.gets if s.memory.space is Space.SHARED}
+        self.vectors = [load for load in staging.vectors if load in sweep.nodes]
         self.lefts = {product: self._left_fragments(product.left) for product in self.inner}
 
     @property
@@ -108,7 +109,7 @@ class MmaSweep:
             axes = {axis.number for axis in kernel.axes_of[node]}
             is_late = any(isinstance(other, Result) for other in in_order(node.operands))
             # Nothing moves across a warpgroup's products, so what all rows share comes early too.
-            is_early = ROW in axes or self.layout.tile.warpgroups
+            is_early = ROW in axes or (self.layout.tile.warpgroups and node not in kernel.staged)
             if is_early and COLUMN not in axes and not kernel.is_per_row(node) and not is_late:
                 yield from ((point, node) for tile in tiles for point in tile.points)
 
@@ -127,6 +128,10 @@ class MmaSweep:
             self._bind_scores_together(tiles, stage)
         for product in () if is_grouped else self.inner:
             self._bind_scores(product, tiles, stage)
+        for load, chunk in itertools.product(self.vectors, range(self.layout.tile.chunks)):
+            value = self.staging.vector(load, stage, chunk)
+            for tile in tiles:
+                tile.points[chunk].values[load] = value
         for tile, state in zip(tiles, states, strict=True):
             self._reduce(tile, state)
         if is_grouped and self.outer:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from mlirfuse.ir.views.matrices import Product, terms_of
 from mlirfuse.ir.views.nodes import Constant, Index, Node, NodeTable, Reduction, Result, Scalar
 from mlirfuse.passes.fusion.nest import Nest
 
@@ -58,12 +59,31 @@ def _simpler(table: NodeTable, node: Node) -> Node:
             are_safe = all(_SAFE_SCALES[0] <= abs(n) <= _SAFE_SCALES[1] for n in (a, b))
             if _is(node, _MULTIPLY) and _is(inner, _MULTIPLY) and are_safe:
                 return table.op(_MULTIPLY, x, table.constant(a * b, "f32"))
+        case Result(reduction=Reduction(nested_axes=()) as total) if len(terms_of(total)) == 1:
+            return _scaled_last(table, node, *terms_of(total))
         case Scalar(operands=(first, second)) if _is(node, _SUBTRACT):
             shared = [factor for factor in first.operands if factor in second.operands]
             if _is(first, _MULTIPLY) and _is(second, _MULTIPLY) and len(shared) == 1:
                 rest = (term.operands[term.operands[0] is shared[0]] for term in (first, second))
                 return table.op(_MULTIPLY, *shared, table.op(_SUBTRACT, *rest))
     return node
+
+
+def _scaled_last(table: NodeTable, result: Node, term: Product) -> Node:
+    """A constant factor of the weights moves out of their sum. bfloat16 has room at any scale."""
+    for weights in (term.left, term.right):
+        match weights:
+            case Scalar(
+                name="arith.truncf",
+                dtype="bf16",
+                operands=(Scalar(operands=(x, Constant(value=scale) as factor)) as scaled,),
+            ):
+                if _is(scaled, _MULTIPLY) and _SAFE_SCALES[0] <= abs(scale) <= _SAFE_SCALES[1]:
+                    plain = table.rebuild(
+                        [result], replaced={weights: table.op("arith.truncf", x, dtype="bf16")}
+                    )
+                    return table.op(_MULTIPLY, *plain, factor)
+    return result
 
 
 def _contracted(table: NodeTable, node: Node, position: int) -> Node:
