@@ -23,6 +23,7 @@ from mlirfuse.schedule.products.thin import MOST_ROWS
 # library's, then cost as much as the result's trip to memory.
 DEEPEST = 256
 FEWEST_ELEMENTS = 1 << 20  # a smaller result stays in the caches anyway
+SHORT_ROW = 2  # in depths: such scores take no more memory than the queries and keys
 # A score that is computed again may differ in its last bit.
 _TESTS = torch.ops.aten.eq, torch.ops.aten.ne
 
@@ -124,4 +125,6 @@ def _is_worth_repeating(product: fx.Node, scores: Scores) -> bool:
     is_weighted = bool(batch) or columns in scores.row_lengths
     is_tested = any(getattr(n.target, "overloadpacket", None) in _TESTS for n in scores.wide)
     is_long = rows > MOST_ROWS and pays(math.prod(batch), rows)
+    if isinstance(fake(product).shape[-1], int):  # a dynamic row may grow
+        is_long &= columns > SHORT_ROW * traced_size(fake(product.args[-2]).shape[-1])
     return is_weighted and is_long and not is_tested and any(map(_is_forward, scores.products))

@@ -13,7 +13,16 @@ from dataclasses import replace
 
 from mlirfuse.ir.affine import Symbol
 from mlirfuse.ir.views.contraction import NoContraction, contraction_of
-from mlirfuse.ir.views.nodes import Access, Buffer, Node, Partial, has_matmul, has_thin_product
+from mlirfuse.ir.views.nodes import (
+    COSTLY_OPS,
+    Access,
+    Buffer,
+    Node,
+    Partial,
+    Scalar,
+    has_matmul,
+    has_thin_product,
+)
 from mlirfuse.passes.fusion.bands import narrowed
 from mlirfuse.passes.fusion.blocks import Blocks, Chain
 from mlirfuse.passes.fusion.nest import Nest
@@ -43,13 +52,23 @@ class Chaining:
         pending = list(self.nests)
         while pending:
             nest, count = pending.pop(0), len(self.symbols)
-            if found := self._chain_from(nest, pending):
+            seed, *epilogue = self._without_costly_epilogue(nest)
+            if found := self._chain_from(seed, [*epilogue, *pending]):
                 before, chain, pending = found
                 steps += [*before, chain]
             else:
                 steps.append(nest)
                 del self.symbols[count:], nest.space.hints[count:]
         return steps
+
+    def _without_costly_epilogue(self, nest: Nest) -> list[Nest]:
+        """Along whole rows, a function such as exp takes half as long as on a register tile."""
+        is_costly = any(isinstance(n, Scalar) and n.name in COSTLY_OPS for n in nest.nodes)
+        if not is_costly or not self._is_contraction(nest):
+            return [nest]
+        detached = Detached.of(nest.coalesced())
+        has_rows = len(detached.epilogue.coalesced().axes) > 1  # or no band could narrow it
+        return [detached.product, detached.epilogue] if has_rows else [nest]
 
     def _chain_from(
         self, seed: Nest, later: Sequence[Nest]
@@ -76,9 +95,8 @@ class Chaining:
             rest.append(detached.epilogue)
             late |= _written([nest])
             totals += [detached] * (detached.buffer in stages[nest].reads)
-        others = [*rest, *(nest for nest in self.nests if nest is not seed and nest not in later)]
         read = {buffer for stage in stages.values() for buffer in stage.reads}
-        needed = {*self.results, *(buffer for nest in others for buffer in nest.reads)}
+        needed = {*self.results, *(buffer for nest in rest for buffer in nest.reads)}
         private = [s.buffer for nest in stages.values() for s in nest.stores]
         private = [buffer for buffer in private if buffer in read - needed]
         if not private or not pays(batches, rows):
