@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Compiled, check, check_backward, numbers
+from harness import Compiled, check, check_backward, numbers, with_gradients
 from operators.exactly import check_exactly, normal
+from peaks import measurable, peak_bytes
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 
@@ -101,10 +102,50 @@ def test_a_reduction_across_the_rows_follows_the_chain():
     check(contrastive, normal(800, 40) / 9, normal(800, 40, seed=1) / 9)
 
 
-def test_gradients_and_a_bad_index():
-    check_backward(
-        attention(MASKS["causal"]), *operands(300, 300), left_to_aten=["aten.bmm.default"]
-    )
+@pytest.mark.long
+def test_training_stores_no_scores_at_any_size():
+    fn = attention(lambda scores: MASKS["causal"](5 * scores.tanh()))
+    compiled = measurable(fn, dynamic=True)
+    for queries, keys in [(301, 203), (2, 5), (97, 250), (1700, 1501)]:
+        check_backward(fn, *(arguments := operands(queries, keys)), compiled=compiled)
+    assert len(compiled.graphs) == 2
+    scratch = 3 * 96 * 1501 * 4 * torch.get_num_threads()
+    peak = peak_bytes(lambda: with_gradients(compiled)(*arguments))
+    assert peak - scratch < 3 * 1700 * 1501 * 4 / 3
+
+
+def test_gradients_have_the_same_bits_on_any_number_of_threads():
+    """One head is cut into parts. The masked keys' gradients stay zero, though never computed."""
+    fn, arguments = attention(MASKS["window"]), operands(800, 1000, heads=1)
+    step = with_gradients(check_backward(fn, *arguments, device="cpu:cores=3"))
+    expected, before = step(*arguments), torch.get_num_threads()
+    arguments[2][:, :, 900:] = math.nan
+    try:
+        for threads in (1, 5):
+            torch.set_num_threads(threads)
+            assert all(map(torch.equal, step(*arguments), expected))
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.sliced(most=1)
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda q, k, v: attention(MASKS["causal"])(q, q, q) + k + v,
+        lambda q, k, v: attention(MASKS["causal"])(q, k[:, :1], v[:, :1]),
+        lambda q, k, v: attention(MASKS["causal"])(q, k.detach(), v.detach()) + k + v,
+        lambda q, k, v: (q @ k.mT).sigmoid() @ v,
+    ],
+    ids=["one tensor for all", "shared keys", "only the queries learn", "no softmax"],
+)
+def test_a_backward_pass_is_one_chain(fn):
+    arguments = operands(600, 600, heads=2)
+    names, _ = launches(with_gradients(check_backward(fn, *arguments)), *arguments)
+    assert sum("gemm" in name for name in names) == 2
+
+
+def test_a_bad_index():
     compiled = Compiled(lambda q, k, bias, index: (q @ k.mT + bias[index]).amax(-1))
     with pytest.raises(IndexError):
         compiled(*operands(300, 300)[:2], numbers(4), torch.arange(300) % 5)
