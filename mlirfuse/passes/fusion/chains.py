@@ -53,7 +53,7 @@ class Chaining:
         while pending:
             nest, count = pending.pop(0), len(self.symbols)
             seed, *epilogue = self._without_costly_epilogue(nest)
-            if found := self._chain_from(seed, [*epilogue, *pending]):
+            if found := self._chain_from(seed, [*epilogue, *pending], len(epilogue)):
                 before, chain, pending = found
                 steps += [*before, chain]
             else:
@@ -71,9 +71,12 @@ class Chaining:
         return [detached.product, detached.epilogue] if has_rows else [nest]
 
     def _chain_from(
-        self, seed: Nest, later: Sequence[Nest]
+        self, seed: Nest, later: Sequence[Nest], added: int
     ) -> tuple[list[Nest], Chain, list[Nest]] | None:
-        """With the nests that must run before it, and the rest."""
+        """With the nests that must run before it, and the rest.
+
+        It must spare more tensors than were `added` for its sake.
+        """
         blocks = self._blocks_of(seed, later)
         if blocks is None or (first := self._stage(seed, seed.stores[0], blocks)) is None:
             return None
@@ -99,7 +102,7 @@ class Chaining:
         needed = {*self.results, *(buffer for nest in rest for buffer in nest.reads)}
         private = [s.buffer for nest in stages.values() for s in nest.stores]
         private = [buffer for buffer in private if buffer in read - needed]
-        if not private or not pays(batches, rows):
+        if len(private) <= added or not pays(batches, rows):
             return None
         early = [nest for nest in rest if late.isdisjoint(_written([nest]))]
         before = _ancestors(stages.values(), early)

@@ -94,6 +94,12 @@ def test_distances_and_a_narrow_layer():
     check(layer, normal(7, 143, 48), normal(48, 48) / 20, normal(48))
 
 
+def test_an_epilogue_alone_is_no_chain():
+    arguments = normal(1000, 40) / 6, normal(40, 64) / 6, normal(1000, 1)
+    compiled = check(lambda x, w, b: (x @ w + b).tanh(), *arguments, kernels=1, gemm_template=True)
+    assert compiled.plans[0].startswith("gemm")
+
+
 def test_a_reduction_across_the_rows_follows_the_chain():
     def contrastive(a, b):
         logits = a @ b.T
