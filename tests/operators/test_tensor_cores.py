@@ -46,6 +46,12 @@ def sliding(q, k, v):
     return scores.where(is_seen, -math.inf).softmax(-1) @ v
 
 
+def in_blocks(q, k, v):
+    scores, block = q @ k.mT / 8, torch.arange(q.shape[-2], device=q.device) // 24
+    is_seen = (block[:, None] >= block) & (block[:, None] - block < 2)
+    return scores.where(is_seen, -math.inf).softmax(-1) @ v
+
+
 @pytest.mark.sliced
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
@@ -190,8 +196,8 @@ def test_nibbles_are_unpacked_and_scaled_in_registers(device, dtype, rows):
     assert "cvt.rn.f32.u" not in compiled.kernels[0].stages[-1].text
 
 
-@pytest.mark.sliced(most=2)
-@pytest.mark.parametrize("attention", [causal, sliding])
+@pytest.mark.sliced(most=3)
+@pytest.mark.parametrize("attention", [causal, sliding, in_blocks])
 @pytest.mark.parametrize(("length", "width"), [(256, 64), (49, 32), (203, 24), (130, 19)])
 def test_attention_is_one_kernel(device, attention, length, width):
     arguments = halves(*[(2, 2, length, width)] * 3)

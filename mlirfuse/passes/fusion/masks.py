@@ -8,7 +8,8 @@ from typing import Any
 
 from mlirfuse.dtypes import is_float
 from mlirfuse.ir.builders.values import FLOAT_PREDICATES, INTEGER_PREDICATES
-from mlirfuse.ir.views.nodes import Buffer, Constant, Index, Load, Node, Scalar
+from mlirfuse.ir.views.nodes import Buffer, Constant, Load, Node, Scalar
+from mlirfuse.passes.fusion.positions import positions_among
 from mlirfuse.sizes import Atom, Expr, Kind, expr
 
 _TESTS: dict[str, Callable[[Any, Any], bool]] = {
@@ -19,7 +20,6 @@ _COMPARISONS = {
     for op, codes in (("arith.cmpi", INTEGER_PREDICATES), ("arith.cmpf", FLOAT_PREDICATES))
     for name, test in _TESTS.items()
 }
-_ARITHMETIC = {"arith.addi": operator.add, "arith.subi": operator.sub, "arith.muli": operator.mul}
 # They keep 0, 1 and the infinities, which are all that is followed.
 _CASTS = {f"arith.{name}" for name in ("extf", "truncf", "extui", "trunci", "uitofp", "sitofp")}
 _FOLLOWED = 0, 1, math.inf, -math.inf
@@ -38,28 +38,19 @@ class Diagonal:
 
     def __init__(self, nodes: Iterable[Node], gap: Expr, column: Atom, moving: set[Atom]) -> None:
         self.nodes = list(nodes)
-        # Each comparison of `slope * gap + rest` with zero, where no `moving` atom is in the rest.
-        self.comparisons: dict[Node, tuple[int, Expr]] = {}
-        positions: dict[Node, Expr] = {}
+        # For each comparison: 1 if its first operand gains along the columns, or else -1, and the
+        # sides on which it is settled.
+        self.comparisons: dict[Node, tuple[int, dict[int, Side]]] = {}
+        positions = positions_among(self.nodes)
         for node in self.nodes:
-            given = [positions.get(operand) for operand in node.operands]
-            match node, given:
-                case Index(), _:
-                    positions[node] = node.offset
-                case Constant(dtype="i64"), _:
-                    positions[node] = expr(int(node.value))
-                case Scalar(name=name), [Expr() as a, Expr() as b] if name in _ARITHMETIC:
-                    positions[node] = _ARITHMETIC[name](a, b)
+            match node, [positions.get(operand) for operand in node.operands]:
                 case Scalar(name="arith.cmpi"), [Expr() as a, Expr() as b]:
-                    slope = ((a - b).stride(column) or expr(0)).constant
-                    rest = a - b - gap * (slope or 0)
-                    is_fixed = not rest.of_kind(Kind.AXIS) and rest.atoms.isdisjoint(moving)
-                    if slope in (1, -1) and is_fixed:
-                        self.comparisons[node] = slope, rest
+                    if found := _settled_sides(a - b, gap, column, moving):
+                        self.comparisons[node] = found
 
     def sides(self, sign: int) -> Iterator[Side]:
         """From which on one of the comparisons no longer changes."""
-        return (Side(sign, 1 - rest * (slope * sign)) for slope, rest in self.comparisons.values())
+        return (sides[sign] for _, sides in self.comparisons.values())
 
     def values(self, side: Side, buffers: Mapping[Buffer, float]) -> dict[Node, float]:
         """Those that are the same all over the side. `buffers` have such a value there."""
@@ -71,15 +62,42 @@ class Diagonal:
             elif isinstance(node, Load) and not node.guards:
                 value = buffers.get(node.buffer)
             elif isinstance(node, Scalar) and node in self.comparisons:
-                slope, rest = self.comparisons[node]
+                slope, sides = self.comparisons[node]
                 test = _COMPARISONS.get((node.name, node.predicate or 0))
-                if test and (1 - rest * (slope * side.sign)).at_most(side.distance):
+                if test and sides[side.sign].distance.at_most(side.distance):
                     value = test(slope * side.sign, 0)
             elif isinstance(node, Scalar):
                 value = _applied(node, [known.get(operand) for operand in node.operands])
             if value is not None:
                 known[node] = value
         return known
+
+
+def _settled_sides(
+    difference: Expr, gap: Expr, column: Atom, moving: set[Atom]
+) -> tuple[int, dict[int, Side]] | None:
+    """If it is a multiple of the gap, but for a rest that has no axis and no `moving` atom.
+
+    A quotient, as in a mask of blocks, counts as the exact one less a fraction.
+    """
+    quotients = [q for q in difference.of_kind(Kind.QUOTIENT) if q.dividend.of_kind(Kind.AXIS)]
+    scale = math.lcm(*(q.bound.constant or 0 for q in quotients))
+    scaled, fractions = difference * scale, []
+    for quotient in quotients if scale else ():
+        weight = dict(scaled.terms).get((quotient,), 0) // quotient.bound.evaluate(())
+        scaled += (quotient.dividend - quotient.expr * quotient.bound) * weight
+        fractions.append(-weight * (quotient.bound.evaluate(()) - 1))
+    slope = (scaled.stride(column) or expr(0)).constant
+    rest = scaled - gap * (slope or 0)
+    is_fixed = not rest.of_kind(Kind.AXIS) and rest.atoms.isdisjoint(moving)
+    if not slope or not is_fixed or (abs(slope) > 1 and rest.constant is None):
+        return None
+    direction, sides = 1 if slope > 0 else -1, {}
+    for sign in (-1, 1):
+        against = sum(max(0, -fraction * direction * sign) for fraction in fractions)
+        unsettled = against - rest * (direction * sign)
+        sides[sign] = Side(sign, (unsettled // abs(slope) if abs(slope) > 1 else unsettled) + 1)
+    return direction, sides
 
 
 def _applied(node: Scalar, operands: list[float | None]) -> float | None:

@@ -206,6 +206,12 @@ def _thin(sizes: Sizes, target: GpuTarget) -> Choice:
     )
     registers = 64 if columns * streams <= 2 else 128
     plan = _warps(plan, max(1, WARPS // sweep_warps), sweep_warps, registers)
+    if (
+        tiles <= target.sms
+        and sweep_warps == MOST_SWEEP_WARPS
+        and chunks >= 2 * unroll * sweep_warps
+    ):
+        plan = replace(plan, unroll=2 * unroll, blocks=1)  # a block alone keeps its memory busy
     is_few = 4 * tiles <= target.sms and chunks >= 4 * unroll * sweep_warps
     is_few = is_few and not matrices.prologue
     return Choice(replace(plan, split=is_few), "the weights stream through tensor cores")

@@ -10,6 +10,8 @@ from dataclasses import replace
 from mlirfuse.ir.views.matrices import Product, terms_of
 from mlirfuse.ir.views.nodes import Constant, Index, Node, NodeTable, Reduction, Result, Scalar
 from mlirfuse.passes.fusion.nest import Nest
+from mlirfuse.passes.fusion.positions import positions_among
+from mlirfuse.sizes import Expr, Kind
 
 _MULTIPLY, _ADD, _SUBTRACT = "arith.mulf", "arith.addf", "arith.subf"
 _SAFE_SCALES = 2.0**-16, 2.0**16  # two such factors neither overflow nor underflow together
@@ -27,7 +29,13 @@ def scores_among(nodes: Sequence[Node]) -> set[Node]:
 
 def shortened(nest: Nest) -> Nest:
     table = nest.space.table
-    nest = replace(nest, stores=table.rebuild_stores(nest.stores, lambda n: _simpler(table, n)))
+    positions: dict[Node, Node] = {  # which need only 32 bits
+        node: table.add(Index("i64", (), position, ()))
+        for node, position in positions_among(nest.nodes).items()
+        if isinstance(node, Scalar) and node.dtype == "i64" and _is_small(position)
+    }
+    stores = table.rebuild_stores(nest.stores, lambda node: _simpler(table, node), positions)
+    nest = replace(nest, stores=stores)
     scores = scores_among(nest.nodes)
     uses = Counter(operand for node in nest.nodes for operand in node.operands)
     # The difference from a row's maximum must be that of the very value that was compared.
@@ -42,6 +50,12 @@ def shortened(nest: Nest) -> Nest:
     return replace(nest, stores=tuple(new[store] for store in nest.stores))  # type: ignore[misc]
 
 
+def _is_small(position: Expr) -> bool:
+    """Whether it has an axis, and no factor that could take it far past one."""
+    factors = (factor for monomial, factor in position.terms if monomial)
+    return bool(position.of_kind(Kind.AXIS)) and all(abs(factor) == 1 for factor in factors)
+
+
 def _is(node: Node, *names: str) -> bool:
     is_plain = isinstance(node, Scalar) and node.dtype == "f32" and not node.contracts
     return is_plain and isinstance(node, Scalar) and node.name in names
@@ -49,8 +63,6 @@ def _is(node: Node, *names: str) -> bool:
 
 def _simpler(table: NodeTable, node: Node) -> Node:
     match node:
-        case Scalar(name="arith.subi", operands=(Index(offset=a), Index(offset=b))):
-            return Index("i64", (), a - b, ())  # a position, which needs only 32 bits
         case Scalar(
             name="arith.sitofp", operands=(Scalar(name="math.absi", operands=(Index() as x,)),)
         ):
