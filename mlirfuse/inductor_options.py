@@ -15,6 +15,7 @@ COUNTERPARTS = {
     "max_autotune_gemm": "autotune",
     "max_autotune_pointwise": "autotune",
     "coordinate_descent_tuning": "autotune",
+    "freezing": "pack_weights",
     "fallback_random": "eager_random",
 }
 # We always do what these turn on.

@@ -70,6 +70,12 @@ class Options:
         bool,
         "Always (True) or never (False) use the CPU's matmul template. Unset, `autotune` times it.",
     )
+    pack_weights: bool = _option(
+        False,
+        bool,
+        "In inference on the CPU, keep a packed copy of each linear layer's weights, and pack them "
+        "again when they change. Faster for 33 to 512 rows, for twice the weights' memory.",
+    )
     cuda_graphs: bool | None = _option(
         None,
         bool,

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from mlirfuse import torch_private
+from mlirfuse.packed_weights import packed
 
 # The gradients that are channels-last if their operand is. The others are always contiguous.
 _KEEP_THEIR_FORMAT = ("nearest2d", "nearest_exact2d", "bilinear2d", "trilinear3d")
@@ -46,4 +47,10 @@ def attention(order: list[int], *operands: Any) -> torch.Tensor:
     return result.permute(order).contiguous().permute(inverse)
 
 
-IMPLEMENTATIONS = {"attention": attention, "peak": peak, "require": require, "upsample": upsample}
+IMPLEMENTATIONS = {
+    "attention": attention,
+    "packed": packed,
+    "peak": peak,
+    "require": require,
+    "upsample": upsample,
+}

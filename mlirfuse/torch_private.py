@@ -7,14 +7,14 @@ import pkgutil
 from typing import Any
 
 _NAMES = {
-    "torch": "_C _dynamo _foreach_copy_ _functorch",
+    "torch": "_C _dynamo _foreach_copy_ _functorch _lazy_clone",
     "torch._C": (
         "DisableTorchFunction DispatchKey _construct_storage_from_data_pointer "
         "_cuda_endAllocateToPool _cuda_exchangeDevice _cuda_getCurrentRawStream "
         "_cuda_isCurrentStreamCapturing _cuda_maybeExchangeDevice _cuda_releasePool "
         "_get_cudnn_deterministic _get_deterministic_algorithms _get_fp32_precision_getter "
         "_DisableAutocast _dispatch_keys _get_sdp_priority_order _is_any_autocast_enabled "
-        "_has_storage _is_alias_of _len_torch_dispatch_stack _storage_id "
+        "_has_storage _is_alias_of _is_cow_tensor _len_torch_dispatch_stack _storage_id "
         "_tensors_data_ptrs_at_indices_equal"
     ),
     "torch._C._autograd": "_get_current_graph_task_keep_graph",

@@ -42,6 +42,7 @@ from mlirfuse.frontend.partition.support import (
 from mlirfuse.frontend.rewrites.aliases import may_leave_graph, view_updated_inputs
 from mlirfuse.frontend.rewrites.complex_pairs import with_complex_as_pairs
 from mlirfuse.frontend.rewrites.concatenations import with_pieces_in_place
+from mlirfuse.frontend.rewrites.constant_weights import read_packed_weights
 from mlirfuse.frontend.rewrites.divisors import keep_divisors_wide
 from mlirfuse.frontend.rewrites.in_place import with_updates_in_place
 from mlirfuse.frontend.rewrites.lists import (
@@ -95,6 +96,8 @@ def _compile(module: fx.GraphModule, session: Session, kind: str, name: str) -> 
     if kind == "inference":  # a forward graph also returns what it saves, which is no alias
         drop_small_repeats(module.graph)
         view_updated_inputs(module.graph)
+        if (target := session.packing_target()) is not None:
+            read_packed_weights(module.graph, target)
     sort_scatters(module.graph, session.is_for_gpu)
     module = with_lists_outlined(module, writes_inputs=kind in _GUARDED)
     run_by_blocks(module.graph, session.nests_products)

@@ -20,7 +20,13 @@ from mlirfuse.frontend.partition.nested_products import scores_of
 from mlirfuse.frontend.partition.partitioner import Region, tensor_inputs
 from mlirfuse.frontend.partition.prologues import epilogues_before, prologue_of
 from mlirfuse.frontend.partition.reduced_products import continues_chain, feeds_reduction
-from mlirfuse.frontend.partition.support import FUSED_OPERANDS, NESTED, STORED_SOURCES, objection
+from mlirfuse.frontend.partition.support import (
+    FUSED_OPERANDS,
+    NESTED,
+    PACKED,
+    STORED_SOURCES,
+    objection,
+)
 from mlirfuse.frontend.partition.template import beats_library
 from mlirfuse.frontend.partition.thin import computed_operands, thin_objection
 from mlirfuse.ir.views.contraction import OPERAND_TYPES
@@ -46,6 +52,8 @@ def why_library(regions: RegionCompiler, node: fx.Node) -> str | None:
         return "gemm_template=False leaves every product to the library"
     if not on_cpu and (NESTED in node.meta or _nest(node)):
         node.meta |= {FUSED_OPERANDS: node.args, STORED_SOURCES: epilogues_before(node)}
+        return None
+    if PACKED in node.meta:
         return None
     if NESTED in node.meta:  # a chain that trains
         node.meta[FUSED_OPERANDS] = tuple(a for a in node.args if a.meta.get(NESTED))

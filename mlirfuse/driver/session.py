@@ -11,7 +11,7 @@ from mlirfuse.options import Options
 from mlirfuse.records import GraphRecord
 from mlirfuse.runtime import devices
 from mlirfuse.runtime.device import Device
-from mlirfuse.targets import GpuTarget
+from mlirfuse.targets import CpuTarget, GpuTarget
 
 
 @dataclass(frozen=True)
@@ -41,3 +41,13 @@ class Session:
         """Whether it may run in a chain with them."""
         is_for_cpu = place.type == "cpu" and not self.is_for_gpu(place)
         return self.options.gemm_template is not False and is_for_cpu
+
+    def packing_target(self) -> CpuTarget | None:
+        """The CPU that weights are to be packed for. An exported file's lie in a mapped file."""
+        if not self.options.pack_weights or self.options.gemm_template is False or self.is_export:
+            return None
+        try:
+            target = self.device_for(torch.device("cpu")).target
+        except CompileError:
+            return None  # each region reports it
+        return target if isinstance(target, CpuTarget) else None

@@ -41,6 +41,7 @@ class ProductFacts:
     right: Strides
     left_dtype: str
     is_matmul: bool  # the program asked for a product, and not for a sum of rounded terms
+    panel: int = 0  # the static columns of a right operand that is dense f32, line after line
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ STORED_SOURCES = "stored_sources"
 # In the `meta` of a nested product and what follows it: True if that is never stored, or False for
 # a product that reads it.
 NESTED = "nested"
+# In the `meta` of a product whose right operand is in panels for the matmul template.
+PACKED = "packed"
 # In the `meta` of a node that could fuse: why it should not.
 LEFT_TO_ATEN = "left_to_aten"
 

@@ -12,6 +12,7 @@ from mlirfuse.ir.views.nodes import Load, Node, Reduction, ReductionKind, Result
 from mlirfuse.sizes import Atom, Expr, Kind
 
 OPERAND_TYPES = ("f32", "bf16")
+SHORTEST_LINE = 8  # of a panel: two vectors of the narrowest registers
 
 
 class NoContraction(Exception):  # noqa: N818 - an answer, not an error
@@ -48,7 +49,7 @@ def contraction_of(kernel: Kernel) -> Contraction:
     if left is right:
         raise NoContraction("its operands must differ")
     rows = _own_axes(kernel, left, right.offset.atoms)
-    columns = _own_axes(kernel, right, {*left.offset.atoms, *rows})
+    columns = _own_axes(kernel, right, {*left.offset.atoms, *rows}, is_right=True)
     return Contraction(left, right, rows, columns, term.contracts)
 
 
@@ -73,7 +74,9 @@ def _stride(load: Load, axis: Atom) -> Expr | None:
     return None if stride is None or stride.of_kind(Kind.AXIS) else stride
 
 
-def _own_axes(kernel: Kernel, own: Load, taken: Container[Atom]) -> tuple[Atom, ...]:
+def _own_axes(
+    kernel: Kernel, own: Load, taken: Container[Atom], *, is_right: bool = False
+) -> tuple[Atom, ...]:
     """The longest run of axes that acts as one in `own`. One that it is expanded along will do."""
     parallel = kernel.axes[: kernel.parallel_rank]
     strides = {axis: _stride(own, axis) for axis in parallel if axis not in taken}
@@ -88,4 +91,10 @@ def _own_axes(kernel: Kernel, own: Load, taken: Container[Atom]) -> tuple[Atom, 
         raise NoContraction("each operand must have an axis of its own, with one stride along it")
     hints = [symbol.expected for symbol in kernel.symbols]
     sizes = {run: math.prod(axis.bound.evaluate(hints) for axis in run) for run in reversed(runs)}
-    return max(sizes, key=lambda run: (strides[run[-1]] != 0, sizes[run]))
+
+    def is_panel(run: tuple[Atom, ...]) -> bool:
+        """Whether each step of the depth has a dense line along it, of a vector or more."""
+        is_dense = strides[run[-1]] == 1 and _stride(own, kernel.reduced[0]) == run[0].bound
+        return is_right and is_dense and len(run) == 1 and sizes[run] >= SHORTEST_LINE
+
+    return max(sizes, key=lambda run: (strides[run[-1]] != 0, is_panel(run), sizes[run]))

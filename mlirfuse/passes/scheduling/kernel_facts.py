@@ -22,7 +22,7 @@ from mlirfuse.ir.views.nodes import (
 )
 from mlirfuse.passes.online.derivation import online_form
 from mlirfuse.schedule.facts import AccessFacts, KernelFacts, MatrixFacts, ProductFacts, Strides
-from mlirfuse.sizes import ZERO, Kind
+from mlirfuse.sizes import ZERO, Kind, product
 
 
 def _uses(kernel: Kernel) -> list[int]:
@@ -71,7 +71,10 @@ def _product_facts(kernel: Kernel) -> tuple[ProductFacts | None, str]:
         for load, own in ((found.left, found.rows), (found.right, found.columns))
     )
     rows, columns = (tuple(axis.number for axis in own) for own in (found.rows, found.columns))
-    return ProductFacts(rows, columns, left, right, found.left.dtype, found.is_matmul), ""
+    width = product(axis.bound for axis in found.columns)
+    is_panel = found.right.dtype == "f32" and right.width == 1 and right.depth == width
+    panel = (width.constant or 0) * is_panel
+    return ProductFacts(rows, columns, left, right, found.left.dtype, found.is_matmul, panel), ""
 
 
 def _matrix_facts(kernel: Kernel, online: Kernel) -> tuple[MatrixFacts | None, str]:

@@ -96,8 +96,8 @@ def _is_promoted(nest: LoopNest) -> bool:
 
 
 def _packed(kernel: TiledKernel, plan: ProductPlan) -> TiledKernel:
-    sides = zip(operands_of(kernel), (plan.left, plan.right), strict=True)
-    copied = ((load, packing) for load, packing in sides if packing is not Packing.IN_PLACE)
+    left, right = operands_of(kernel)
+    copied = [(left, plan.left)] * (plan.left is not Packing.IN_PLACE) + [(right, plan.right)]
     return replace(kernel, staged={load: Memory(Space.CACHE, packing=how) for load, how in copied})
 
 

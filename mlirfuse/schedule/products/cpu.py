@@ -26,6 +26,12 @@ FETCH_COST = 24
 LEAST_PARALLEL_WORK = 1 << 18
 
 
+def panel_widths(target: CpuTarget) -> list[int]:
+    """Those of a right operand that needs no packing, the best first. One vector is too few."""
+    lanes, vectors = target.vector_bytes // F32_BYTES, _TILES[target.vector_bytes][1]
+    return [count * lanes for count in range(vectors, 1, -1)]
+
+
 def choose(product: ProductFacts, target: CpuTarget) -> Choice:
     def packing(strides: Strides) -> Packing:
         if strides.depth == 1:
@@ -36,18 +42,26 @@ def choose(product: ProductFacts, target: CpuTarget) -> Choice:
     left = Packing.IN_PLACE if in_place else packing(product.left)
     tile = *_TILES[target.vector_bytes], target.vector_bytes // F32_BYTES
     plan = Plan(product=ProductPlan(*tile, left, packing(product.right)))
+    if product.panel in panel_widths(target):
+        rows, _, lanes = tile
+        plan = Plan(
+            product=ProductPlan(rows, product.panel // lanes, lanes, left, Packing.IN_PLACE)
+        )
     return Choice(plan, "a matrix product, in register tiles of packed operands")
 
 
 def unmet_demand(plan: ProductPlan, product: ProductFacts) -> str | None:
     """Why the plan would misread the operands. A stride that is a symbol proves nothing."""
-    if plan.right is Packing.IN_PLACE:
-        return "the right operand cannot be read in place"
+    if plan.right is Packing.IN_PLACE and product.panel != plan.vectors * plan.lanes:
+        return "the right operand cannot be read in place, unless it is dense f32 as wide as a tile"
     if plan.left is Packing.IN_PLACE and product.left_dtype != "f32":
         return f"left=in-place needs an f32 operand, not {product.left_dtype}"
     left, right = ("left", "rows", plan.left), ("right", "columns", plan.right)
     for (side, width, packing), strides in ((left, product.left), (right, product.right)):
-        along_width = packing is Packing.ALONG_WIDTH
+        along_width = packing is Packing.ALONG_WIDTH or (side, packing) == (
+            "right",
+            Packing.IN_PLACE,
+        )
         axis, stride = (width, strides.width) if along_width else ("depth", strides.depth)
         if packing is not Packing.GATHER and stride != 1:
             return f"{side}={packing.value} needs a stride of 1 along the {axis}, not {stride}"

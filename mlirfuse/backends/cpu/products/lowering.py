@@ -16,8 +16,9 @@ from mlirfuse.backends.cpu.products.microkernel import Microkernel, Strip
 from mlirfuse.backends.cpu.products.packing import Block, copy_lines, gather_lines, transpose_lines
 from mlirfuse.backends.cpu.threads import Worker
 from mlirfuse.codegen.points import Point
+from mlirfuse.dtypes import size_of
 from mlirfuse.ir.builders.control import loop, when
-from mlirfuse.ir.builders.memory import advance
+from mlirfuse.ir.builders.memory import advance, prefetch
 from mlirfuse.ir.builders.values import Value, select, smaller
 from mlirfuse.ir.tiles.kernel import TiledKernel
 from mlirfuse.ir.views.contraction import operands_of
@@ -25,6 +26,7 @@ from mlirfuse.ir.views.nodes import Load
 from mlirfuse.sizes import ZERO
 from mlirfuse.targets import CpuTarget
 from mlirfuse.tiling import STRIPS_PER_PACK, Packing
+from mlirfuse.units import CACHE_LINE
 
 _BATCH, _ROW, _COLUMN, _DEPTH = range(4)
 # A packed line of the left operand runs along the depth, and one of the right along the columns.
@@ -58,6 +60,7 @@ class _Product:
         self.blocks = [size(extent) for extent in (*kernel.rows.block, *kernel.inner.block)]
         self.sums = evaluator.in_cache(ZERO)
         self.packed = {node: evaluator.in_cache(m.offset) for node, m in kernel.staged.items()}
+        self.is_prepacked = kernel.staged[self.right].packing is Packing.IN_PLACE
 
     def lower(self) -> None:
         kernel, whole, blocks = self.kernel, self.whole, self.blocks
@@ -69,8 +72,8 @@ class _Product:
             columns = whole[_COLUMN].piece(block % across * blocks[_COLUMN], blocks[_COLUMN])
             with loop(0, whole[_DEPTH].length, blocks[_DEPTH]) as start:
                 depth = whole[_DEPTH].piece(start, blocks[_DEPTH])
-                self._pack_right(batch, columns, depth)
-                self._multiply_block(batch, rows, columns, depth)
+                right = self._pack_right(batch, columns, depth)
+                self._multiply_block(batch, right, rows, columns, depth)
 
     def _block(self, load: Load, batch: Value, spans: dict[int, _Span]) -> Block:
         """`spans` has the axis of its lines first."""
@@ -80,17 +83,20 @@ class _Product:
         lines, length = (span.length for span in spans.values())
         return Block(first, load.dtype, lines, length, *map(self.evaluator.size, strides))
 
-    def _pack_right(self, batch: Value, columns: _Span, depth: _Span) -> None:
-        """A panel is as wide as a tile, and holds one line for each step along the depth."""
+    def _pack_right(self, batch: Value, columns: _Span, depth: _Span) -> Value:
+        """Gives the first panel. It is as wide as a tile, with a line for each step of depth."""
         width = self.tile.columns
+        block = self._block(self.right, batch, {_DEPTH: depth, _COLUMN: columns})
+        if self.is_prepacked:
+            return block.first
 
         def place(line: Value, column: Value) -> Value:
             offset = (column // width * self.blocks[_DEPTH] + line) * width + column % width
             return advance(self.packed[self.right], offset, "f32")
 
         pack = _PACK_RIGHT.get(self.kernel.staged[self.right].packing, gather_lines)
-        block = self._block(self.right, batch, {_DEPTH: depth, _COLUMN: columns})
         pack(block, place, self.tile.lanes)
+        return self.packed[self.right]
 
     def _pack_left(self, batch: Value, rows: _Span, depth: _Span) -> tuple[Value, Value]:
         """The first row, and the step to the next. A row is contiguous along the depth."""
@@ -107,7 +113,9 @@ class _Product:
         pack(block, place, self.tile.lanes)
         return self.packed[self.left], pitch
 
-    def _multiply_block(self, batch: Value, rows: _Span, columns: _Span, depth: _Span) -> None:
+    def _multiply_block(
+        self, batch: Value, right: Value, rows: _Span, columns: _Span, depth: _Span
+    ) -> None:
         height, width = self.tile.rows, self.tile.columns
         panels = (columns.length + (width - 1)) // width
         with loop(0, rows.length, height * STRIPS_PER_PACK) as pack_offset:
@@ -117,20 +125,29 @@ class _Product:
                 # Rows past the edge repeat the last one, and are never stored.
                 numbers = [smaller(offset + n, packed.length - 1) for n in range(height)]
                 strip = [advance(first, n * row_step, "f32") for n in numbers]
+                if self.is_prepacked:
+                    self._prefetch_next(right, depth, pack_offset + offset, rows.length)
                 with loop(0, panels) as panel:
                     number = (pack_offset + offset) // height * panels + panel
                     spans = packed.piece(offset, height), columns.piece(panel * width, width), depth
-                    self._multiply_tile(batch, number, strip, panel, spans)
+                    lines = advance(right, panel * self.blocks[_DEPTH] * width, "f32")
+                    self._multiply_tile(batch, number, strip, lines, spans)
+
+    def _prefetch_next(self, right: Value, depth: _Span, row: Value, rows: Value) -> None:
+        """Each strip asks memory for its share of the lines that follow this block's."""
+        size, line = depth.length * self.tile.columns, CACHE_LINE // size_of("f32")
+        start, stop = (size + size * smaller(n, rows) // rows for n in (row, row + self.tile.rows))
+        with loop(start, stop, line) as offset:
+            prefetch(advance(right, offset, "f32"))
 
     def _multiply_tile(
-        self, batch: Value, number: Value, strip: Strip, panel: Value, spans: tuple[_Span, ...]
+        self, batch: Value, number: Value, strip: Strip, right: Value, spans: tuple[_Span, ...]
     ) -> None:
         tile, (rows, columns, depth) = self.tile, spans
         whole_depth, block_depth = self.whole[_DEPTH].length, self.blocks[_DEPTH]
         # With one block of depth, no sums are kept between blocks, so all tiles share a place.
         place = select(whole_depth > block_depth, number, 0)
         sums = advance(self.sums, place * (tile.rows * tile.columns), "f32")
-        right = advance(self.packed[self.right], panel * block_depth * tile.columns, "f32")
         is_last, corner = (depth.start + depth.length).eq(whole_depth), (rows.start, columns.start)
         with when(is_last):
             self.epilogue.prefetch_results(batch, corner)
