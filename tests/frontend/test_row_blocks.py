@@ -61,6 +61,15 @@ def test_gradients_on_a_budget(device, dtype):
 
 
 @pytest.mark.long
+def test_no_blocks_where_a_float32_gradient_would_outweigh_the_logits():
+    arguments = normal(2, 64, 70) / 8, normal(CLASSES, 70) / 8, normal(CLASSES)
+    arguments = *(tensor.bfloat16() for tensor in arguments), torch.arange(128)
+    with config.patch(activation_memory_budget=0.99):
+        left = ["aten.addmm.default", "aten.mm.default"]
+        assert blocks(check_backward(loss, *arguments, left_to_aten=left)) <= 4
+
+
+@pytest.mark.long
 def test_a_budget_bounds_the_peak_of_training():
     arguments, step = operands(2000), with_gradients(measurable(loss, dynamic=True))
     with config.patch(activation_memory_budget=0.99):

@@ -52,7 +52,7 @@ def _is_on_a_budget() -> bool:
 
 
 def _group_of(product: fx.Node) -> RowGroup | None:
-    """None unless blocks would save memory."""
+    """None unless it is large enough for blocks."""
     if product.target not in MATMULS or NESTED in product.meta or _blocks_for(product) < 2:
         return None
     return RowGroup.of(product)
@@ -61,10 +61,20 @@ def _group_of(product: fx.Node) -> RowGroup | None:
 def recomputed_logits(joint: fx.Graph) -> list[fx.Node]:
     """What a backward pass should compute again. A product takes time, so that needs a budget."""
     products = (n for n in joint.nodes if n.meta.get("partitioner_tag") != "is_backward")
-    groups = filter(_reduces_rows, filter(None, map(_group_of, products)))
-    if _is_on_a_budget():
-        return [node for group in groups for node in group.wide]
-    return [n for g in groups if _is_best_saved(g) for n in g.wide if n is not g.product]
+    found: list[fx.Node] = []
+    for group in filter(_reduces_rows, filter(None, map(_group_of, products))):
+        if _is_on_a_budget() and _saves_memory(group):
+            found += group.wide
+        elif _is_best_saved(group):
+            found += group.wide - {group.product}
+    return found
+
+
+def _saves_memory(group: RowGroup) -> bool:
+    """A total of a half type needs a float32 one beside it, which may outweigh the logits."""
+    totals = (node for node, role in group.roles.items() if role.is_total)
+    wider = (elements(n) * _wide_type(n).itemsize for n in totals if _wide_type(n) != fake(n).dtype)
+    return sum(wider) < elements(group.product) * fake(group.product).itemsize
 
 
 def _is_best_saved(group: RowGroup) -> bool:
@@ -93,7 +103,8 @@ def run_by_blocks(graph: fx.Graph, nests_products: Callable[[torch.device], bool
             is_fused = scores_of(product) is not None
         else:
             is_fused = fake(product).is_cpu and feeds_reduction(product) and not has_totals
-        if not is_fused and (has_totals or _reduces_rows(group)) and _gather(group):
+        pays = not is_fused and (has_totals or _reduces_rows(group)) and _saves_memory(group)
+        if pays and _gather(group):
             with _without_guards(fake(product).fake_mode):
                 _Blocks(group, _blocks_for(product)).write()
 
