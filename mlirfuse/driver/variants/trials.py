@@ -59,7 +59,10 @@ def against_floor(
     words = max(1, bytes_moved // (2 * torch.float32.itemsize))
     source, copy = (device.allocate((words,), (1,), torch.float32).fill_(1) for _ in range(2))
     seconds, floor = median_seconds(device, [run, lambda: copy.copy_(source)])
-    return Timing(seconds, max(floor, operations and _product_seconds(device, operations, dtype)))
+    if operations:  # a CPU without instructions for a half type multiplies faster in f32
+        dtypes = {dtype, torch.promote_types(dtype, torch.float32)}
+        floor = max(floor, min(_product_seconds(device, operations, each) for each in dtypes))
+    return Timing(seconds, floor)
 
 
 def _product_seconds(device: Device, operations: int, dtype: torch.dtype) -> float:
