@@ -38,9 +38,7 @@ class Spacing(enum.Enum):
 class Packing(enum.Enum):
     """How a tile is copied to faster memory. A product's read their operand in that direction."""
 
-    IN_PLACE = (
-        "in-place"  # f32 only: a left operand along the depth, or a right one that is a panel
-    )
+    IN_PLACE = "in-place"  # f32 only: a left operand along the depth, or a panel on the right
     ALONG_DEPTH = "along-depth"  # read in vectors along the summed axis
     ALONG_WIDTH = "along-width"  # read in vectors along the left's rows or the right's columns
     GATHER = "gather"  # read one element at a time

@@ -44,7 +44,7 @@ def test_each_size_of_a_range_gets_the_planners_own_variant(tmp_path, monkeypatc
         return (x - x.mean()).squeeze(0)
 
     loaded = round_trip(centred, (numbers(8),), tmp_path, dynamic_shapes=({0: Dim.DYNAMIC},))
-    monkeypatch.setattr("mlirfuse.runtime.exported.kernel._serves", None)
+    monkeypatch.setattr("mlirfuse.runtime.exported.kernel.serves", None)
     for count in 1, 2, 77, 5000, 1 << 21:
         check(loaded, centred, numbers(count))
     assert any(variant.plan.split for kernel in kernels_of(loaded) for variant in kernel.extents)
@@ -53,7 +53,7 @@ def test_each_size_of_a_range_gets_the_planners_own_variant(tmp_path, monkeypatc
 
 def test_sizes_past_the_last_variant_still_run_on_kernels(tmp_path, monkeypatch):
     monkeypatch.setattr(variants, "MOST_VARIANTS", 1)
-    monkeypatch.setattr("mlirfuse.runtime.exported.kernel._serves", lambda *_: False)
+    monkeypatch.setattr("mlirfuse.runtime.exported.kernel.serves", lambda *_: False)
     shapes = ({1: Dim("width", min=3)},)
     loaded = round_trip(lambda x: x.softmax(-1), (numbers(2, 8),), tmp_path, dynamic_shapes=shapes)
     assert [len(kernel.binaries) for kernel in kernels_of(loaded)] == [2]

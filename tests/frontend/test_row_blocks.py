@@ -80,6 +80,7 @@ def test_a_budget_bounds_the_peak_of_training():
 
 def test_the_gradient_overwrites_logits_that_were_padded(monkeypatch):
     monkeypatch.setattr("mlirfuse.frontend.decompositions.libraries._WORTH_PADDING", 0)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its scratch memory is not ours
     arguments = operands(2000, dtype=torch.bfloat16)
     with standing_in_for_a_gpu():
         left = ["aten.addmm.default", "aten.mm.default"]
@@ -93,7 +94,9 @@ def distilled(x, weight, bias, _):
 
 
 def best(x, weight, bias, labels):
-    logits = 3 * (F.linear(x, weight, bias) * labels.view(2, -1, 1) / 300).tanh()
+    logits = (
+        3 * (F.linear(x, weight, bias) * labels.view(2, -1, 1) / 3000).tanh()
+    )  # never saturated
     return *logits.max(-1), logits[..., 5:].var(-1, keepdim=True), logits.sum((0, 1))
 
 

@@ -52,11 +52,12 @@ def test_a_sort_along_any_dimension(dtype):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_sort_fuses_with_the_work_on_both_sides(device):
-    def fn(x):
-        return (x * 2).sort(descending=True).values.softmax(-1).cumsum(-1)
+    def weights(x):
+        return (x * 2).sort(descending=True).values.softmax(-1)
 
-    check(fn, normal(9, 200), device=device, kernels=1)
-    check_backward(fn, normal(9, 200), device=device)
+    check(lambda x: weights(x).cumsum(-1), normal(9, 200), device=device, kernels=1)
+    # Through a cumsum, the softmax's gradient would be a difference of nearly equal sums.
+    check_backward(weights, normal(9, 200), device=device)
 
 
 @pytest.mark.sliced(most=1)

@@ -58,10 +58,8 @@ def unmet_demand(plan: ProductPlan, product: ProductFacts) -> str | None:
         return f"left=in-place needs an f32 operand, not {product.left_dtype}"
     left, right = ("left", "rows", plan.left), ("right", "columns", plan.right)
     for (side, width, packing), strides in ((left, product.left), (right, product.right)):
-        along_width = packing is Packing.ALONG_WIDTH or (side, packing) == (
-            "right",
-            Packing.IN_PLACE,
-        )
+        is_panel = side == "right" and packing is Packing.IN_PLACE
+        along_width = is_panel or packing is Packing.ALONG_WIDTH
         axis, stride = (width, strides.width) if along_width else ("depth", strides.depth)
         if packing is not Packing.GATHER and stride != 1:
             return f"{side}={packing.value} needs a stride of 1 along the {axis}, not {stride}"
