@@ -66,7 +66,8 @@ def test_no_blocks_where_a_float32_gradient_would_outweigh_the_logits():
     arguments = *(tensor.bfloat16() for tensor in arguments), torch.arange(128)
     with config.patch(activation_memory_budget=0.99):
         left = ["aten.addmm.default", "aten.mm.default"]
-        assert blocks(check_backward(loss, *arguments, left_to_aten=left)) <= 4
+        compiled = check_backward(loss, *arguments, left_to_aten=left)
+    assert blocks(compiled) == 2 + 3  # two blocks forward, and three whole products backward
 
 
 @pytest.mark.long

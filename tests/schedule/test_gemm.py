@@ -388,11 +388,24 @@ def test_aten_keeps_the_rest(dtype, options):
     assert (compiled.kernels, compiled.fallbacks) == ([], ["aten.mm.default"])
 
 
-@pytest.mark.parametrize(("processor", "calls"), [("znver3", []), ("skylake", ["aten.mm.default"])])
-def test_the_default_mode_takes_the_template_where_mkl_is_slower(processor, calls, monkeypatch):
+@pytest.mark.parametrize(
+    ("processor", "isa", "transposed", "calls"),
+    [
+        ("znver3", "avx2", False, []),
+        ("znver3", "avx2", True, ["aten.mm.default"]),
+        ("znver5", "avx512f", True, []),
+        ("skylake", "avx512f", False, ["aten.mm.default"]),
+    ],
+)
+def test_the_default_mode_takes_the_template_where_mkl_is_slower(
+    processor, isa, transposed, calls, monkeypatch
+):
     def beats_library(node, _):
-        return template.beats_library(node, SimpleNamespace(cpu=processor, cores=2))
+        return template.beats_library(node, SimpleNamespace(cpu=processor, cores=2, features={isa}))
 
     monkeypatch.setattr(products, "beats_library", beats_library)
-    arguments = torch.randn(64, 512), torch.randn(512, 512)
+    arguments = (
+        torch.randn(512, 64).t() if transposed else torch.randn(64, 512),
+        torch.randn(512, 512),
+    )
     check(lambda x, w: F.linear(x, w).relu(), *arguments, left_to_aten=calls)

@@ -18,7 +18,7 @@ from mlirfuse.codegen.vectors import any_lane, concatenated, iota, least_lane
 from mlirfuse.dtypes import size_of
 from mlirfuse.ir.builders.control import branch, when
 from mlirfuse.ir.builders.memory import address_of, advance, load, masked_load, masked_store, store
-from mlirfuse.ir.builders.values import Value, build, constant, number_attribute, select
+from mlirfuse.ir.builders.values import Value, build, constant, number_attribute, select, smaller
 from mlirfuse.ir.tiles.kernel import TiledKernel
 from mlirfuse.ir.views.nodes import (
     Load,
@@ -125,21 +125,24 @@ class CpuEvaluator(Evaluator):
         if index is None or not self.math.table_size:
             return by_lane(point, node, offsets, guard)
         indices = point[index].to(self.narrow_type).splat(point.lanes)
-        row = offsets[0] - point[index][0]
+        at_zero = [self.index(0) if n is index else point[n] for n in node.operands]
+        row, size = self.position(node.offset, point, at_zero), self.size(node.buffer.size)
         if point.mask is not None:
             indices = select(point.mask, indices, indices[0])
         width = min(point.lanes, self.math.permuted_lanes(stored_type(node.dtype)))
         pieces = [indices.shuffle(range(i, i + width)) for i in range(0, point.lanes, width)]
         lows = [least_lane(piece) for piece in pieces]
-        starts = [row + low.to("i64") for low in lows]
         picks = [piece - low for piece, low in zip(pieces, lows, strict=True)]
-        misses = any_lane(concatenated(picks).compare("uge", width))
-        for start in starts:
-            misses |= (start < 0) | (start + width > self.size(node.buffer.size))
+        misses = any_lane(concatenated(picks).compare("uge", width)) | (size < width)
+
+        def permuted(low: Value, own: Value) -> Value:
+            """At the buffer's end, the register starts earlier."""
+            start = smaller(first := row + low.to("i64"), size - width)
+            run = self.load_run(node, start, width)
+            return self.math.permuted(run, own + (first - start).to(own.dtype))
 
         def by_vector() -> list[Value]:
-            runs = (self.load_run(node, start, width) for start in starts)
-            return [concatenated(list(map(self.math.permuted, runs, picks)))]
+            return [concatenated(list(map(permuted, lows, picks)))]
 
         return branch(misses, lambda: [by_lane(point, node, offsets, None)], by_vector)[0]
 

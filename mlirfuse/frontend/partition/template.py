@@ -5,6 +5,7 @@ import math
 import torch
 from torch import fx
 
+from mlirfuse.frontend.importer.symbols import traced_size
 from mlirfuse.frontend.partition.support import fake
 from mlirfuse.targets import CpuTarget
 
@@ -14,14 +15,21 @@ MOST_CORES = 8  # each packs operands for itself
 
 
 def beats_library(product: fx.Node, target: CpuTarget) -> bool:
-    """On AMD's processors, where MKL has slower kernels, if the left operand needs no packing."""
+    """On AMD's processors, where MKL has slower kernels.
+
+    It leaves AVX-512 unused there. With AVX2 we gain a tenth, which packing the left operand or
+    a size that was not the traced one would lose.
+    """
     left, right = fake(product.args[-2:])
     if not target.cpu.startswith("znver") or target.cores > MOST_CORES:
         return False
     if left.dtype != torch.float32 or left.dim() != 2 or right.dim() != 2:
         return False
-    sides = (*left.shape, right.shape[1])
-    if any(type(number) is not int for number in (*sides, *left.stride(), *right.stride())):
+    sides = [traced_size(side) for side in (*left.shape, right.shape[1])]
+    if min(sides) < SHORTEST_SIDE or math.prod(sides) < FEWEST_TERMS:
         return False
-    is_large = min(sides) >= SHORTEST_SIDE and math.prod(sides) >= FEWEST_TERMS
-    return is_large and left.stride(1) == 1 and 1 in right.stride()
+    left_strides, right_strides = ([*map(traced_size, x.stride())] for x in (left, right))
+    if 1 not in left_strides or 1 not in right_strides:
+        return False
+    is_static = all(type(side) is int for side in (*left.shape, *right.shape))
+    return "avx512f" in target.features or (is_static and left_strides[1] == 1)

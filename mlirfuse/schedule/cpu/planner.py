@@ -77,8 +77,8 @@ def _should_stream(plan: Plan, sizes: Sizes, target: CpuTarget) -> bool:
         alignment(w, axis, plan.vector) >= min(plan.vector, CACHE_LINE // w.facts.itemsize)
         for w in stores
     )
-    # A line that is left half written while others are begun goes to memory in pieces.
-    if plan.across or plan.apart:
+    # A line that is left half written for long goes to memory in pieces.
+    if plan.across or plan.apart or sizes.facts.scans:
         aligned &= all(plan.vector * w.facts.itemsize >= CACHE_LINE for w in stores)
     written = sum(map(sizes.traffic, stores))
     return aligned and written >= max(SMALLEST_STREAMED_RESULT, 2 * target.cores * target.cache)
