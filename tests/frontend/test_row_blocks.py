@@ -81,9 +81,9 @@ def test_a_budget_bounds_the_peak_of_training():
 
 def test_the_gradient_overwrites_logits_that_were_padded(monkeypatch):
     monkeypatch.setattr("mlirfuse.frontend.decompositions.libraries._WORTH_PADDING", 0)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its scratch memory is not ours
     arguments = operands(2000, dtype=torch.bfloat16)
-    with standing_in_for_a_gpu():
+    without_scratch = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    with standing_in_for_a_gpu(), without_scratch:
         left = ["aten.addmm.default", "aten.mm.default"]
         compiled = check_backward(loss, *arguments, compiled=measurable(loss), left_to_aten=left)
         assert peak_bytes(lambda: with_gradients(compiled)(*arguments)) < 1.5 * 2000 * CLASSES * 2

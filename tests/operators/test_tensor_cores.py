@@ -247,6 +247,21 @@ def test_a_backward_pass_stores_no_scores(device, attention, length):
     assert sum("mma(" in plan for plan in compiled.plans) == 3, compiled.plans
 
 
+def test_a_backward_pass_computes_a_mask_of_blocks_again(device):
+    arguments = halves(*[(1, 2, 171, 32)] * 3)
+    compiled = check_backward(in_blocks, *arguments, device=device, keeps_stages=True)
+    tiled = (s.text for kernel in compiled.kernels for s in kernel.stages if s.name == "tile")
+    assert sum("band = " in text for text in tiled) == 3
+
+
+def test_a_mask_of_documents_is_never_stored(device):
+    def fn(q, k, v, document):
+        return (q @ k.mT / 8).where(document[:, None] == document, -math.inf).softmax(-1) @ v
+
+    arguments = *halves(*[(1, 2, 171, 32)] * 3), torch.arange(171) // 50
+    assert len(check_backward(fn, *arguments, device=device).kernels) == 4  # and the rows' sums
+
+
 def test_statistics_that_lie_at_a_small_stride(device):
     def fn(q, k, v):
         return causal(q, k, v).transpose(0, 1).contiguous()

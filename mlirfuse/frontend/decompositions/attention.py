@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from mlirfuse.frontend.decompositions.layouts import memory_order, unpermuted
+from mlirfuse.frontend.decompositions.layouts import in_order, memory_order
 from mlirfuse.frontend.importer.symbols import traced_size
 from mlirfuse.frontend.partition.nested_products import HALVES
 from mlirfuse.frontend.partition.thin import FEWEST_WEIGHTS, SHORTEST_LINE
@@ -31,6 +31,22 @@ def _has_few_queries(query: torch.Tensor, key: torch.Tensor) -> bool:
     return is_long and traced_size(key.shape[3]) >= SHORTEST_LINE
 
 
+def _grouped(x: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    """As one matrix for each head of the keys."""
+    return x.reshape(key.shape[0] * key.shape[1], -1, x.shape[-1])
+
+
+def _scores(
+    query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, scale: float | None
+) -> torch.Tensor:
+    scores = torch.bmm(_grouped(query, key).float(), _grouped(key, key).float().mT)
+    scores = scores.view(*query.shape[:3], -1)
+    scores = scores * (1 / torch.sym_sqrt(query.shape[3]) if scale is None else scale)
+    if mask is None:
+        return scores
+    return scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+
+
 def _attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -45,23 +61,15 @@ def _attention(
     is_plain = not dropout_p and not is_causal and query.dtype != torch.float64
     if not is_plain or not _has_few_queries(query, key):
         return NotImplemented
-    batch, heads, length, width = query.shape
-
-    def grouped(x: torch.Tensor) -> torch.Tensor:
-        return x.reshape(batch * key.shape[1], -1, x.shape[-1]).float()
-
-    scores = torch.bmm(grouped(query), grouped(key).mT).view(batch, heads, length, -1)
-    scores = scores * (1 / torch.sym_sqrt(width) if scale is None else scale)
-    scores = scores if attn_mask is None else scores + attn_mask
+    scores = _scores(query, key, attn_mask, scale)
     peak = scores.amax(-1, keepdim=True)
     peak = peak.masked_fill(peak == -math.inf, 0)
     weights = (scores - peak).exp()
     total = weights.sum(-1, keepdim=True)
     total = total.masked_fill(total == 0, 1)
-    mixed = torch.bmm(grouped(weights), grouped(value)).view(query.shape) / total
+    mixed = torch.bmm(_grouped(weights, key), _grouped(value, key).float()).view(query.shape)
     statistics = (peak + total.log()).squeeze(-1).transpose(1, 2).contiguous().transpose(1, 2)
-    order = memory_order(query)
-    return unpermuted(mixed.to(query.dtype).permute(order).contiguous(), order), statistics
+    return in_order((mixed / total).to(query.dtype), memory_order(query)), statistics
 
 
 def is_ours_on_gpu(
@@ -118,7 +126,7 @@ def attention_with_stored_mask(
     mixed = F.scaled_dot_product_attention(
         query, key, value, distinct.contiguous(), *arguments, **keywords
     )
-    return unpermuted(mixed.permute(order).contiguous(), order)
+    return in_order(mixed, order)
 
 
 def _lacks_kernel(*arguments: Any) -> bool:
@@ -142,21 +150,10 @@ def attention_on_gpu(
     **__: Any,
 ) -> torch.Tensor:
     """`order` is that of eager's result in memory, which depends on the kernel that it picks."""
-    batch, heads, length, width = query.shape
-
-    def grouped(x: torch.Tensor) -> torch.Tensor:
-        return x.reshape(batch * key.shape[1], -1, x.shape[-1])
-
     with torch.autocast(query.device.type, enabled=False):
-        scores = torch.bmm(grouped(query).float(), grouped(key).float().mT)
-        scores = scores.view(batch, heads, length, -1)
-        scores = scores * (1 / torch.sym_sqrt(width) if scale is None else scale)
-        if attn_mask is not None:
-            is_boolean = attn_mask.dtype == torch.bool
-            scores = scores.where(attn_mask, -math.inf) if is_boolean else scores + attn_mask
-        weights = aten._safe_softmax(scores, -1).to(value.dtype)
-        mixed = torch.bmm(grouped(weights), grouped(value)).view(batch, heads, length, -1)
-    return unpermuted(mixed.permute(order).contiguous(), order)
+        weights = aten._safe_softmax(_scores(query, key, attn_mask, scale), -1).to(value.dtype)
+        mixed = torch.bmm(_grouped(weights, key), _grouped(value, key))
+    return in_order(mixed.view(*query.shape[:3], -1), order)
 
 
 def attention_decompositions() -> dict[Any, Callable[..., Any]]:

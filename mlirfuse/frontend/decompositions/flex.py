@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mlirfuse import torch_private
-from mlirfuse.frontend.decompositions.layouts import memory_order, unpermuted
+from mlirfuse.frontend.decompositions.layouts import in_order, memory_order
 from mlirfuse.frontend.importer.terms import at_least_f32
 from mlirfuse.frontend.partition.nested_products import HALVES
 from mlirfuse.frontend.partition.support import tensors_in
@@ -59,4 +59,4 @@ def flex_attention(
     total = (scores - peak.masked_fill(peak == -math.inf, 0)).exp().sum(-1, keepdim=True)
     order = [dim for dim in memory_order(query) if dim != 3] + [3]
     in_bits = (statistic.squeeze(-1) / math.log(2) for statistic in (peak + total.log(), peak))
-    return unpermuted(mixed.permute(order).contiguous(), order), *in_bits
+    return in_order(mixed, order), *in_bits

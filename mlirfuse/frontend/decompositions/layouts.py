@@ -27,6 +27,11 @@ def memory_order(*operands: torch.Tensor) -> list[int]:
     return list(order[0] if isinstance(order, tuple) else order)
 
 
+def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """Dense, with its dimensions in that order in memory."""
+    return unpermuted(tensor.permute(order).contiguous(), order)
+
+
 def unpermuted(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return x.permute([order.index(dim) for dim in range(x.dim())])
 
@@ -61,7 +66,7 @@ def _as_pointwise(
 
 def _like_input(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     order = memory_order(x)
-    return unpermuted(result.permute(order).contiguous(), order).clone()
+    return in_order(result, order).clone()
 
 
 def _in_input_format(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from mlirfuse.frontend.decompositions.layouts import memory_order, unpermuted
+from mlirfuse.frontend.decompositions.layouts import in_order, memory_order
 from mlirfuse.frontend.decompositions.requirements import require
 from mlirfuse.frontend.importer.symbols import traced_size
 from mlirfuse.frontend.importer.terms import ELEMENT_TYPES
@@ -82,7 +82,7 @@ def _put(x: torch.Tensor, indices: Sequence[Any], values: Any, accumulate: bool 
 
 def _laid_out_like(x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     order = memory_order(x)
-    return unpermuted(other.permute(order).contiguous(), order)
+    return in_order(other, order)
 
 
 def _unravelled(position: torch.Tensor, shape: Sequence[Any]) -> list[torch.Tensor]:

@@ -12,7 +12,7 @@ from mlirfuse.frontend.importer.rules.base import Site
 from mlirfuse.frontend.importer.scattering import Scattering
 from mlirfuse.frontend.importer.terms import Term
 from mlirfuse.ir.views.nodes import Node, NodeTable
-from mlirfuse.schedule.gpu.sorts import LONGEST_SORT
+from mlirfuse.schedule.gpu.sorts import LONGEST_IN_BLOCK
 from mlirfuse.sizes import ONE, Expr, expr, indices_of, indirect
 from mlirfuse.units import ceil_div, power_of_two_above
 
@@ -24,7 +24,7 @@ MOST_RUNS, WIDEST_MERGE = 16, 8
 def sorted_keys(site: Site, keys: Term, last: float) -> Term:
     """Along the last dimension. Keys are f64 that all differ, but for the largest, `last`."""
     *rows, length = keys.shape
-    if not site.for_gpu or (length.constant or math.inf) <= LONGEST_SORT:
+    if not site.for_gpu or (length.constant or math.inf) <= LONGEST_IN_BLOCK:
         return _each_row(keys)
     run, merges = min(RUN, power_of_two_above(max(2, site.expected(length)))), list[int]()
     while (runs := ceil_div(site.expected(length), run * math.prod(merges))) > MOST_RUNS:

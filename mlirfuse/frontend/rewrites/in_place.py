@@ -25,7 +25,13 @@ from mlirfuse.frontend.partition.support import (
     pinned,
 )
 from mlirfuse.frontend.rewrites.aliases import aliases_of, is_view, may_alias, viewed
-from mlirfuse.torch_private import statically_known_true, sym_eq
+from mlirfuse.frontend.rewrites.traced_layouts import (
+    has_distinct_elements,
+    has_size,
+    is_writable,
+    same_layout,
+    surely_equal,
+)
 
 aten = torch.ops.aten
 
@@ -78,55 +84,6 @@ def _needs_memory(node: fx.Node) -> bool:
     return _is_stored(node) or node.target in _IN_PLACE
 
 
-def _same(first: Any, second: Any) -> bool:
-    return bool(statically_known_true(sym_eq(first, second)))
-
-
-def _has_size(node: fx.Node, model: torch.Tensor) -> bool:
-    value = node.meta.get("val")
-    return isinstance(value, torch.Tensor) and _same(value.numel(), model.numel())
-
-
-def _same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a.dtype != b.dtype or not _same(
-        (*a.shape, a.storage_offset()), (*b.shape, b.storage_offset())
-    ):
-        return False
-    steps = zip(a.shape, a.stride(), b.stride(), strict=True)
-    return all(_same(extent, 1) or _same(first, second) for extent, first, second in steps)
-
-
-def _has_distinct_elements(tensor: torch.Tensor) -> bool:
-    steps = [
-        pair for pair in zip(tensor.stride(), tensor.shape, strict=True) if not _same(pair[1], 1)
-    ]
-    covered: Any = 1
-    for stride, extent in sorted(steps, key=lambda pair: _hint(pair[0])):
-        if not statically_known_true(stride >= covered):
-            return False
-        covered = covered + stride * (extent - 1)
-    return True
-
-
-def _hint(size: Any) -> int:
-    return size if isinstance(size, int) else size.node.hint or 0
-
-
-def _is_writable(node: fx.Node) -> bool:
-    """Whether it is a plain view of its buffer, with an address for each element."""
-    value = node.meta.get("val")
-    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-        return False
-    while is_view(node):
-        repeats = any(
-            word in str(node.target) for word in ("expand", "unfold", "broadcast", "as_strided")
-        )
-        if repeats and not _has_distinct_elements(node.meta["val"]):
-            return False
-        node = node.all_input_nodes[0]
-    return not (value.is_conj() or value.is_neg() or value._is_zerotensor())
-
-
 def _evaluated(node: fx.Node, source: torch.Tensor, target: Any = None, skip: int = 1) -> Any:
     """The fake value of the node's view, taken of another source."""
     return (target or node.target)(source, *fake(node.args[skip:]), **fake(node.kwargs))
@@ -157,7 +114,7 @@ class _Update:
                     place = _evaluated(view, place)
             except (RuntimeError, ValueError):  # those strides allow no such view
                 return _Update((node,))
-            if _same_layout(place, _destination(node)):
+            if same_layout(place, _destination(node)):
                 return _Update((node, *views, *_Update.ending_at(inner).nodes))
         return _Update((node,))
 
@@ -205,13 +162,13 @@ class _Rewriter:
     def _whole_values(self, given: fx.Node) -> Iterable[fx.Node]:
         """The input's later values that need memory. Each is the first operand of the next."""
         chain, old = [self.final[given].args[1]], fake(given)
-        while (operands := chain[-1].all_input_nodes) and _has_size(operands[0], old):
+        while (operands := chain[-1].all_input_nodes) and has_size(operands[0], old):
             chain.append(operands[0])
         for node in chain[:-1] if chain[-1] is given else chain[:1]:
             if is_view(node) or _needs_memory(node) or fake(node).dtype != old.dtype:
                 continue
             aliases = aliases_of([node], trusts_custom=True)
-            is_sliced = not all(_has_size(alias, old) for alias in aliases)
+            is_sliced = not all(has_size(alias, old) for alias in aliases)
             if is_sliced or any(map(_needs_memory, _readers(aliases))):
                 yield node
 
@@ -224,7 +181,7 @@ class _Rewriter:
         is_fresh = version.op == "call_function" and not may_alias(version)
         if not (is_fresh or version in self.buffer_of):
             return None
-        if not _is_writable(base) or not (is_input or _has_distinct_elements(fake(version))):
+        if not is_writable(base) or not (is_input or has_distinct_elements(fake(version))):
             return None
         # Eager too gives an input's own memory to a custom operator, whatever that does with it.
         aliases = aliases_of([version], trusts_custom=is_input)
@@ -238,7 +195,7 @@ class _Rewriter:
         """Lay the result and its views out in the base's memory, if they can live there."""
         final = self.final.get(self.buffer_of.get(viewed(base), result))
         if final is None:
-            return _same_layout(fake(base), fake(result))
+            return same_layout(fake(base), fake(result))
         aliases = sorted(aliases_of([result], trusts_custom=True))
         if any(r is not final and (r.op == "output" or is_update(r)) for r in _readers(aliases)):
             return False  # it must outlive the input's next value
@@ -259,12 +216,12 @@ class _Rewriter:
         base, is_slice = outer.args[0], leaf.target in _VIEW_OF
         if viewed(base) not in self.buffer_of and not _pays(update):
             return False
-        if leaf.target is aten.as_strided_scatter.default and not _has_distinct_elements(
+        if leaf.target is aten.as_strided_scatter.default and not has_distinct_elements(
             _destination(leaf)
         ):
             return False
         aliases = self._old_aliases(base, outer, update.nodes)
-        if aliases is None or not _is_writable(leaf.args[0]) or not self._adopts(base, outer):
+        if aliases is None or not is_writable(leaf.args[0]) or not self._adopts(base, outer):
             return False
         with self.graph.inserting_before(outer):
             if is_slice and _copies_to_itself(leaf):
@@ -323,7 +280,7 @@ class _Rewriter:
         computed = fake(value)
         if (
             aliases is None
-            or not _same(fake(base).shape, computed.shape)
+            or not surely_equal(fake(base).shape, computed.shape)
             or not self._adopts(base, value)
         ):
             return
@@ -338,9 +295,9 @@ class _Rewriter:
 
     def _finish(self, given: fx.Node, final: fx.Node) -> None:
         value, version = final.args[1], self.latest[given]
-        if viewed(value) is not version or not _same_layout(fake(value), fake(given)):
+        if viewed(value) is not version or not same_layout(fake(value), fake(given)):
             with self.graph.inserting_before(final):
-                if _same_layout(fake(version), fake(given)):
+                if same_layout(fake(version), fake(given)):
                     view = self._call(version, aten.alias.default, version)
                 else:
                     view = self._call(given, pinned, given, version)
@@ -419,7 +376,7 @@ def _scatters_in_place(node: fx.Node, aliases: set[fx.Node]) -> bool:
 
 def _is_same_view(node: fx.Node, view: fx.Node) -> bool:
     is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
-    return is_tensor and viewed(node) is viewed(view) and _same_layout(fake(node), fake(view))
+    return is_tensor and viewed(node) is viewed(view) and same_layout(fake(node), fake(view))
 
 
 def _copies_to_itself(scatter: fx.Node) -> bool:
@@ -429,7 +386,7 @@ def _copies_to_itself(scatter: fx.Node) -> bool:
         scatter.args[0]
     ):
         return False
-    return _same_layout(fake(value.args[1]), _destination(scatter))
+    return same_layout(fake(value.args[1]), _destination(scatter))
 
 
 def _pays(update: _Update) -> bool:

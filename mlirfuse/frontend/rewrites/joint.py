@@ -10,9 +10,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from mlirfuse.frontend.decompositions.random import is_draw
 from mlirfuse.frontend.partition.nested_products import RECOMPUTED, recomputed_scores
-from mlirfuse.frontend.partition.partitioner import elements
+from mlirfuse.frontend.partition.partitioner import elements, tensor_inputs
 from mlirfuse.frontend.partition.reduced_products import chained_scores
-from mlirfuse.frontend.partition.support import NESTED, fake
+from mlirfuse.frontend.partition.support import NESTED, fake, objection
 from mlirfuse.frontend.rewrites.aliases import may_alias
 from mlirfuse.frontend.rewrites.row_blocks import recomputed_logits
 from mlirfuse.frontend.rewrites.row_sums import sum_rows_through_products
@@ -39,6 +39,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 _DRAWS_QUICKLY = {"cuda"}
 _GATHERS = aten.index.Tensor, aten.index_select.default, aten.embedding.default
+_COUNTERS = aten.arange.default, aten.arange.start, aten.arange.start_step, prims.iota.default
 _MAX_POOLS = {
     aten.max_pool2d_with_indices_backward.default: 2,
     aten.max_pool3d_with_indices_backward.default: 3,
@@ -75,10 +76,13 @@ def forward_and_backward(
     for node in scores:
         node.meta[RECOMPUTED] = True
         _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
-    for node, is_wide in chained_scores(joint.graph, chains_products).items():
+    chained = chained_scores(joint.graph, chains_products)
+    for node, is_wide in chained.items():
         node.meta[NESTED] = is_wide
         if is_wide:
             _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
+    if scores or chained:
+        _repeat_positions(joint.graph)
     with _functorch.config.patch(cse=False), unrepeatable_results_saved():
         forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
     # The cut loses these where it makes the graph return a generator's state.
@@ -193,6 +197,21 @@ def _repeat_gathers(graph: fx.Graph) -> None:
         is_sized = not free_unbacked_symbols(fake(node))
         if is_sized and fake(node).is_floating_point() and elements(node) >= elements(node.args[0]):
             _recompute(node)
+
+
+def _repeat_positions(graph: fx.Graph) -> None:
+    """What follows from `arange` alone. A mask that was read from memory would rule out no tile."""
+    positions: set[fx.Node] = set()
+    for node in graph.nodes:
+        sources = tensor_inputs(node)
+        is_counted = node.target in _COUNTERS or (sources and positions.issuperset(sources))
+        is_whole = (
+            isinstance(value := node.meta.get("val"), torch.Tensor)
+            and not value.is_floating_point()
+        )
+        if is_counted and is_whole and objection(node) is None:
+            positions.add(node)
+            _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
 
 
 def _recompute(node: fx.Node, policy: CheckpointPolicy = CheckpointPolicy.PREFER_RECOMPUTE) -> None:

@@ -88,8 +88,9 @@ class Cone:
         return sum(tensor not in self.reads for tensor, _ in self.evaluations)
 
     @property
-    def reads_at_several_places(self) -> bool:
-        return len(self.evaluations) - self.op_count > len(self.reads)
+    def places(self) -> int:
+        """At how many it reads, over all its `reads`."""
+        return len(self.evaluations) - self.op_count
 
     @property
     def holds_reduction(self) -> bool:

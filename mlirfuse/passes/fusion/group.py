@@ -1,7 +1,7 @@
 """Fuses a function on tensors into kernels and a host function that calls them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -20,13 +20,13 @@ from mlirfuse.ir.views.kernel import AXES, OPS
 from mlirfuse.ir.views.kernel_writer import write_kernel
 from mlirfuse.ir.views.nodes import Buffer, has_matmul, has_thin_product
 from mlirfuse.ir.views.program import Input, Program
-from mlirfuse.passes.fusion.blocks import Chain
-from mlirfuse.passes.fusion.chains import Chaining
 from mlirfuse.passes.fusion.grouping import Grouping
 from mlirfuse.passes.fusion.host import Calls, write_host
 from mlirfuse.passes.fusion.merging import CPU_LIMITS, GPU_LIMITS, Limits
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.passes.fusion.outlining import Outlined, forwarded, outline
+from mlirfuse.passes.fusion.products.blocks import Chain
+from mlirfuse.passes.fusion.products.chains import Chaining
 from mlirfuse.passes.fusion.products.nesting import with_products_nested
 from mlirfuse.passes.fusion.reuse import (
     choose_reuses,
@@ -78,6 +78,14 @@ class Group(Pass):
                 function.op.erase()
 
 
+def _rewrites_of_nests(limits: Limits) -> Iterator[Callable[[Nest], Iterable[Nest]]]:
+    """In their order. They come before any merge, and each may split a nest in several."""
+    yield with_narrow_columns_widened
+    if limits.shuffles_loads:
+        yield with_short_repeats_stored
+    yield lambda nest: with_weights_transposed(nest, limits)
+
+
 class _Fusion:
     def __init__(
         self, function: Function, taken_names: set[str], limits: Limits, *, trains: bool
@@ -93,10 +101,8 @@ class _Fusion:
         if limits.tensor_cores:
             needed = results.union(*(update.reads for update in updates))
             nests = with_products_nested(nests, needed, self.program.symbols, trains=trains)
-        nests = [each for nest in nests for each in with_narrow_columns_widened(nest)]
-        if limits.shuffles_loads:
-            nests = [each for nest in nests for each in with_short_repeats_stored(nest)]
-        nests = [each for nest in nests for each in with_weights_transposed(nest, limits)]
+        for rewrite in _rewrites_of_nests(limits):
+            nests = [each for nest in nests for each in rewrite(nest)]
         self.nests = self.grouping.run(nests, updates, results)
 
     def write(self, cores: int) -> None:

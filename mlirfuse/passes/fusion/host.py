@@ -19,8 +19,8 @@ from mlirfuse.ir.functions import (
 from mlirfuse.ir.views.host import HOST, REFUSALS
 from mlirfuse.ir.views.nodes import Buffer
 from mlirfuse.ir.views.program import Input, Program
-from mlirfuse.passes.fusion.blocks import Chain
 from mlirfuse.passes.fusion.outlining import Outlined
+from mlirfuse.passes.fusion.products.blocks import Chain
 from mlirfuse.passes.fusion.tracing import Layout, Tracer
 from mlirfuse.sizes import ONE
 

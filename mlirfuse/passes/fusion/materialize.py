@@ -4,7 +4,6 @@ A tensor with its own nest still costs no memory traffic if its readers fuse wit
 """
 
 import math
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from mlirfuse.dtypes import is_float, size_of
@@ -21,7 +20,8 @@ from mlirfuse.ir.views.program import (
 )
 from mlirfuse.passes.fusion.cones import Cone, is_free
 from mlirfuse.passes.fusion.merging import Limits
-from mlirfuse.sizes import Kind, product
+from mlirfuse.passes.fusion.uses import Uses
+from mlirfuse.sizes import product
 
 # Storing a tensor costs a write and a read, so computing it again may read twice its size.
 # The rest leaves room for small operands such as a bias.
@@ -82,102 +82,99 @@ def _lies_along_others(tensor: Definition, terms: int) -> bool:
     return any(stride == 1 and (extent.constant or 0) > terms for extent, stride in pairs)
 
 
+def _is_too_large(cone: Cone) -> bool:
+    return len(cone.reads) > MOST_READS or len(cone.evaluations) > MOST_EVALUATIONS
+
+
+def _is_repeated_gather(tensor: Definition, uses: Uses) -> bool:
+    """Of single elements, each of which would wait for two loads wherever it is read."""
+    indices, own = tensor.operands[1:] if isinstance(tensor, View) else (), uses.elements[tensor]
+    is_spread = uses.broadcast.get(tensor, 0) >= max(MOST_REPEATS * own, LONG_GATHER)
+    return is_spread and any(own < SHORTEST_SLICE * uses.elements[index] for index in indices)
+
+
+def _multiplies_places(tensor: Definition, cone: Cone, uses: Uses) -> bool:
+    """As one stencil after another would. A table of rows against columns is too large to store."""
+    read = sum(uses.elements[each] for each in cone.reads)
+    is_table = cone.places <= 2 * len(cone.reads) and MOST_REPEATS * read < uses.elements[tensor]
+    return uses.viewed[tensor] > 1 and cone.places > len(cone.reads) and not is_table
+
+
+def _follows_combine(tensor: Definition, cone: Cone, uses: Uses) -> bool:
+    """Such work joins the reduction's kernel."""
+    results = (read for read in cone.reads if isinstance(read, ReductionResult))
+    combined = [read for read in results if uses.elements[read] == uses.elements[tensor]]
+    narrows = is_float(tensor.dtype) and any(
+        size_of(tensor.dtype) < size_of(read.dtype) for read in combined
+    )
+    return bool(combined and tensor in uses.broadcast) or (narrows and tensor in uses.reduced_again)
+
+
+def _is_shared_by_terms(tensor: Definition, cone: Cone, uses: Uses) -> bool:
+    """As a mean is by those of a variance that is unrolled."""
+    spread = uses.broadcast.get(tensor, math.inf)
+    is_within_terms = spread <= FEWEST_LOOPED_TERMS * uses.elements[tensor]
+    return cone.holds_reduction and is_within_terms and tensor in uses.reduced_again
+
+
+def _is_dear_to_repeat(tensor: Definition, cone: Cone, uses: Uses, limits: Limits) -> bool:
+    own, is_shared = uses.elements[tensor], uses.readers[tensor] > 1
+    if uses.broadcast.get(tensor, 0) >= limits.long_broadcasts.get(cone.cost, math.inf):
+        return True
+    if not is_shared and tensor not in uses.broadcast:
+        return False
+    traffic = sum(min(uses.elements[read], own) * size_of(read.dtype) for read in cone.reads)
+    allowed = RECOMPUTE_TRAFFIC * own * size_of(tensor.dtype)
+    return cone.op_count > RECOMPUTE_OPS or (is_shared and traffic > allowed)
+
+
+def _must_store(tensor: Definition, cone: Cone, uses: Uses, limits: Limits) -> bool:
+    if cone.depth > LONGEST_CHAIN or uses.gathered[tensor] & cone.positional:
+        return True
+    if is_free(tensor):
+        return _is_repeated_gather(tensor, uses)
+    if _is_too_large(cone) or _multiplies_places(tensor, cone, uses):
+        return True
+    if _follows_combine(tensor, cone, uses):
+        return True
+    if _is_shared_by_terms(tensor, cone, uses):
+        return False
+    return _is_dear_to_repeat(tensor, cone, uses, limits)
+
+
+def _unrolls(reduction: TensorReduction, cone: Cone, uses: Uses) -> bool:
+    """If it is a step towards another, or if its result would outweigh all that it reads."""
+    terms = product(reduction.shape[d] for d in reduction.dimensions).constant
+    if reduction.kind is not ReductionKind.REDUCE or not terms:
+        return False
+    if any(isinstance(t, Elementwise) and has_matmul([t.body]) for t in reduction.operands):
+        return False
+    is_step = reduction in uses.reduced_again and cone.op_count <= RECOMPUTE_OPS
+    is_short = is_step and terms <= FEWEST_LOOPED_TERMS
+    if is_short and all(_lies_along_others(read, terms) for read in cone.reads):
+        return True
+    if cone.holds_reduction:
+        return False
+    own = uses.elements[reduction]
+    is_outer = sum(uses.elements[read] for read in cone.reads) < own // terms
+    is_short = terms * (1 + cone.op_count) <= MOST_UNROLLED_OPS
+    return is_outer and is_short and uses.reach[reduction] * terms <= own
+
+
 def choose_stored(program: Program, tensors: list[Definition], limits: Limits) -> set[Definition]:
     """A reduction that is left out is to be unrolled."""
-    elements = {t: math.prod(n.evaluate(program.hints) for n in t.shape) for t in tensors}
-    readers: Counter[Definition] = Counter()
-    broadcast: dict[Definition, int] = {}  # to the most elements that it is spread over
-    gathered: dict[Definition, set[int]] = defaultdict(set)  # along which dimensions
-    viewed: Counter[Definition] = Counter()  # at how many places views read it
-    reach: Counter[Definition] = Counter()  # the most elements of anything that depends on it
-    reduced_again: set[Definition] = set()
-    for tensor in reversed(tensors):
-        free = is_free(tensor)
-        if isinstance(tensor, TensorReduction) or tensor in reduced_again:
-            reduced_again.update(tensor.operands)
-        for operand in set(tensor.operands):
-            reach[operand] = max(reach[operand], reach[tensor], elements[tensor])
-            readers[operand] += max(1, readers[tensor]) if free else 1
-            if free:
-                viewed[operand] += max(isinstance(tensor, View), viewed[tensor])
-            grows = elements[operand] < elements[tensor] and not isinstance(tensor, Scatter)
-            if isinstance(tensor, View) and tensor.guards:  # padding repeats nothing
-                grows = 2 * elements[operand] <= elements[tensor]
-            if grows or (free and tensor in broadcast):
-                spread = max(elements[tensor], broadcast.get(tensor, 0))
-                broadcast[operand] = max(spread, broadcast.get(operand, 0))
-        if isinstance(tensor, View) and len(tensor.operands) > 1:
-            by_data = (d for d, index in enumerate(tensor.indices) if index.of_kind(Kind.INDIRECT))
-            gathered[tensor.operands[0]].update(by_data)
-
-    def is_repeated_gather(tensor: Definition) -> bool:
-        """Of single elements, each of which would wait for two loads wherever it is read."""
-        indices = tensor.operands[1:] if isinstance(tensor, View) else ()
-        is_spread = broadcast.get(tensor, 0) >= max(MOST_REPEATS * elements[tensor], LONG_GATHER)
-        return is_spread and any(elements[tensor] < SHORTEST_SLICE * elements[i] for i in indices)
-
-    def must_store(tensor: Definition, cone: Cone) -> bool:
-        if cone.depth > LONGEST_CHAIN:
-            return True
-        if gathered[tensor] & cone.positional:
-            return True
-        if is_free(tensor):
-            return is_repeated_gather(tensor)
-        if len(cone.reads) > MOST_READS or len(cone.evaluations) > MOST_EVALUATIONS:
-            return True
-        if viewed[tensor] > 1 and cone.reads_at_several_places:
-            return True  # or the places would multiply from one such tensor to the next
-        reduced_reads = (read for read in cone.reads if isinstance(read, ReductionResult))
-        combined = [read for read in reduced_reads if elements[read] == elements[tensor]]
-        narrows = is_float(tensor.dtype) and any(
-            size_of(tensor.dtype) < size_of(r.dtype) for r in combined
-        )
-        if (combined and tensor in broadcast) or (narrows and tensor in reduced_again):
-            return True  # work after a combine, which joins the reduction's kernel
-        is_within_terms = broadcast.get(tensor, 0) <= FEWEST_LOOPED_TERMS * elements[tensor]
-        if (
-            cone.holds_reduction
-            and tensor in broadcast
-            and is_within_terms
-            and tensor in reduced_again
-        ):
-            return False  # as a mean is for a variance, whose unrolled terms all share it
-        if broadcast.get(tensor, 0) >= limits.long_broadcasts.get(cone.cost, math.inf):
-            return True
-        if readers[tensor] <= 1 and tensor not in broadcast:
-            return False
-        traffic = sum(min(elements[r], elements[tensor]) * size_of(r.dtype) for r in cone.reads)
-        allowed = RECOMPUTE_TRAFFIC * elements[tensor] * size_of(tensor.dtype)
-        return cone.op_count > RECOMPUTE_OPS or (readers[tensor] > 1 and traffic > allowed)
-
-    def unrolls(reduction: TensorReduction, cone: Cone) -> bool:
-        """If it is a step towards another, or if its result would outweigh all that it reads."""
-        terms = product(reduction.shape[d] for d in reduction.dimensions).constant
-        if reduction.kind is not ReductionKind.REDUCE or not terms:
-            return False
-        if any(isinstance(t, Elementwise) and has_matmul([t.body]) for t in reduction.operands):
-            return False
-        is_step = reduction in reduced_again and cone.op_count <= RECOMPUTE_OPS
-        is_short = is_step and terms <= FEWEST_LOOPED_TERMS
-        if is_short and all(_lies_along_others(read, terms) for read in cone.reads):
-            return True
-        if cone.holds_reduction:
-            return False
-        is_outer = sum(elements[read] for read in cone.reads) < elements[reduction] // terms
-        is_short = terms * (1 + cone.op_count) <= MOST_UNROLLED_OPS
-        return is_outer and is_short and reach[reduction] * terms <= elements[reduction]
-
-    stored = {output.value for output in program.outputs}
-    stored.update(_operands_of_matmuls(elements, stored, limits))
+    uses, stored = Uses(program, tensors), {output.value for output in program.outputs}
+    stored.update(_operands_of_matmuls(uses.elements, stored, limits))
     cones: dict[Definition, Cone] = {}
     for tensor in tensors:
         cone = cones[tensor] = Cone.of(tensor, [cones[o] for o in tensor.operands])
         if isinstance(tensor, TensorReduction):
-            is_stored = not unrolls(tensor, cone)
+            is_stored = not _unrolls(tensor, cone, uses)
         elif isinstance(tensor, ReductionResult) and tensor.operands[0] in stored:
             is_stored = True
         else:
-            is_stored = isinstance(tensor, (Input, Scatter)) or must_store(tensor, cone)
+            has_memory = isinstance(tensor, (Input, Scatter))
+            is_stored = has_memory or _must_store(tensor, cone, uses, limits)
         if is_stored:
             stored.add(tensor)
         if tensor in stored:

@@ -3,7 +3,7 @@
 from mlirfuse.fragments import ROW
 from mlirfuse.ir.views.kernel import Kernel
 from mlirfuse.ir.views.nodes import Reduction, ReductionKind
-from mlirfuse.passes.fusion.masks import Diagonal, Side
+from mlirfuse.passes.fusion.products.masks import Diagonal, Side
 from mlirfuse.sizes import Expr
 
 

@@ -36,7 +36,7 @@ from mlirfuse.passes.scheduling.bands import band_of
 from mlirfuse.passes.scheduling.kernel_facts import facts_of
 from mlirfuse.passes.scheduling.planned import required_variant, write_variant
 from mlirfuse.schedule.choices import general_variant
-from mlirfuse.schedule.gpu.sorts import LONGEST_SORT
+from mlirfuse.schedule.gpu.sorts import LONGEST_IN_BLOCK
 from mlirfuse.schedule.loops import loops_of
 from mlirfuse.schedule.plan import ProductPlan, Promotion
 from mlirfuse.schedule.products.cpu import BLOCK_EXTENTS
@@ -85,8 +85,8 @@ def _tiled_product(function: Function, kernel: Kernel, plan: ProductPlan) -> Til
 
 def _tiled(function: Function, kernel: Kernel, variant: Variant, target: Target) -> TiledKernel:
     plan, on_gpu = variant.plan, isinstance(target, GpuTarget)
-    if kernel.sorts and on_gpu and (kernel.extents[-1].constant or math.inf) > LONGEST_SORT:
-        message = f"a GPU sorts rows of a static length of at most {LONGEST_SORT}"
+    if kernel.sorts and on_gpu and (kernel.extents[-1].constant or math.inf) > LONGEST_IN_BLOCK:
+        message = f"a GPU sorts rows of a static length of at most {LONGEST_IN_BLOCK}"
         raise LocatedError(message, function.op.location)
     is_per_row = all(u.combiner.overwrites and kernel.is_per_row(u) for u in kernel.updates)
     if kernel.updates and kernel.reduced and not (on_gpu and (kernel.scans or is_per_row)):

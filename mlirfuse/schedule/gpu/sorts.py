@@ -17,7 +17,7 @@ from mlirfuse.units import power_of_two_above
 
 # With more keys to a thread, more comparators need no shuffle. With fewer, a row is done sooner.
 MOST_KEYS, FEWEST_KEYS = 16, 4
-LONGEST_SORT = 4096  # its keys pass between warps through 32 KB of shared memory
+LONGEST_IN_BLOCK = 4096  # its keys pass between warps through 32 KB of shared memory
 
 
 def in_one_tile(plan: Plan, sizes: Sizes, target: GpuTarget) -> Plan:

@@ -47,15 +47,20 @@ def test_attention_is_one_launch_that_stores_no_scores_at_any_size():
     assert largest < 3 * 1700 * 1501 * 4 * torch.get_num_threads() // 16
 
 
+def block(scores, dim):
+    return torch.arange(scores.shape[dim]) // 50
+
+
 MASKS = {
     "causal": lambda s: s.masked_fill(gap(s) > 0, -math.inf),
     "tril": lambda s: s.masked_fill(torch.ones(s.shape[-2:]).tril(-1) == 0, -math.inf),
     "added": lambda s: s + torch.full(s.shape[-2:], -math.inf).triu(4),
+    "blocks": lambda s: s.where(block(s, -2)[:, None] == block(s, -1), -math.inf),
     "window": lambda s: torch.where((gap(s) <= 3) & (gap(s) > -40), s, -math.inf),
 }
 
 
-@pytest.mark.sliced(most=2)
+@pytest.mark.sliced(most=3)
 @pytest.mark.parametrize("name", MASKS)
 def test_columns_that_an_index_mask_rules_out_are_never_read(name):
     """Some rows have no column left, and are NaN as in eager."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 from mlirfuse.ir.views.matrices import Product, terms_of
 from mlirfuse.ir.views.nodes import Constant, Index, Node, NodeTable, Reduction, Result, Scalar
 from mlirfuse.passes.fusion.nest import Nest
-from mlirfuse.passes.fusion.positions import positions_among
+from mlirfuse.passes.fusion.products.positions import positions_among
 from mlirfuse.sizes import Expr, Kind
 
 _MULTIPLY, _ADD, _SUBTRACT = "arith.mulf", "arith.addf", "arith.subf"

@@ -9,7 +9,7 @@ from typing import Any
 from mlirfuse.dtypes import is_float
 from mlirfuse.ir.builders.values import FLOAT_PREDICATES, INTEGER_PREDICATES
 from mlirfuse.ir.views.nodes import Buffer, Constant, Load, Node, Scalar
-from mlirfuse.passes.fusion.positions import positions_among
+from mlirfuse.passes.fusion.products.positions import positions_among
 from mlirfuse.sizes import Atom, Expr, Kind, expr
 
 _TESTS: dict[str, Callable[[Any, Any], bool]] = {

@@ -7,9 +7,9 @@ the chain sees them.
 from dataclasses import replace
 
 from mlirfuse.ir.views.nodes import Buffer, Reduction, ReductionKind
-from mlirfuse.passes.fusion.blocks import Blocks, Chain
-from mlirfuse.passes.fusion.masks import Diagonal, Side
 from mlirfuse.passes.fusion.nest import Nest
+from mlirfuse.passes.fusion.products.blocks import Blocks, Chain
+from mlirfuse.passes.fusion.products.masks import Diagonal, Side
 from mlirfuse.sizes import ZERO, Atom, Kind
 
 

@@ -23,10 +23,10 @@ from mlirfuse.ir.views.nodes import (
     has_matmul,
     has_thin_product,
 )
-from mlirfuse.passes.fusion.bands import narrowed
-from mlirfuse.passes.fusion.blocks import Blocks, Chain
 from mlirfuse.passes.fusion.nest import Nest
 from mlirfuse.passes.fusion.outlining import outline
+from mlirfuse.passes.fusion.products.bands import narrowed
+from mlirfuse.passes.fusion.products.blocks import Blocks, Chain
 from mlirfuse.passes.fusion.products.epilogues import Detached
 from mlirfuse.passes.fusion.reuse import choose_reuses, with_reuses
 from mlirfuse.schedule.chains import FEWEST_ROWS, parts_per_batch, pays

@@ -1,0 +1,43 @@
+"""How each tensor of a program is read, at the hinted sizes."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from mlirfuse.ir.views.program import Definition, Program, Scatter, TensorReduction, View
+from mlirfuse.passes.fusion.cones import is_free
+from mlirfuse.sizes import Kind
+
+
+class Uses:
+    """What reads a view or a widening cast counts as reading its operand."""
+
+    def __init__(self, program: Program, tensors: Sequence[Definition]) -> None:
+        self.elements = {t: math.prod(n.evaluate(program.hints) for n in t.shape) for t in tensors}
+        self.readers: Counter[Definition] = Counter()
+        self.broadcast: dict[Definition, int] = {}  # to the most elements that it is spread over
+        self.gathered: dict[Definition, set[int]] = defaultdict(set)  # along which dimensions
+        self.viewed: Counter[Definition] = Counter()  # at how many places views read it
+        self.reach: Counter[Definition] = Counter()  # the most elements of what depends on it
+        self.reduced_again: set[Definition] = set()
+        for tensor in reversed(tensors):
+            if isinstance(tensor, TensorReduction) or tensor in self.reduced_again:
+                self.reduced_again.update(tensor.operands)
+            for operand in set(tensor.operands):
+                self._note(tensor, operand)
+            if isinstance(tensor, View) and len(tensor.operands) > 1:
+                by_data = (d for d, i in enumerate(tensor.indices) if i.of_kind(Kind.INDIRECT))
+                self.gathered[tensor.operands[0]].update(by_data)
+
+    def _note(self, reader: Definition, operand: Definition) -> None:
+        free, own, read = is_free(reader), self.elements[reader], self.elements[operand]
+        self.reach[operand] = max(self.reach[operand], self.reach[reader], own)
+        self.readers[operand] += max(1, self.readers[reader]) if free else 1
+        if free:
+            self.viewed[operand] += max(isinstance(reader, View), self.viewed[reader])
+        grows = read < own and not isinstance(reader, Scatter)
+        if isinstance(reader, View) and reader.guards:  # padding repeats nothing
+            grows = 2 * read <= own
+        if grows or (free and reader in self.broadcast):
+            spreads = (self.broadcast.get(tensor, 0) for tensor in (reader, operand))
+            self.broadcast[operand] = max(own, *spreads)
