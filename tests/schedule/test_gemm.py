@@ -401,8 +401,9 @@ def test_the_default_mode_takes_the_template_where_mkl_is_slower(
     processor, isa, transposed, calls, monkeypatch
 ):
     def beats_library(node, _):
-        return template.beats_library(node, SimpleNamespace(cpu=processor, cores=2, features={isa}))
+        return template.beats_library(node, SimpleNamespace(cores=2, features={"avx2", isa}))
 
+    monkeypatch.setattr(template, "host_processor", lambda: (processor, ""))
     monkeypatch.setattr(products, "beats_library", beats_library)
     arguments = (
         torch.randn(512, 64).t() if transposed else torch.randn(64, 512),

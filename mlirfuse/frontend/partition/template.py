@@ -7,7 +7,7 @@ from torch import fx
 
 from mlirfuse.frontend.importer.symbols import traced_size
 from mlirfuse.frontend.partition.support import fake
-from mlirfuse.targets import CpuTarget
+from mlirfuse.targets import CpuTarget, host_processor
 
 FEWEST_TERMS = 1 << 24  # a smaller product gains less than its compile takes
 SHORTEST_SIDE = 32
@@ -21,7 +21,9 @@ def beats_library(product: fx.Node, target: CpuTarget) -> bool:
     a size that was not the traced one would lose.
     """
     left, right = fake(product.args[-2:])
-    if not target.cpu.startswith("znver") or target.cores > MOST_CORES:
+    # A level names no maker, so an exported file is tuned for the processor that writes it.
+    is_amd = host_processor()[0].startswith("znver")
+    if not is_amd or "avx2" not in target.features or target.cores > MOST_CORES:
         return False
     if left.dtype != torch.float32 or left.dim() != 2 or right.dim() != 2:
         return False
