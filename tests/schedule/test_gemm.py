@@ -388,6 +388,26 @@ def test_aten_keeps_the_rest(dtype, options):
     assert (compiled.kernels, compiled.fallbacks) == ([], ["aten.mm.default"])
 
 
+@pytest.mark.sliced(most=2)
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("size", [(19, 13), (1, 300)])
+def test_a_small_convolution_of_single_pixels_is_a_product(has_bias, size, monkeypatch):
+    def fn(x, weight, bias):
+        return F.conv2d(x, weight, bias if has_bias else None).relu()
+
+    for module in ("partition.template", "decompositions.pointwise"):
+        monkeypatch.setattr(f"mlirfuse.frontend.{module}.has_slow_library", lambda _: True)
+    x = torch.randn(2, *size, 24).movedim(-1, 1)
+    arguments = x, torch.randn(40, 24, 1, 1), torch.randn(40)
+    check(fn, *arguments, kernels=1)
+    check_backward(
+        lambda *given: fn(*given) + given[2].sum(),
+        *arguments,
+        left_to_aten=["aten.convolution_backward.default"],
+    )
+    check(fn, x.contiguous(), *arguments[1:], left_to_aten=["aten.convolution.default"])
+
+
 @pytest.mark.parametrize(
     ("processor", "isa", "transposed", "calls"),
     [

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from mlirfuse.frontend.decompositions.depthwise import depthwise, depthwise_backward
+from mlirfuse.frontend.decompositions.pointwise import pointwise_convolution
 from mlirfuse.frontend.stand_ins import is_for_gpu
 from mlirfuse.torch_private import suggest_memory_format
 
@@ -93,17 +94,20 @@ def _on_cuda(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     return decomposed
 
 
-def _either(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[..., Any]:
+def _first_of(*decompositions: Callable[..., Any]) -> Callable[..., Any]:
     def decomposed(*arguments: Any) -> Any:
-        return second(*arguments) if (result := first(*arguments)) is NotImplemented else result
+        results = (decomposition(*arguments) for decomposition in decompositions)
+        return next((result for result in results if result is not NotImplemented), NotImplemented)
 
     return decomposed
 
 
 def library_decompositions() -> dict[Any, Callable[..., Any]]:
     return {
-        aten.convolution.default: _either(depthwise, _on_cuda(_convolution)),
-        aten.convolution_backward.default: _either(
+        aten.convolution.default: _first_of(
+            depthwise, pointwise_convolution, _on_cuda(_convolution)
+        ),
+        aten.convolution_backward.default: _first_of(
             depthwise_backward, _on_cuda(_convolution_backward)
         ),
         aten.mm.default: _on_cuda(aligned_matmul),
