@@ -94,6 +94,13 @@ def test_each_block_computes_the_norm_before_a_product(device, norm, rows, depth
     assert_on_tensor_cores(check(fn, *arguments, device=device, kernels=1))
 
 
+def test_many_weights_along_the_columns_go_to_the_library(device, monkeypatch):
+    monkeypatch.setattr("mlirfuse.frontend.partition.thin.MOST_STAGED_WEIGHTS", 1 << 16)
+    for columns, left in ((128, []), (512, ["aten.mm.default"])):
+        arguments = halves((3, 256), (256, columns))
+        check(lambda x, w: (x @ w).relu(), *arguments, device=device, left_to_aten=left)
+
+
 def test_a_norm_before_nibbles(device):
     def fn(x, packed):
         weights = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).to(x.dtype)

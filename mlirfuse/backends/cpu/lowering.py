@@ -107,7 +107,9 @@ def _combine(tiles: RowTiles, stored: SplitStates, *, prefixes: bool) -> None:
     """Leave the row's total in split 0, or in each split the total of those before it."""
     worker, lanes = tiles.evaluator.worker, tiles.lanes
     worker.barrier()
-    with worker.share_of(tiles.count) as tile, loop(0, tiles.width, lanes) as row:
+    vectors = tiles.width // lanes  # one wide tile may be all there is, so threads share it too
+    with worker.share_of(tiles.count * vectors) as number:
+        tile, row = number // vectors, number % vectors * lanes
         accumulators = stored(tile, 0).accumulators
 
         def step(split: Value, state: State) -> State:

@@ -76,7 +76,7 @@ def _pool(rank: int, x: torch.Tensor, size: Sequence[Any]) -> Any:
     extents = zip(x.shape[-rank:], size, strict=True)
     are_tiles = all(statically_known_true(old % new == 0) for old, new in extents)
     is_gathered = not are_tiles and traced_size(x.numel()) >= FEWEST_ELEMENTS
-    if not is_global and not is_for_gpu(x) and (has_channels_last(x) or is_gathered):
+    if not is_global and (is_gathered or (has_channels_last(x) and not is_for_gpu(x))):
         return NotImplemented  # eager's one pass is faster
     place = _flat([positions(x, dim, x.shape[dim]) for dim in range(-rank, 0)], x)
     if guard_or_false(place.numel() < (1 << 31) - 1):

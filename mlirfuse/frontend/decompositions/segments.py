@@ -78,7 +78,7 @@ def _segments(
     is_index = given.dtype in (torch.int32, torch.int64) and given.device == data.device
     if not is_index or not 0 < given.dim() <= data.dim() or axis % data.dim() != given.dim() - 1:
         return None
-    count, extent = given.shape[-1] - (offsets is not None), data.shape[axis]
+    count, extent = given.shape[-1] - int(offsets is not None), data.shape[axis]
     is_aligned = sym_eq(given.shape[:-1], data.shape[: given.dim() - 1])
     if not guard_or_false(is_aligned & (count > 0) & (data.numel() > 0)):
         return None

@@ -31,7 +31,7 @@ def held_bytes(spans: Iterable[tuple[int, int, int]], length: int) -> list[int]:
 
 
 def _eager_operator(node: fx.Node) -> object:
-    """Equal for the nodes that one operator was decomposed into."""
+    """Equal for the nodes that one of our rewrites added. Tracing gives each node its own copy."""
     sources = [source.name for source in node.meta.get("from_node", ())]
     return node.meta.get("original_aten"), node.meta.get("seq_nr"), sources
 

@@ -18,6 +18,9 @@ SHORTEST_LINE = 32  # of the weights in memory; a shorter one is mostly a combin
 COLUMNS_PER_ROW = 4  # or the weights are not most of the traffic
 # Without tensor cores, a GPU's kernel reads and unpacks the weights again for each row.
 MOST_UNPACKED_ROWS = 4
+# Weights along the columns pass through shared memory, at half a library's speed. Up to so many,
+# that costs less than an epilogue's launch would.
+MOST_STAGED_WEIGHTS = 1 << 22
 # In the `meta` of a product whose rows are dynamic: the most that this graph will be called with.
 FEW_ROWS = "few_rows"
 
@@ -68,6 +71,9 @@ def _objection(
         most = gpu.MOST_ROWS
     else:
         most = MOST_UNPACKED_ROWS if is_computed else 1
+    is_staged = not (on_cpu or runs_along_depth or is_computed) and value.dtype != torch.float32
+    if is_staged and elements(weights) > MOST_STAGED_WEIGHTS:
+        return "a library is faster at so many weights that lie along the columns"
     if traced_size(rows) > most:
         return f"with more than {most} rows, a library's matmul is as fast"
     if not isinstance(rows, int) and (value.dtype != torch.float32 or not on_cpu):

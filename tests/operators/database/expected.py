@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Difference:
-    """In the gradients of a sample whose first tensors have these `shapes`.
+    """In a sample whose first tensors have these `shapes`, and by default only in its gradients.
 
     `distance` is how far from eager's an element may lie. Any more is a fault again.
     """
@@ -16,6 +16,7 @@ class Difference:
     shapes: tuple[tuple[int, ...], ...]
     distance: float
     reason: str
+    in_results: bool = False
 
 
 DIFFERENCES = (
@@ -45,6 +46,26 @@ DIFFERENCES = (
         "The exponent's gradient is 27 ulp from float64, and eager's 5. It is a sum of 50 terms "
         "that cancel 70-fold, which are as accurate as eager's and are added in another order",
     ),
+    Difference(
+        ("erfinv",),
+        "cuda",
+        "f32",
+        ((20, 20),),
+        1e-4,
+        "The gradient is `exp(y ** 2)`, which near 1 magnifies an ulp of the result tenfold",
+    ),
+    *(
+        Difference(
+            ("signal.windows.kaiser",),
+            "cpu",
+            dtype,
+            (),
+            4e-6,
+            "The window is float32 for any dtype, and `i0` magnifies an ulp of its `linspace`",
+            in_results=True,
+        )
+        for dtype in ("f32", "f64")
+    ),
 )
 
 
@@ -52,7 +73,7 @@ def difference_for(task, tensors):
     shapes = tuple(tuple(tensor.shape) for tensor in tensors)
     for known in DIFFERENCES:
         sample = task.device, task.dtype, shapes[: len(known.shapes)]
-        is_listed = task.differentiates and task.entry in known.entries
+        is_listed = (task.differentiates or known.in_results) and task.entry in known.entries
         if is_listed and sample == (known.device, known.dtype, known.shapes):
             return known
     return None
