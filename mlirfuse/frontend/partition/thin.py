@@ -75,7 +75,7 @@ def _objection(
     if is_staged and elements(weights) > MOST_STAGED_WEIGHTS:
         return "a library is faster at so many weights that lie along the columns"
     if traced_size(rows) > most:
-        return f"with more than {most} rows, a library's matmul is as fast"
+        return f"with {most + 1} rows or more, a library's matmul is as fast"
     if not isinstance(rows, int) and (value.dtype != torch.float32 or not on_cpu):
         return "its rows may grow, and a library then has the faster matmul"
     columns = value.shape[-1 if weights is node.args[-1] else -2]
