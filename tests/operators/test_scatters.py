@@ -123,6 +123,16 @@ def test_a_gpu_sums_in_sorted_order_where_eager_does(device, count, below):
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
+def test_the_scan_of_a_sorted_sum_writes_its_totals_itself(device):
+    def fn(x, rows, values):
+        return x.index_put((rows,), values, accumulate=True)
+
+    arguments = numbers(40, 128), indices(3000, below=40), numbers(3000, 128)
+    compiled = check(fn, *arguments, device=device)
+    assert sum(kernel.bytes_moved > arguments[2].nbytes for kernel in compiled.kernels) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
 def test_deterministic_sums_by_the_same_indices_share_a_sort(device):
     def fn(x, rows, values):
         spread = rows[:, None].expand_as(values)

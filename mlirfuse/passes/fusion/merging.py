@@ -96,7 +96,8 @@ def merge(first: Nest, second: Nest, inputs: set[Buffer], limits: Limits) -> Nes
     per_row = bool(host.reduced) and not guest.reduced and set(guest.axes) == set(host.parallel)
     if not covers_all and not per_row:
         raise Refusal("one would be repeated along axes that only the other has")
-    if host.reduced and not per_row and any(isinstance(s, Update) for s in guest.stores):
+    is_indexed = any(isinstance(store, Update) and store.distinct for store in guest.stores)
+    if host.reduced and not per_row and is_indexed:
         raise Refusal("a sweep cannot store by an index from memory")
     if guest.nested or (host.nested and not host.reduced):
         raise Refusal("a nested product needs a sweep on tensor cores")
