@@ -249,6 +249,14 @@ def test_a_depthwise_convolution_with_more_padding_than_it_needs():
     check_backward(fn, x, w)
 
 
+def test_a_costly_gradient_is_stored_before_it_is_padded_for_its_taps():
+    def fn(x, w):
+        return F.silu(F.conv1d(F.pad(x, (3, 0)), w, groups=len(w)))
+
+    compiled = check_backward(fn, numbers(2, 64, 512) / 4, numbers(64, 1, 4) / 4)
+    assert sum("silu_backward" in kernel.name for kernel in compiled.kernels) == 1
+
+
 def test_a_depthwise_convolution_at_changing_lengths():
     layer = torch.nn.Conv1d(4, 4, 3, padding=2, groups=4)
     compiled = Compiled(layer, dynamic=True)

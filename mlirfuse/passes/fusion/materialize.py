@@ -119,7 +119,8 @@ def _is_shared_by_terms(tensor: Definition, cone: Cone, uses: Uses) -> bool:
 
 def _is_dear_to_repeat(tensor: Definition, cone: Cone, uses: Uses, limits: Limits) -> bool:
     own, is_shared = uses.elements[tensor], uses.readers[tensor] > 1
-    if uses.broadcast.get(tensor, 0) >= limits.long_broadcasts.get(cone.cost, math.inf):
+    repeated_over = uses.broadcast.get(tensor, own if tensor in uses.tapped else 0)
+    if repeated_over >= limits.long_broadcasts.get(cone.cost, math.inf):
         return True
     if not is_shared and tensor not in uses.broadcast:
         return False

@@ -9,6 +9,10 @@ from mlirfuse.passes.fusion.cones import is_free
 from mlirfuse.sizes import Kind
 
 
+def _pads(tensor: Definition) -> bool:
+    return isinstance(tensor, View) and bool(tensor.guards)
+
+
 class Uses:
     """What reads a view or a widening cast counts as reading its operand."""
 
@@ -19,6 +23,8 @@ class Uses:
         self.gathered: dict[Definition, set[int]] = defaultdict(set)  # along which dimensions
         self.viewed: Counter[Definition] = Counter()  # at how many places views read it
         self.reach: Counter[Definition] = Counter()  # the most elements of what depends on it
+        self.tapped: set[Definition] = set()  # padded, and then read at several places
+        self._paddings_of_taps: set[Definition] = set()
         self.reduced_again: set[Definition] = set()
         for tensor in reversed(tensors):
             if isinstance(tensor, TensorReduction) or tensor in self.reduced_again:
@@ -35,8 +41,12 @@ class Uses:
         self.readers[operand] += max(1, self.readers[reader]) if free else 1
         if free:
             self.viewed[operand] += max(isinstance(reader, View), self.viewed[reader])
+        if _pads(operand) and self.viewed[reader] > 1:
+            self._paddings_of_taps.add(operand)
+        if reader in self._paddings_of_taps or (free and reader in self.tapped):
+            self.tapped.add(operand)
         grows = read < own and not isinstance(reader, Scatter)
-        if isinstance(reader, View) and reader.guards:  # padding repeats nothing
+        if _pads(reader):  # which by itself repeats nothing
             grows = 2 * read <= own
         if grows or (free and reader in self.broadcast):
             spreads = (self.broadcast.get(tensor, 0) for tensor in (reader, operand))
