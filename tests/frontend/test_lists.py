@@ -217,12 +217,12 @@ def test_operands_that_cannot_be_flat():
 
 def test_a_library_result_is_flattened_in_its_own_order():
     def fn(x, weight):
-        image = torch.conv2d(x, weight)
+        image = torch.conv2d(x, weight, padding=1)
         return torch._foreach_add([image], [x])
 
     x = numbers(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     left = ["aten.convolution.default"]
-    check_exactly(fn, x, numbers(3, 3, 1, 1), device="cpu", left_to_aten=left)
+    check_exactly(fn, x, numbers(3, 3, 3, 3), device="cpu", left_to_aten=left)
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
