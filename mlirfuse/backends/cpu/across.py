@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch_mlir import ir
 
 from mlirfuse.backends.cpu.evaluator import CpuEvaluator
-from mlirfuse.backends.cpu.prefetch import gathered_rows, prefetch_next_lines
+from mlirfuse.backends.cpu.prefetch import GATHERED_LINES_AHEAD, gathered_rows, prefetch_next_lines
 from mlirfuse.backends.cpu.rows import RowStates, RowTiles, Work
 from mlirfuse.backends.cpu.segments import Segments
 from mlirfuse.backends.cpu.sweeps import CpuSweep, RowTile
@@ -15,7 +15,7 @@ from mlirfuse.codegen.accumulators import Accumulators, get, put
 from mlirfuse.codegen.points import Point
 from mlirfuse.ir.builders.control import loop, when
 from mlirfuse.ir.builders.memory import advance, prefetch, stack_array
-from mlirfuse.ir.builders.values import Value, select, smaller
+from mlirfuse.ir.builders.values import Value, smaller
 from mlirfuse.ir.tiles.kernel import Sweep
 from mlirfuse.ir.views.nodes import Node
 from mlirfuse.tiling import BLOCKS_PER_LEVEL
@@ -51,17 +51,13 @@ class AcrossRows(RowTiles):
             with when(rest < stop):
                 body(self.evaluator.vector_at(scope, axis, rest, stop), rest - start)
 
-    def _line_after(self, work: Work, line: Point, distance: int) -> Point:
-        """So many lines on. Past the end of the last axis, that is in the next tile of rows."""
+    def _line_ahead(self, work: Work, line: Point) -> Point:
+        """Past the end of the last axis, that is in a later tile of rows."""
         axis = self.kernel.inner.axes[-1]
-        extent, position = (
-            self.evaluator.size(self.kernel.extents[axis]),
-            line.indices[axis] + distance,
-        )
-        is_past = position >= extent
-        tile = smaller(work.tile + is_past.to("i64"), self.count - 1)
-        position = smaller(select(is_past, position - extent, position), extent - 1)
-        return Point(line.indices | self.tiles.locate(tile)[0] | {axis: position})
+        extent = self.evaluator.size(self.kernel.extents[axis])
+        position = line.indices[axis] + GATHERED_LINES_AHEAD
+        tile = smaller(work.tile + position // extent, self.count - 1)
+        return Point(line.indices | self.tiles.locate(tile)[0] | {axis: position % extent})
 
     def sweep(self, work: Work, sweep: Sweep, out: RowStates) -> None:
         indices, _, start, stop = self.tiles.locate(work.tile)
@@ -98,9 +94,7 @@ class AcrossRows(RowTiles):
         def lines(outer: Point, first: Value, count: int, states: RowStates) -> None:
             own_lines = [outer.inside({axis: first + n}) for n in range(count)]
             now = list(map(indices_of, own_lines))
-            later = [
-                indices_of(self._line_after(work, line, depth)) for line in own_lines if gathers
-            ]
+            later = [indices_of(self._line_ahead(work, line)) for line in own_lines if gathers]
 
             def run(rows: Point, row: Value) -> None:
                 for node, (array, dtype) in spilled.items():

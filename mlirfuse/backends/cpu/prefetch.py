@@ -25,6 +25,7 @@ ROW_SHARE_OF_CACHE = 4
 # Nothing in the hardware foresees a row whose address comes from an index. Its first lines are
 # fetched this many rows early, and the hardware then follows on.
 ROWS_AHEAD, LINES_OF_ROW = 6, 8
+GATHERED_LINES_AHEAD = 32  # of a sum across rows, which spends only a few cycles on each
 _PACE_BITS = 8  # of the fraction in a number of bytes for each element
 
 
