@@ -156,6 +156,15 @@ def test_a_backward_pass_is_one_chain(fn):
     assert sum("gemm" in name for name in names) == 2
 
 
+def test_many_independent_products_do_not_hold_a_block_each():
+    def fn(x, weights):
+        return sum((x @ w).relu() for w in weights)
+
+    arguments = normal(800, 40), normal(8, 40, 300) / 6
+    names, _ = launches(check(fn, *arguments, gemm_template=True), *arguments)
+    assert max(name.count("+") for name in names) < 4
+
+
 def test_a_bad_index():
     compiled = Compiled(lambda q, k, bias, index: (q @ k.mT + bias[index]).amax(-1))
     with pytest.raises(IndexError):

@@ -32,6 +32,8 @@ from mlirfuse.passes.fusion.reuse import choose_reuses, with_reuses
 from mlirfuse.schedule.chains import FEWEST_ROWS, parts_per_batch, pays
 from mlirfuse.sizes import ONE, ZERO, Atom, Expr, product, symbol, unflatten
 
+MOST_WIDE_PRODUCTS = 3  # that start independently: each holds a block of its own in every thread
+
 
 class Chaining:
     """`symbols` grows by five for each chain. `nests` are final, and in their order."""
@@ -232,7 +234,8 @@ def _related(seed: Nest, later: Sequence[Nest], blocks: Blocks) -> set[Nest]:
     while new := [n for n in later if n not in found and not buffers.isdisjoint(wide[n])]:
         found.update(new)
         buffers.update(*(wide[nest] for nest in new))
-    return {nest for nest in found if nest.stores[0].buffer.size == size}
+    writers = {nest for nest in found if nest.stores[0].buffer.size == size}
+    return writers if sum(map(_is_product, writers)) <= MOST_WIDE_PRODUCTS else set()
 
 
 def _by_parts(chain: Chain) -> Chain:
