@@ -43,7 +43,7 @@ _NAMES = {
         "AOTAutogradCache BypassAOTAutogradCache check_node_safe should_bundle_autograd_cache "
         "should_use_local_autograd_cache"
     ),
-    "torch._functorch._aot_autograd.descriptors": "InputMutationAOTOutput",
+    "torch._functorch._aot_autograd.descriptors": "GradAOTOutput InputMutationAOTOutput",
     "torch._functorch.aot_autograd": "aot_module_simplified",
     "torch._functorch.partitioners": "min_cut_rematerialization_partition",
     "torch._guards": "CompileContext TracingContext tracing",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlirfuse.sizes import ZERO, Atom, Expr, Kind, axes_of, dense_strides, expr, offset_of
+from mlirfuse.tiling import SMALL_STRIDES
 from mlirfuse.units import LARGEST_32_BIT_INDEX
 
 
@@ -143,6 +144,10 @@ class AccessPattern:
         """Whether each point of the kernel touches an element of its own."""
         return self.facts.buffer is not None and 0 not in self.strides
 
+    def runs_along(self, axis: int) -> bool:
+        """Whether its memory does: without gaps, or else with small ones."""
+        return self.strides[axis] in ((1,) if 1 in self.strides else SMALL_STRIDES)
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -181,7 +186,7 @@ class Sizes:
         return sum(w.facts.itemsize for w in self.patterns if w.is_full and not w.facts.writes)
 
     def contiguous_traffic(self, number: int) -> int:
-        return sum(self.traffic(w) for w in self.patterns if w.strides[number] == 1)
+        return sum(self.traffic(w) for w in self.patterns if w.runs_along(number))
 
     def _is_strided(self, number: int) -> bool:
         inner = (pattern for pattern in self.patterns if pattern.strides[self.reduced[-1]] != 0)

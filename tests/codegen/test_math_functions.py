@@ -19,6 +19,7 @@ EXACT = ["arith.remf", "arith.maximumf", "arith.minimumf"]
 BOUNDS = dict.fromkeys(EXACT, 0) | {"math.sqrt": 0.5, "arith.divf": 0.5}
 COARSE_BOUND = 24  # 2**-20 is 8 to 16 ulp, and a power also rounds its logarithm
 COARSE = [f"math.{name}" for name in ("exp", "exp2", "log", "log2", "log10", "powf", "tanh", "erf")]
+COARSE += ["math.log1p", "math.asinh", "math.acosh", "math.atanh"]
 COARSE += ["math.sqrt", "math.rsqrt", "arith.divf"]
 INLINE = [op for op in accuracy.FUNCTIONS if kernels.is_inline(op, "f32")]
 

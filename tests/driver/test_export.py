@@ -219,6 +219,23 @@ def test_a_gpu_is_targeted_from_the_cpu(tmp_path, monkeypatch):
     assert (chosen[0][0] != kernel.general, chosen[-1][0]) == (True, kernel.general)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("target", [None, "sm_80"])
+def test_a_file_runs_on_a_real_gpu(tmp_path, target):
+    """With a target, the model is exported from the CPU."""
+    layers = torch.nn.Linear(64, 96), torch.nn.GELU(), torch.nn.LayerNorm(96), torch.nn.Softmax(0)
+    model, device = torch.nn.Sequential(*layers).eval(), "cpu" if target else "cuda"
+    example, shapes = numbers(8, 64).to(device), ({0: Dim("rows", min=3, max=1 << 17)},)
+    loaded = round_trip(
+        model.to(device), (example,), tmp_path, dynamic_shapes=shapes, target=target
+    )
+    for rows in 8, 3, 301, 1 << 17:
+        x = numbers(rows, 64).cuda()
+        torch.testing.assert_close(run_on_kernels(loaded, x), model.cuda()(x))
+    with pytest.raises(mlirfuse.InputError, match="cpu"):
+        loaded(numbers(8, 64))
+
+
 def test_pools_and_attention_are_traced_for_an_absent_gpu(tmp_path, monkeypatch):
     def fn(image):
         x = F.max_pool2d(image, 2).transpose(1, 2)

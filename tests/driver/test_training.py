@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from harness import DEVICES, Compiled, check, check_backward, numbers, on
 from torch.utils.checkpoint import checkpoint
 
-from mlirfuse.frontend.rewrites import joint
+from mlirfuse.frontend.rewrites import recomputation
 
 pytestmark = pytest.mark.sliced
 
@@ -276,7 +276,7 @@ def test_a_returned_view_of_an_updated_input_with_gaps(device):
 
 @pytest.mark.parametrize("device", DEVICES[1:])
 def test_a_gpu_draws_its_dropout_mask_again(device, monkeypatch):
-    monkeypatch.setattr(joint, "_DRAWS_QUICKLY", {"cpu", "cuda"})  # the emulator's are CPU tensors
+    monkeypatch.setattr(recomputation, "_DRAWS_QUICKLY", {"cpu", "cuda"})  # emulated on CPU tensors
     x, saved = on(device, torch.ones(64, 200)).requires_grad_(), []
     compiled = Compiled(lambda x: F.dropout(x * 2, 0.5), device)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
@@ -285,6 +285,33 @@ def test_a_gpu_draws_its_dropout_mask_again(device, monkeypatch):
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
     assert 0.4 < (y == 0).float().mean() < 0.6
     assert compiled.fallbacks == ["aten.randint.default"]
+
+
+@pytest.mark.sliced(most=2)
+@every_device
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_norms_gradient_finds_its_relu_again_and_reads_no_result(device, layout):
+    def fn(x, weight, bias):
+        return F.batch_norm(x, None, None, weight, bias, training=True).relu()
+
+    x = torch.randn(4, 16, 6, 8).contiguous(memory_format=layout)
+    compiled = check_backward(fn, x, torch.randn(16), torch.randn(16), device=device, kernels=2)
+    assert compiled.kernels[1].bytes_moved < 3.2 * x.nbytes
+
+
+def test_an_input_that_eager_does_not_save_may_change_before_the_backward_pass():
+    def gradient(run):
+        x, weight, shift = numbers(32, 8).requires_grad_(), numbers(8).requires_grad_(), numbers(8)
+        y = run(x, weight, shift)
+        shift.neg_()
+        return torch.autograd.grad(y.sum(), (x, weight))
+
+    def fn(x, weight, shift):
+        return (x * weight + shift).relu()
+
+    compiled = Compiled(fn)
+    torch.testing.assert_close(gradient(compiled), gradient(fn), rtol=0, atol=0)
+    assert compiled.kernels
 
 
 def test_a_saved_view_notices_that_its_base_was_changed():

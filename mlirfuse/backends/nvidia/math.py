@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from torch_mlir import ir
 
@@ -10,8 +11,9 @@ from mlirfuse.codegen.intrinsics import call
 from mlirfuse.codegen.math import coefficients
 from mlirfuse.codegen.math.exponential import LOG2_E
 from mlirfuse.codegen.math.formats import F32, LN2, LN10, pieces
+from mlirfuse.codegen.math.hyperbolic import Inverses
 from mlirfuse.codegen.math.library import MathLibrary
-from mlirfuse.codegen.math.primitives import bits_of, magnitude, power_of_two
+from mlirfuse.codegen.math.primitives import Primitives, bits_of, magnitude, power_of_two
 from mlirfuse.ir.builders.control import carrying_loop
 from mlirfuse.ir.builders.values import Value, apply, constant, from_lanes, select
 
@@ -45,17 +47,25 @@ def _rsqrt(_: MathLibrary, x: Value) -> Value:
     return select(denormal, result * _DENORMAL_LIFT**0.5, result)
 
 
+def _log_of(target: Primitives, x: Value, offset: Value, log_of_two: float) -> Value:
+    """lg2's error is absolute, so around 1 a short series in `offset`, x - 1, takes over."""
+    terms = [term * log_of_two * LOG2_E for term in coefficients.LOG_COARSE]
+    near = offset * target.polynomial(offset, terms)
+    far = approximate("lg2", x) * log_of_two
+    return select(magnitude(offset) < coefficients.COARSE_SERIES_END, near, far)
+
+
 def _coarse_log(log_of_two: float) -> Callable[[MathLibrary, Value], Value]:
-    """lg2's error is absolute, so a short series takes over around 1."""
+    return lambda target, x: _log_of(target, x, x - 1.0, log_of_two)
 
-    def rule(target: MathLibrary, x: Value) -> Value:
-        offset = x - 1.0
-        terms = [term * log_of_two * LOG2_E for term in coefficients.LOG_COARSE]
-        near = offset * target.polynomial(offset, terms)
-        far = approximate("lg2", x) * log_of_two
-        return select(magnitude(offset) < coefficients.COARSE_SERIES_END, near, far)
 
-    return rule
+def _coarse_log1p(target: Primitives, x: Value) -> Value:
+    return _log_of(target, x + 1.0, x, float(LN2))
+
+
+_COARSE_INVERSES = Inverses(
+    _coarse_log1p, partial(approximate, "sqrt"), lambda a, b: a * approximate("rcp", b)
+)
 
 
 def _pack_float8(pair: str, low: Value, high: Value) -> Value:
@@ -88,6 +98,8 @@ class GpuMath(MathLibrary):
             "math.log": _coarse_log(float(LN2)),
             "math.log2": _coarse_log(1),
             "math.log10": _coarse_log(float(LN2 / LN10)),
+            "math.log1p": _coarse_log1p,
+            **_COARSE_INVERSES.rules,
         }
 
     def converts(self, dtype: str) -> bool:

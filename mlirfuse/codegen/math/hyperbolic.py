@@ -1,6 +1,9 @@
 """sinh, cosh and the inverse hyperbolic functions, in terms of exp and log1p."""
 
 import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from mlirfuse.codegen.math import coefficients, exponential
 from mlirfuse.codegen.math.logarithm import log1p
@@ -31,27 +34,41 @@ def sinh(target: Primitives, x: Value) -> Value:
     return with_sign_of(x, select(size < coefficients.SINH_SERIES_END, near, far))
 
 
-def _log_of_sum(target: Primitives, size: Value, excess: Value) -> Value:
-    """log(1 + size + excess), where `excess` approaches `size` and may overflow on the way."""
-    huge = size > _ROOT_IS_X
-    result = log1p(target, select(huge, size, size + excess))
-    return select(huge, result + math.log(2), result)
+def _square_root(x: Value) -> Value:
+    return apply("math.sqrt", x)
 
 
-def asinh(target: Primitives, x: Value) -> Value:
-    size = magnitude(x)
-    root = apply("math.sqrt", target.fma(size, size, 1.0))
-    return with_sign_of(x, _log_of_sum(target, size, size * size / (root + 1.0)))
+@dataclass(frozen=True)
+class Inverses:
+    """The inverse functions, as precise as the three that they are made of."""
 
+    log1p: Callable[[Primitives, Value], Value] = log1p
+    root: Callable[[Value], Value] = _square_root
+    divide: Callable[[Value, Value], Value] = operator.truediv
 
-def acosh(target: Primitives, x: Value) -> Value:
-    offset = select(x < 1.0, math.nan, x - 1.0)
-    root = apply("math.sqrt", target.fma(offset, offset, offset + offset))
-    return _log_of_sum(target, offset, root)
+    @property
+    def rules(self) -> dict[str, Callable[..., Value]]:
+        return {"math.asinh": self.asinh, "math.acosh": self.acosh, "math.atanh": self.atanh}
 
+    def _log_of_sum(self, target: Primitives, size: Value, excess: Value) -> Value:
+        """log(1 + size + excess), where `excess` approaches `size` and may overflow on the way."""
+        huge = size > _ROOT_IS_X
+        result = self.log1p(target, select(huge, size, size + excess))
+        return select(huge, result + math.log(2), result)
 
-def atanh(target: Primitives, x: Value) -> Value:
-    size = select(magnitude(x) > 1.0, math.nan, magnitude(x))
-    twice = size + size
-    # 2x / (1 - x), with its leading term kept exact.
-    return with_sign_of(x, log1p(target, twice + twice * size / (1.0 - size)) * 0.5)
+    def asinh(self, target: Primitives, x: Value) -> Value:
+        size = magnitude(x)
+        excess = self.divide(size * size, self.root(target.fma(size, size, 1.0)) + 1.0)
+        return with_sign_of(x, self._log_of_sum(target, size, excess))
+
+    def acosh(self, target: Primitives, x: Value) -> Value:
+        offset = select(x < 1.0, math.nan, x - 1.0)
+        root = self.root(target.fma(offset, offset, offset + offset))
+        return self._log_of_sum(target, offset, root)
+
+    def atanh(self, target: Primitives, x: Value) -> Value:
+        size = select(magnitude(x) > 1.0, math.nan, magnitude(x))
+        twice = size + size
+        # 2x / (1 - x), with its leading term kept exact.
+        ratio = twice + self.divide(twice * size, 1.0 - size)
+        return with_sign_of(x, self.log1p(target, ratio) * 0.5)

@@ -59,9 +59,7 @@ F32: Rules = ANY_WIDTH | {
     "math.atan2": trigonometric.atan2,
     "math.sinh": hyperbolic.sinh,
     "math.cosh": hyperbolic.cosh,
-    "math.asinh": hyperbolic.asinh,
-    "math.acosh": hyperbolic.acosh,
-    "math.atanh": hyperbolic.atanh,
+    **hyperbolic.Inverses().rules,
 }
 COARSE_F32: Rules = {
     # A divisor that is the same along a row then leaves the loop.

@@ -8,12 +8,19 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from mlirfuse.frontend.decompositions.random import is_draw
 from mlirfuse.frontend.partition.nested_products import RECOMPUTED, recomputed_scores
-from mlirfuse.frontend.partition.partitioner import elements, tensor_inputs
 from mlirfuse.frontend.partition.reduced_products import chained_scores
-from mlirfuse.frontend.partition.support import NESTED, fake, objection
+from mlirfuse.frontend.partition.support import NESTED, fake
 from mlirfuse.frontend.rewrites.aliases import may_alias
+from mlirfuse.frontend.rewrites.recomputation import (
+    recompute,
+    redraw_random_numbers,
+    repeat_activations,
+    repeat_biases,
+    repeat_gathers,
+    repeat_positions,
+    repeat_windows,
+)
 from mlirfuse.frontend.rewrites.row_blocks import recomputed_logits
 from mlirfuse.frontend.rewrites.row_sums import sum_rows_through_products
 from mlirfuse.frontend.rewrites.saved import (
@@ -28,7 +35,6 @@ from mlirfuse.frontend.rewrites.wide_scores import widen_scores
 from mlirfuse.torch_private import (
     OpOverload,
     _functorch,
-    free_unbacked_symbols,
     is_non_overlapping_and_dense_or_false,
     min_cut_rematerialization_partition,
     statically_known_true,
@@ -37,9 +43,6 @@ from mlirfuse.torch_private import (
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_DRAWS_QUICKLY = {"cuda"}
-_GATHERS = aten.index.Tensor, aten.index_select.default, aten.embedding.default
-_COUNTERS = aten.arange.default, aten.arange.start, aten.arange.start_step, prims.iota.default
 _MAX_POOLS = {
     aten.max_pool2d_with_indices_backward.default: 2,
     aten.max_pool3d_with_indices_backward.default: 3,
@@ -59,30 +62,31 @@ def forward_and_backward(
     _spell_as_permutations(joint.graph)
     _drop_idle_copies(joint.graph)
     _spell_as_clones(joint.graph)
-    _redraw_random_numbers(joint.graph)
+    redraw_random_numbers(joint.graph)
     read_backward_updates_late(joint.graph)
     if _functorch.config.cse:
         merge_equal_calls(joint.graph)
     _sum_padded_gradients(joint.graph)
-    _repeat_biases(joint.graph)
+    repeat_activations(joint.graph, eagerly_saved)
+    repeat_biases(joint.graph)
     _save_less_for_max_pools(joint.graph)
-    _repeat_windows(joint.graph)
-    _repeat_gathers(joint.graph)
+    repeat_windows(joint.graph)
+    repeat_gathers(joint.graph)
     for node in recomputed_logits(joint.graph):
-        _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
+        recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
     widen_scores(recomputed_scores(joint.graph, nests_products))
     scores = recomputed_scores(joint.graph, nests_products)
     sum_rows_through_products(joint.graph, set(scores))
     for node in scores:
         node.meta[RECOMPUTED] = True
-        _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
+        recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
     chained = chained_scores(joint.graph, chains_products)
     for node, is_wide in chained.items():
         node.meta[NESTED] = is_wide
         if is_wide:
-            _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
+            recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
     if scores or chained:
-        _repeat_positions(joint.graph)
+        repeat_positions(joint.graph)
     with _functorch.config.patch(cse=False), unrepeatable_results_saved():
         forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
     # The cut loses these where it makes the graph return a generator's state.
@@ -157,68 +161,6 @@ def _spell_as_clones(graph: fx.Graph) -> None:
                 node.target, node.args = aten.clone.default, (source,)
 
 
-def _redraw_random_numbers(graph: fx.Graph) -> None:
-    """A GPU draws a dropout mask again while it waits for memory, so only the seed is saved."""
-    for node in graph.nodes:
-        if is_draw(node) and node.meta["val"].device.type in _DRAWS_QUICKLY:
-            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
-
-
-def _repeat_biases(graph: fx.Graph) -> None:
-    """Add a convolution's bias afresh for each reader.
-
-    The cut saves whatever reads a pointwise value long after others, as a gate on channels does.
-    """
-    for convolution in graph.find_nodes(op="call_function", target=aten.convolution.default):
-        biased = next(iter(convolution.users), convolution)
-        is_bias = biased.target is aten.add.Tensor and _is_row(biased.args[1])
-        if is_bias and not any(map(may_alias, biased.users)):
-            for reader in list(biased.users)[1:]:
-                with graph.inserting_before(reader):
-                    bias, copy = graph.node_copy(biased.args[1]), graph.node_copy(biased)
-                    copy.update_arg(1, bias)
-                    reader.replace_input_with(biased, copy)
-
-
-def _repeat_windows(graph: fx.Graph) -> None:
-    """The cut would store a convolution's padded input, though padding fuses with its readers."""
-    for node in graph.find_nodes(op="call_function", target=aten.unfold.default):
-        readers = (reader for tap in node.users for reader in tap.users)
-        if all(reader.meta.get("partitioner_tag") != "is_backward" for reader in readers):
-            continue
-        while node.target in (aten.unfold.default, aten.constant_pad_nd.default):
-            _recompute(node)
-            node = node.args[0]
-
-
-def _repeat_gathers(graph: fx.Graph) -> None:
-    """The cut would store their results, even where those outweigh what they are taken from."""
-    for node in (node for node in graph.nodes if node.target in _GATHERS):
-        is_sized = not free_unbacked_symbols(fake(node))
-        if is_sized and fake(node).is_floating_point() and elements(node) >= elements(node.args[0]):
-            _recompute(node)
-
-
-def _repeat_positions(graph: fx.Graph) -> None:
-    """What follows from `arange` alone. A mask that was read from memory would rule out no tile."""
-    positions: set[fx.Node] = set()
-    for node in graph.nodes:
-        sources = tensor_inputs(node)
-        is_counted = node.target in _COUNTERS or (sources and positions.issuperset(sources))
-        is_whole = (
-            isinstance(value := node.meta.get("val"), torch.Tensor)
-            and not value.is_floating_point()
-        )
-        if is_counted and is_whole and objection(node) is None:
-            positions.add(node)
-            _recompute(node, CheckpointPolicy.MUST_RECOMPUTE)
-
-
-def _recompute(node: fx.Node, policy: CheckpointPolicy = CheckpointPolicy.PREFER_RECOMPUTE) -> None:
-    if node.meta.get("partitioner_tag") != "is_backward":
-        node.meta.setdefault("recompute", policy)
-
-
 def _save_less_for_max_pools(graph: fx.Graph) -> None:
     """Their backward pass reads only the input's layout, and indices that fit a narrower type."""
     for node in [node for node in graph.nodes if node.target in _MAX_POOLS]:
@@ -248,9 +190,3 @@ def _call(model: fx.Node, target: OpOverload, *arguments: Any) -> fx.Node:
     node.meta = model.meta | {"val": target(*fake(arguments))}
     node.meta.pop("tensor_meta", None)
     return node
-
-
-def _is_row(operand: Any) -> bool:
-    """Whether it is a vector, viewed so that it broadcasts."""
-    is_view = isinstance(operand, fx.Node) and operand.target is aten.view.default
-    return is_view and operand.args[0].meta["val"].dim() == 1

@@ -6,7 +6,8 @@ place where a buffer gets its layout.
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from torch_mlir import ir
@@ -42,6 +43,7 @@ from mlirfuse.passes.fusion.materialize import choose_stored, definitions_in_ord
 from mlirfuse.passes.fusion.merging import Limits
 from mlirfuse.passes.fusion.nest import Nest, Workspace
 from mlirfuse.passes.fusion.one_hot import sum_of_one_hot
+from mlirfuse.passes.fusion.ordered_layouts import narrow_operands
 from mlirfuse.passes.fusion.products.unpacking import unpacked
 from mlirfuse.sizes import (
     ZERO,
@@ -110,7 +112,7 @@ class Tracer:
             ):
                 copies.append((output.value, layout))
         tensors = definitions_in_order(program)
-        stored = choose_stored(program, tensors, limits)
+        stored, narrow = choose_stored(program, tensors, limits), narrow_operands(program)
         uses = Counter(operand for tensor in tensors for operand in tensor.operands)
         uses.update(output.value for output in program.outputs)
         updated: dict[Definition, Definition] = {
@@ -124,7 +126,12 @@ class Tracer:
                 results = [
                     t for t in tensors if isinstance(t, ReductionResult) and tensor in t.operands
                 ]
-                nest = self._trace_reduction(tensor, results)
+                with (
+                    self._transposed(*narrow[tensor], tensor.location)
+                    if tensor in narrow
+                    else nullcontext()
+                ):
+                    nest = self._trace_reduction(tensor, results)
                 is_thin, copies_rows = tensor.combiner.contracts, not limits.tensor_cores
                 self.nests += unpacked(nest, copies_rows=copies_rows) if is_thin else [nest]
             elif tensor in stored and tensor not in self.homes:
@@ -152,6 +159,21 @@ class Tracer:
         layout = Layout.of(tensor.dtype, tensor.shape, dense_strides(tensor.shape))
         self.nests.append(self._trace_map(tensor, layout))
         self.homes[tensor] = layout
+
+    @contextmanager
+    def _transposed(self, tensor: Definition, strides: Shape, where: ir.Location) -> Iterator[None]:
+        """Meanwhile, read the tensor from a copy with these strides, if it lies across them."""
+        place, home = self._start(tensor), self.homes.get(tensor)
+        nodes, axes = in_order([self._value(tensor, place, ())]), _axes(place)
+        loads = [n for n in nodes if isinstance(n, Load) and n.offset.atoms.issuperset(axes)]
+        axes = self.space.by_stride(axes, loads)
+        if loads and axes and offset_of(place, strides).stride(axes[-1]) != 1:
+            layout = Layout.of(tensor.dtype, tensor.shape, strides)
+            self.nests.append(replace(self._trace_map(tensor, layout), locations=(where,)))
+            self.homes[tensor] = layout
+        yield
+        if home is not None:
+            self.homes[tensor] = home
 
     def _scatter_to_copy(self, scatter: Scatter, *, is_last_use: bool) -> None:
         """A destination that is stored, and that nothing else reads, needs no copy."""

@@ -13,7 +13,8 @@ from mlirfuse.schedule.loops import loops_of
 from mlirfuse.schedule.plan import Choice, Plan, Promotion
 from mlirfuse.schedule.size_class import alignment, anchor_of, gpu_size_class, may_shift
 from mlirfuse.targets import GpuTarget
-from mlirfuse.units import WARP, WIDEST_ACCESS, WORD, ceil_div, power_of_two_below
+from mlirfuse.tiling import SMALL_STRIDES
+from mlirfuse.units import SECTOR, WARP, WIDEST_ACCESS, WORD, ceil_div, power_of_two_below
 
 MOST_LANES_IN_VECTOR = 8  # more would only cost registers
 MOST_UNROLL = 16
@@ -47,6 +48,9 @@ def vectorized(plan: Plan, sizes: Sizes, most: int = MOST_LANES_IN_VECTOR) -> Pl
     if axis is None or not patterns:
         return plan
     lanes = min(most, WIDEST_ACCESS // max(pattern.facts.itemsize for pattern in patterns))
+    for pattern in sizes.streams:  # a thread's run of elements with gaps stays within a sector
+        if (step := pattern.strides[axis]) in SMALL_STRIDES and pattern.runs_along(axis):
+            lanes = min(lanes, power_of_two_below(SECTOR // (step * pattern.facts.itemsize)))
     extent, anchor = sizes.extents[axis], anchor_of(sizes, axis)
     aligned = alignment(anchor, axis, lanes) if anchor else 0
     fitting = math.gcd(lanes, extent, aligned)

@@ -217,3 +217,18 @@ def test_a_symbol_that_an_earlier_function_left_drops_no_update(device):
     assert torch.equal(compiled(total, x), x * 2)
     assert total == 0.5 + x.sum() != 0.5
     assert compiled.kernels
+
+
+@pytest.mark.sliced(most=3)
+@pytest.mark.parametrize("scan", ["cummax", "cumsum"])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_scan_transposes_its_narrow_operand_and_not_its_wide_results(scan, dim, device):
+    x = numbers(40, 72).to(torch.int8).t()
+    compiled = check(lambda x: (getattr(x, scan)(dim), x + 1), x, device=device)
+    assert sum(kernel.bytes_moved for kernel in compiled.kernels) < 15 * x.numel()
+
+
+def test_vectors_follow_an_operand_with_small_gaps(device):
+    x = numbers(96, 64, 2)[..., 0].t()
+    (plan,) = check(lambda x, y: (x - y).amax(-1), x, numbers(96), device=device).plans
+    assert "vectorize(swept" not in plan
