@@ -81,6 +81,8 @@ def operator_case(task, layout, points):
         for sizes in enlargements([x.shape for x in call.tensors], points):
             repeats = [[sizes.get(n, n) // n for n in x.shape] for x in call.tensors]
             pairs = list(zip(call.tensors, repeats, strict=True))
+            if any(x.numel() * math.prod(counts) > 4 * points for x, counts in pairs):
+                continue
             if fits(call, [x.to("meta").repeat(counts) for x, counts in pairs], points):
                 return with_tensors(call, [LAYOUTS[layout](x.repeat(n)) for x, n in pairs])
     return None

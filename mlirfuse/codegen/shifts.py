@@ -4,6 +4,8 @@ Such an index is linear in pieces. If a vector's first and last lane lie in the 
 the lanes between them, and two scalar evaluations tell all.
 """
 
+from collections.abc import Sequence
+
 from mlirfuse.codegen.evaluator import Evaluator
 from mlirfuse.codegen.points import Point
 from mlirfuse.ir.builders.values import INTEGER_PREDICATES, Value, constant
@@ -24,8 +26,13 @@ _TWO_PIECES = {"arith.minsi", "arith.maxsi", "math.absi"}
 _ORDERINGS = {INTEGER_PREDICATES[name] for name in ("lt", "le", "gt", "ge")}
 
 
-def computed_index(evaluator: Evaluator, point: Point, node: Node) -> Node | None:
-    """That of a load whose lanes differ only by an index computed from the position."""
+def computed_index(
+    evaluator: Evaluator, point: Point, node: Node, steps: Sequence[int] = (1,)
+) -> Node | None:
+    """That of a load whose lanes differ only by an index computed from the position.
+
+    The index counts in one of these `steps` of elements.
+    """
     if not isinstance(node, Load) or node.guards or point.axis is None:
         return None
     moving = [pair for pair in enumerate(node.operands) if evaluator.varies(point, pair[1])]
@@ -34,7 +41,8 @@ def computed_index(evaluator: Evaluator, point: Point, node: Node) -> Node | Non
     ((number, index),) = moving
     nodes = in_order([index])
     is_computed = all(isinstance(n, (Constant, Parameter, Index, Scalar)) for n in nodes)
-    return index if is_computed and node.offset.stride(indirect(number)) == 1 else None
+    step = node.offset.stride(indirect(number))
+    return index if is_computed and step is not None and step.constant in steps else None
 
 
 def is_piecewise_linear(evaluator: Evaluator, point: Point, index: Node) -> bool:

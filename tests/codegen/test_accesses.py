@@ -53,6 +53,23 @@ def test_elements_of_any_width_are_moved(dtype, device):
     assert compiled.kernels
 
 
+@pytest.mark.sliced(most=2)
+@pytest.mark.parametrize("device", ["cpu", "cpu:isa=avx2"])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("step", [2, 4])
+def test_shifted_and_padded_elements_with_gaps_come_from_their_places(step, dtype, device):
+    def fn(x, dense):
+        return x.roll(5, 1), F.pad(x, (40, 2), mode="reflect"), F.pad(dense, (37, 41), value=7)
+
+    compiled = Compiled(fn, device)
+    for at_end in (True, False):
+        x = guarded(distinct(3, 149 * step + 1, dtype=dtype), at_end=at_end)[:, ::step]
+        dense = guarded(x.contiguous(), at_end=at_end)
+        assert all(map(torch.equal, compiled(x, dense), fn(x, dense)))
+    assert compiled.kernels
+    assert not compiled.fallbacks
+
+
 def test_a_computed_index_that_runs_past_the_end_raises():
     compiled = Compiled(lambda x: x[torch.arange(128) + 40] * 2)
     with pytest.raises(IndexError):

@@ -231,7 +231,10 @@ def test_a_file_runs_on_a_real_gpu(tmp_path, target):
     )
     for rows in 8, 3, 301, 1 << 17:
         x = numbers(rows, 64).cuda()
-        torch.testing.assert_close(run_on_kernels(loaded, x), model.cuda()(x))
+        result, called = profiled(lambda x=x: loaded(x))
+        torch.testing.assert_close(result, model.cuda()(x))
+        assert "cuLaunchKernelEx" in called
+        assert not any(word in name for name in called for word in ("gelu", "erf", "softmax"))
     with pytest.raises(mlirfuse.InputError, match="cpu"):
         loaded(numbers(8, 64))
 

@@ -251,3 +251,8 @@ def test_the_gradient_of_dropout_promotes_integers():
     compiled, x = Compiled(fn), torch.arange(5)
     torch.testing.assert_close(compiled(x), fn(x))
     assert compiled.kernels
+
+
+@pytest.mark.parametrize("sizes", [(3,), (300,), (2, 70_000)], ids=str)
+def test_an_identity_matrix_of_any_size(sizes):
+    check(lambda x: x + torch.eye(*sizes), numbers(sizes[-1]), kernels=1)

@@ -122,6 +122,12 @@ def test_a_median_is_the_lower_one_or_the_first_nan(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_a_low_rank_in_a_long_row(device):
+    x = normal(70, 80)
+    check_exactly(lambda x: (*x.kthvalue(3), *x.kthvalue(1, 0, keepdim=True)), x, device=device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_one_sample_follows_its_weights(device):
     compiled = Compiled(lambda weights: torch.multinomial(weights, 1), device)
     weights = on(device, torch.tensor([0, 1, 0, 3, 4.0]).expand(20000, 5).contiguous())

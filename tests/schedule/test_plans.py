@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from harness import DEVICES, Compiled, check, device_named, numbers, on
 
+import mlirfuse
 from mlirfuse.driver.variants import autotune
 from mlirfuse.errors import CompileError, OptionError
 from mlirfuse.schedule.transforms import parse_plan
@@ -412,3 +413,13 @@ def test_narrow_vectors_do_not_lengthen_a_chain_of_roundings(device):
     # Equal terms round the same way at each step, so a chain's errors add up.
     x = torch.linspace(4, 8, 24)[:, None].repeat(1, 4096)
     check(lambda x: x.sum(1), x, device=device, kernels=1)
+
+
+def test_a_cpu_stores_past_the_caches_only_what_overflows_them():
+    def plan(rows):
+        x = torch.zeros(rows, 1024)
+        return (
+            mlirfuse.explain(lambda x: x * 2, x, target="cpu:cores=2,cache=524288").kernels[0].plan
+        )
+
+    assert ("streaming" in plan(3072), "streaming" in plan(4096)) == (False, True)

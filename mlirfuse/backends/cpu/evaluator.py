@@ -1,12 +1,12 @@
 """Vector accesses on the CPU: unaligned, with masks at the edges."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
 
 from mlirfuse.backends.cpu.math import CpuMath
-from mlirfuse.backends.cpu.shuffles import load_shuffled, patterns_of
+from mlirfuse.backends.cpu.shuffles import load_shuffled, load_window, patterns_of
 from mlirfuse.backends.cpu.threads import Worker
 from mlirfuse.codegen.arguments import Arguments, argument_types
 from mlirfuse.codegen.evaluator import Evaluator
@@ -28,9 +28,10 @@ from mlirfuse.ir.views.nodes import (
     Update,
     in_order,
 )
-from mlirfuse.sizes import Expr
+from mlirfuse.sizes import Expr, indirect
 from mlirfuse.targets import CpuTarget
-from mlirfuse.units import CACHE_LINE
+from mlirfuse.tiling import SMALL_STRIDES
+from mlirfuse.units import CACHE_LINE, WORD
 
 _SEQUENTIALLY_CONSISTENT = 7  # of LLVM's atomic orderings
 # In 64 bits, AVX2 converts lane by lane and takes several instructions for the others.
@@ -45,6 +46,18 @@ def _opaque_true() -> Value:
 
 def _piece(vector: Value, first: int, lanes: int) -> Value:
     return vector[first] if lanes == 1 else vector.shuffle(range(first, first + lanes))
+
+
+def _by_guard(
+    guard: Value, dtype: str, whole: Callable[[], Value], partly: Callable[[], Value]
+) -> Value:
+    """A load in which all lanes are on, or some, or none."""
+    nothing = constant(0, dtype, guard.lanes)
+
+    def at_edge() -> list[Value]:
+        return branch(any_lane(guard), lambda: [partly()], lambda: [nothing])
+
+    return branch(any_lane(~guard), at_edge, lambda: [whole()])[0]
 
 
 class CpuEvaluator(Evaluator):
@@ -72,7 +85,13 @@ class CpuEvaluator(Evaluator):
         mask = both(point.mask, guard)
         if mask is None:
             return self.load_run(node, offset, point.lanes)
-        return masked_load(self.address(node, offset), stored_type(node.dtype), mask)
+        dtype = stored_type(node.dtype)
+        masked = functools.partial(masked_load, self.address(node, offset), dtype, mask)
+        if guard is None or size_of(dtype) >= WORD or "avx512bw" in self.target.features:
+            return masked()
+        # Lanes this narrow are masked by a branch each.
+        whole = functools.partial(self.load_run, node, offset, point.lanes)
+        return _by_guard(mask, dtype, whole, masked)
 
     def load_run(self, node: Load, offset: Value, lanes: int) -> Value:
         return load(self.address(node, offset), stored_type(node.dtype), lanes)
@@ -80,7 +99,7 @@ class CpuEvaluator(Evaluator):
     def value(self, point: Point, root: Node) -> Value:
         """Shifted loads come first, so that only the edges work out an index for each lane."""
         for node in in_order([root], point) if point.mask is None else ():
-            index = computed_index(self, point, node)
+            index = computed_index(self, point, node, steps=(1, *SMALL_STRIDES))
             if index and isinstance(node, Load) and is_piecewise_linear(self, point, index):
                 point.values[node] = self._load_shifted(point, node, index)
         return super().value(point, root)
@@ -89,11 +108,17 @@ class CpuEvaluator(Evaluator):
         first, is_run = first_of_run(self, point, index)
         indices = [first if n is index else self.value(point, n) for n in node.operands]
         offset, at_edge = self.position(node.offset, point, indices), super().value
-        return branch(
-            is_run,
-            lambda: [from_stored(self.load_run(node, offset, point.lanes), node.dtype)],
-            lambda: [at_edge(point.inside(), node)],
-        )[0]
+        step = node.offset.stride(indirect(node.operands.index(index)))
+        assert step is not None
+
+        def load_at(distance: Expr, count: int) -> Value:
+            return self.load_run(node, offset + self.size(distance), count)
+
+        def run() -> list[Value]:
+            window = {lane: step * lane for lane in range(point.lanes)}
+            return [from_stored(load_window(window, point.lanes, load_at), node.dtype)]
+
+        return branch(is_run, run, lambda: [at_edge(point.inside(), node)])[0]
 
     def load_lanes(self, point: Point, node: Load, offsets: Value, guard: Value | None) -> Value:
         if point.axis is None or point.mask is not None or node.operands:
@@ -108,14 +133,8 @@ class CpuEvaluator(Evaluator):
             return self.load_run(node, first + self.size(distance), count)
 
         shuffled = functools.partial(load_shuffled, patterns, point.indices[point.axis], load_at)
-        if guard is None:
-            return shuffled()
-        nothing = constant(0, stored_type(node.dtype), point.lanes)
-
-        def at_edge() -> list[Value]:
-            return branch(any_lane(guard), lambda: [by_lane()], lambda: [nothing])
-
-        return branch(any_lane(~guard), at_edge, lambda: [shuffled()])[0]
+        dtype = stored_type(node.dtype)
+        return shuffled() if guard is None else _by_guard(guard, dtype, shuffled, by_lane)
 
     def _load_permuted(
         self, point: Point, node: Load, offsets: Value, guard: Value | None

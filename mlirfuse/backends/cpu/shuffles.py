@@ -60,7 +60,7 @@ def load_shuffled(
     lanes = sum(map(len, patterns[0]))
 
     def in_pattern(number: int) -> list[Value]:
-        vector, *others = (_load_window(window, lanes, load) for window in patterns[number])
+        vector, *others = (load_window(window, lanes, load) for window in patterns[number])
         for window, other in zip(patterns[number][1:], others, strict=True):
             vector = vector.shuffle([i + lanes * (i in window) for i in range(lanes)], other)
         return [vector]
@@ -74,7 +74,7 @@ def load_shuffled(
     return from_pattern(0)[0]
 
 
-def _load_window(window: Window, lanes: int, load: Callable[[Expr, int], Value]) -> Value:
+def load_window(window: Window, lanes: int, load: Callable[[Expr, int], Value]) -> Value:
     """Two loads that may overlap cover it, so nothing beyond its ends is read."""
     origin = next(iter(window.values()))
     places = {lane: (distance - origin).constant or 0 for lane, distance in window.items()}

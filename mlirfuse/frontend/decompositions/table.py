@@ -60,7 +60,7 @@ _FROM_TORCH = """
     deg2rad rad2deg frac heaviside isneginf isposinf logaddexp logaddexp2 nan_to_num
     sinc xlogy special_entr special_xlog1py ldexp
     aminmax count_nonzero nansum norm dist trace renorm linalg_cross addr
-    slice_backward select_backward diagonal_backward diag_embed roll rot90 stack eye
+    slice_backward select_backward diagonal_backward diag_embed roll rot90 stack
     linspace logspace channel_shuffle pixel_shuffle pixel_unshuffle _unsafe_masked_index
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d alias_copy t_copy transpose_copy unsqueeze_copy squeeze_copy permute_copy
@@ -77,6 +77,16 @@ def _cat(pieces: list[torch.Tensor], dim: int = 0) -> Any:
         return NotImplemented
     # Eager's result is channels-last only if every piece is, and an empty piece never is.
     return torch.cat(full, dim).contiguous()
+
+
+def _eye(rows: Any, columns: Any = None, *, dtype: Any = None, **place: Any) -> Any:
+    """Torch's decomposition counts to 65,535 in uint16, which its own `arange` refuses."""
+    columns = rows if columns is None else columns
+    is_plain = place.get("layout") in (None, torch.strided) and not place.get("pin_memory")
+    if not is_plain or guard_or_false(rows < 0) or guard_or_false(columns < 0):
+        return NotImplemented
+    row, column = (torch.arange(count, device=place.get("device")) for count in (rows, columns))
+    return (row[:, None] == column).to(dtype or torch.get_default_dtype())
 
 
 def _vector_norm(x: torch.Tensor, order: Any = 2, *rest: Any, **keywords: Any) -> Any:
@@ -131,6 +141,8 @@ def decompositions(*, eager_random: bool) -> dict[Any, Callable[..., Any]]:
     table |= {
         aten._to_copy.default: _to_copy,
         aten.cat.default: _cat,
+        aten.eye.default: _eye,
+        aten.eye.m: _eye,
         aten.linalg_vector_norm.default: _vector_norm,
         aten.take.default: _take,
         aten.as_strided.default: _as_strided,

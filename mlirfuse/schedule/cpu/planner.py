@@ -37,6 +37,8 @@ MOST_FOLDED_VECTORS, MOST_FOLDED_OPS = 16, 1024  # a longer unrolled row takes t
 SHORTEST_STRIDED_ROW = 16  # a shorter one lies within a few cache lines either way
 # Storing past the caches spares reading each line first: a fifth to a third of a norm's time.
 SMALLEST_STREAMED_RESULT = 8 << 20
+# But a kernel whose operands and results all fit the last cache level takes up to twice as long.
+LAST_CACHE_LEVEL = 32 << 20
 
 
 def choose(sizes: Sizes, target: CpuTarget) -> Choice:
@@ -81,7 +83,13 @@ def _should_stream(plan: Plan, sizes: Sizes, target: CpuTarget) -> bool:
     if plan.across or plan.apart or sizes.facts.scans:
         aligned &= all(plan.vector * w.facts.itemsize >= CACHE_LINE for w in stores)
     written = sum(map(sizes.traffic, stores))
-    return aligned and written >= max(SMALLEST_STREAMED_RESULT, 2 * target.cores * target.cache)
+    touched = {w.facts.buffer: w.span * w.facts.itemsize for w in sizes.streams}
+    overflows = sum(touched.values()) >= LAST_CACHE_LEVEL
+    return (
+        aligned
+        and overflows
+        and written >= max(SMALLEST_STREAMED_RESULT, 2 * target.cores * target.cache)
+    )
 
 
 def _may_split(sizes: Sizes) -> bool:

@@ -32,8 +32,8 @@ MOST_GATHERED = 32
 # A block that looks back holds its tile until all earlier ones have loaded theirs. To cover that
 # wait, a multiprocessor needs twice the usual bytes in flight.
 LOOK_BACK_UNROLL = 2
-# With no operand of more bytes, starting a kernel takes about as long as running it.
-BRIEF_KERNEL = 4 << 20
+# With no operand of more bytes, starting a kernel takes a good share of its time.
+BRIEF_KERNEL = 16 << 20
 
 
 def choices(sizes: Sizes, target: GpuTarget) -> Iterator[Choice]:

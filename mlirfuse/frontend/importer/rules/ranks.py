@@ -199,7 +199,9 @@ def top(site: Site, x: Term, _: Any, dim: int = -1, largest: bool = True, *__: A
 def _at_rank(site: Site, x: Term, dim: int, rank: Expr) -> list[Term]:
     dim %= len(x.shape)
     row, shape = _swapped(x, dim), (*x.shape[:dim], *x.shape[dim + 1 :])
-    keys = _swapped(_sorted(site, _keys(row, _positions(site, row), descending=False)), dim)
+    keys, length = _keys(row, _positions(site, row), descending=False), site.expected(x.shape[dim])
+    is_swept = length >= SHORTEST_GROUP and _is_swept((rank + 1).constant, length)
+    keys = _swapped(_first(site, keys, rank + 1) if is_swept else _sorted(site, keys), dim)
     place = indices_of(shape)
     picked = keys.view(shape, [*place[:dim], rank, *place[dim:]])
     return _unpacked(site, reshaped(picked, site.shape), descending=False)
