@@ -14,6 +14,8 @@ _FASTER_IN_MKL = {
     torch.float32: "erfc erfinv tan",
     torch.float64: "acos asin atan cos erf erfc log10 log2 sin sqrt tan tanh",
 }
+# Eager's formulas for these are shorter, and take 0.7 to 0.9 of our time.
+_SHORTER = {"cpu": "special_i1e", "cuda": "erfinv special_i1e special_ndtri"}
 # Below this many elements, a call takes longer than either kernel.
 FEWEST_ELEMENTS = 1 << 14
 
@@ -28,12 +30,14 @@ def is_lone(node: fx.Node, fuses: Callable[[fx.Node], bool]) -> bool:
 
 
 def leave_lone_functions(graph: fx.Graph) -> None:
-    for dtype, names in _FASTER_IN_MKL.items() if torch.backends.mkl.is_available() else ():
-        for name in names.split():
-            function = getattr(torch.ops.aten, name).default
+    faster = [(device, torch.float32, names) for device, names in _SHORTER.items()]
+    if torch.backends.mkl.is_available():
+        faster += [("cpu", dtype, names) for dtype, names in _FASTER_IN_MKL.items()]
+    for device, dtype, names in faster:
+        for function in (getattr(torch.ops.aten, name).default for name in names.split()):
             for node in graph.find_nodes(op="call_function", target=function):
-                x = fake(node)
-                if x.is_cpu and x.dtype == dtype and not objection(node) and _is_alone(node):
+                is_such = (fake(node).device.type, fake(node).dtype) == (device, dtype)
+                if is_such and not objection(node) and _is_alone(node):
                     node.meta[LEFT_TO_ATEN] = "ATen's kernel is faster, and nothing fuses with it"
 
 

@@ -20,7 +20,7 @@ from mlirfuse.ir.views.program import (
 )
 from mlirfuse.passes.fusion.cones import Cone, is_free
 from mlirfuse.passes.fusion.merging import Limits
-from mlirfuse.passes.fusion.uses import Uses
+from mlirfuse.passes.fusion.uses import SHORTEST_SLICE, Uses
 from mlirfuse.sizes import product
 
 # Storing a tensor costs a write and a read, so computing it again may read twice its size.
@@ -36,8 +36,10 @@ MOST_EVALUATIONS = 256
 MOST_READS = 32
 # A reduction is written out term by term if that takes no more ops than this.
 MOST_UNROLLED_OPS = 64
-# A gather of shorter slices is stored if it is repeated so often, over so many elements.
-MOST_REPEATS, LONG_GATHER, SHORTEST_SLICE = 16, 1 << 20, 32
+# A gather of short slices is stored if it is repeated so often, over so many elements.
+MOST_REPEATS, LONG_GATHER = 16, 1 << 20
+# Beyond the caches, an element of a short slice takes as long as this many of a stream.
+PICKED_COST = 4
 FEWEST_LOOPED_TERMS = 4  # the result of a shorter reduction costs about as much as its operand
 
 
@@ -93,6 +95,13 @@ def _is_repeated_gather(tensor: Definition, uses: Uses) -> bool:
     return is_spread and any(own < SHORTEST_SLICE * uses.elements[index] for index in indices)
 
 
+def _multiplies_gathers(tensor: Definition, cone: Cone, uses: Uses) -> bool:
+    """Computed where it is gathered, it would gather each of its operands."""
+    own, picked = uses.elements[tensor], PICKED_COST * uses.picked[tensor]
+    operands = sum(uses.elements[read] >= own for read in cone.reads)
+    return operands * picked > (operands + 1) * own + picked
+
+
 def _multiplies_places(tensor: Definition, cone: Cone, uses: Uses) -> bool:
     """As one stencil after another would. A table of rows against columns is too large to store."""
     read = sum(uses.elements[each] for each in cone.reads)
@@ -136,7 +145,7 @@ def _must_store(tensor: Definition, cone: Cone, uses: Uses, limits: Limits) -> b
         return _is_repeated_gather(tensor, uses)
     if _is_too_large(cone) or _multiplies_places(tensor, cone, uses):
         return True
-    if _follows_combine(tensor, cone, uses):
+    if _follows_combine(tensor, cone, uses) or _multiplies_gathers(tensor, cone, uses):
         return True
     if _is_shared_by_terms(tensor, cone, uses):
         return False

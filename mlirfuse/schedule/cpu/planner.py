@@ -14,6 +14,8 @@ from mlirfuse.units import CACHE_LINE, ceil_div, power_of_two_above, power_of_tw
 
 # The longest row whose costly values are cached: 1 MB each, which the last cache level holds.
 LONGEST_CACHED_ROW = 1 << 18
+# With vectors of a whole line, computing them again is the faster once they crowd a core's cache.
+LONGEST_CACHED_WIDE_ROW = 1 << 16
 # The accumulators for this many columns stay in the first-level cache.
 WIDEST_COLUMN_TILE = 1024
 # Narrower strips of a matrix defeat the prefetchers.
@@ -222,10 +224,12 @@ def _sweep_of_rows(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
     facts, length = sizes.facts, sizes.count(sizes.reduced)
     wide, unroll = _tile(sizes, vector)
     plan = Plan(sizes.parallel, sizes.reduced, vector=wide, unroll=unroll)
-    if facts.costly_repeats and length <= LONGEST_CACHED_ROW:
+    is_quick = facts.has_online_form and target.vector_bytes == CACHE_LINE
+    crowds = is_quick and length > LONGEST_CACHED_WIDE_ROW
+    if facts.costly_repeats and length <= LONGEST_CACHED_ROW and not crowds:
         plan = replace(plan, promotion=Promotion.CACHE)
         return Choice(plan, "rows and their costly values stay in cache")
-    overflows = length * sizes.bytes_read_per_point > target.cache
+    overflows = crowds or length * sizes.bytes_read_per_point > target.cache
     is_long = sizes.extents[-1] >= 4 * ROWS_AT_ONCE * wide
     spares_work = is_long and facts.costly_ops and facts.online_sweeps + 2 <= facts.sweeps
     if facts.has_online_form and (overflows or spares_work):

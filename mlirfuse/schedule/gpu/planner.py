@@ -26,7 +26,9 @@ from mlirfuse.units import LINE, SECTOR, WARP, ceil_div, power_of_two_above, pow
 
 # With more elements to a thread, a pointwise kernel only loses occupancy. Of bytes it takes twice
 # as many, or too few would be in flight.
-POINTWISE_ELEMENTS = 16
+POINTWISE_ELEMENTS = 8
+# Loads that wait for an index, or for a guard, need more of them.
+CONDITIONAL_ELEMENTS = 16
 # Each element that a thread gathers takes a register until it is used.
 MOST_GATHERED = 32
 # A block that looks back holds its tile until all earlier ones have loaded theirs. To cover that
@@ -96,7 +98,9 @@ def _pointwise(sizes: Sizes, target: GpuTarget) -> Choice:
     plan = replace(plan, threads_per_row=SMALL_BLOCK)
     waves = steps_of(plan, sizes)[1] // (target.sms * target.threads)
     are_bytes = all(pattern.facts.itemsize == 1 for pattern in sizes.streams)
-    most = POINTWISE_ELEMENTS * (2 if are_bytes else 1) // max(2, plan.vector)
+    is_plain = not any(pattern.facts.conditional for pattern in sizes.patterns)
+    elements = POINTWISE_ELEMENTS if is_plain else CONDITIONAL_ELEMENTS
+    most = max(1, elements * (2 if are_bytes else 1) // max(2, plan.vector))
     unroll = streaming_unroll(plan, sizes)
     if sizes.facts.computes_indices and sizes.bytes_read_per_point:
         # Neighbours gather the same elements, so far less is in flight than the loads suggest.
@@ -111,8 +115,10 @@ def _scan(plan: Plan, sizes: Sizes, target: GpuTarget) -> Choice:
     busy, unroll = target.sms * BUSY_THREADS_PER_SM, min(4, streaming_unroll(plan, sizes))
     if plan.across:
         # Each column of a vector is a scan of its own, so sharing one costs that many shuffles.
-        threads = min(power_of_two_below(busy // scans), BLOCK // ceil_div(SECTOR, width))
-        unroll = unroll if threads == 1 else 2
+        is_cheap = plan.vector == 1 and scans < busy
+        threads = power_of_two_below(busy // scans) * (2 if is_cheap else 1)
+        threads = min(threads, BLOCK // ceil_div(SECTOR, width))
+        unroll = unroll if threads <= 1 + is_cheap else 2
         threads = min(threads, power_of_two_above(steps))
     else:
         neighbours = min(LINE // width, WARP, steps)

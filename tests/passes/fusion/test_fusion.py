@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from guard_pages import guarded
 from harness import DEVICES, Compiled, check, check_backward, numbers, on
 
+from mlirfuse.passes.fusion import uses
+
 pytestmark = [pytest.mark.parametrize("device", DEVICES), pytest.mark.sliced]
 
 
@@ -232,3 +234,15 @@ def test_vectors_follow_an_operand_with_small_gaps(device):
     x = numbers(96, 64, 2)[..., 0].t()
     (plan,) = check(lambda x, y: (x - y).amax(-1), x, numbers(96), device=device).plans
     assert "vectorize(swept" not in plan
+
+
+@pytest.mark.sliced(most=2)
+@pytest.mark.parametrize(("width", "kernels"), [(8, 2), (64, 1)])
+def test_short_slices_are_gathered_from_one_tensor_not_three(width, kernels, device, monkeypatch):
+    def fn(a, b, c, order):
+        return (a * b + c)[order]
+
+    monkeypatch.setattr(uses, "BEYOND_CACHES", 256)
+    operands = [numbers(50, width) + shift for shift in range(3)]
+    check(fn, *operands, torch.arange(50) * 7 % 50, device=device, kernels=kernels)
+    check(lambda a, b, c: (a * b + c).roll(3, 0), *operands, device=device, kernels=1)
