@@ -28,6 +28,8 @@ from mlirfuse.sizes import product
 RECOMPUTE_TRAFFIC = 2.25
 # Beyond about this many ops an element, a loop is bound by arithmetic and no longer by memory.
 RECOMPUTE_OPS = 40
+# Each step of an iteration would apply the reductions of all earlier steps again.
+MOST_STATISTICS = 4
 # Bounds the tracer's recursion, and with it the size of a nest.
 LONGEST_CHAIN = 64
 # Half of what a kernel may hold, which leaves room for the op that takes a nest past this.
@@ -135,7 +137,9 @@ def _is_dear_to_repeat(tensor: Definition, cone: Cone, uses: Uses, limits: Limit
         return False
     traffic = sum(min(uses.elements[read], own) * size_of(read.dtype) for read in cone.reads)
     allowed = RECOMPUTE_TRAFFIC * own * size_of(tensor.dtype)
-    return cone.op_count > RECOMPUTE_OPS or (is_shared and traffic > allowed)
+    statistics = sum(not isinstance(r, Input) and uses.elements[r] < own for r in cone.reads)
+    reads_much = traffic > allowed or statistics > MOST_STATISTICS
+    return cone.op_count > RECOMPUTE_OPS or (is_shared and reads_much)
 
 
 def _must_store(tensor: Definition, cone: Cone, uses: Uses, limits: Limits) -> bool:

@@ -10,7 +10,7 @@ from mlirfuse.schedule.products import thin
 from mlirfuse.schedule.size_class import alignment
 from mlirfuse.targets import CpuTarget
 from mlirfuse.tiling import BLOCKS_PER_LEVEL, Loop
-from mlirfuse.units import CACHE_LINE, ceil_div, power_of_two_above, power_of_two_below
+from mlirfuse.units import CACHE_LINE, WORD, ceil_div, power_of_two_above, power_of_two_below
 
 # The longest row whose costly values are cached: 1 MB each, which the last cache level holds.
 LONGEST_CACHED_ROW = 1 << 18
@@ -33,6 +33,8 @@ PIECES_PER_CORE = 8
 FEWEST_ROWS_PER_GROUP, MOST_ROWS_PER_GROUP = 32, 256
 # Beyond this many ops, one vector's arithmetic already fills the pipelines.
 LONG_BODY = 48
+# Nor would the addresses of several lines fit the registers, with more accesses to each.
+MANY_ACCESSES = 16
 # Up to this many, values that are widened to four registers each still fit.
 LIGHT_BODY = 8
 MOST_FOLDED_VECTORS, MOST_FOLDED_OPS = 16, 1024  # a longer unrolled row takes too long to compile
@@ -135,11 +137,14 @@ def _scans_rows_together(sizes: Sizes, vector: int) -> bool:
 def _widened(vector: int, sizes: Sizes, extent: int, *, lines: int) -> int:
     """A vector of several registers, whose instructions interleave and so hide their latency.
 
-    It fills at most so many cache lines. Indices and scans would only run out of registers.
+    It fills at most so many cache lines. Indices would only run out of registers, and so would
+    scans, unless they take narrower operands to 64 bits.
     """
     facts = sizes.facts
-    if facts.scans or facts.picks_indices:
+    accumulates_wider = min(w.facts.itemsize for w in sizes.streams) <= WORD < facts.widest
+    if facts.picks_indices or (facts.scans and not accumulates_wider):
         return vector
+    lines = 1 if facts.scans else lines
     most = min(lines * CACHE_LINE // facts.widest, 4 * vector)
     return max(vector, min(most, power_of_two_below(extent // 4)))
 
@@ -263,7 +268,7 @@ def _columns(sizes: Sizes, vector: int, target: CpuTarget) -> Choice:
         width = min(width, max(vector, fitting))
     online = facts.has_online_form and not in_cache
     most = ROWS_AT_ONCE if facts.ops <= LONG_BODY else ROWS_AT_ONCE // 2
-    depth = min(most * register // vector, register)
+    depth = 1 if len(sizes.patterns) > MANY_ACCESSES else min(most * register // vector, register)
     # Where a size may change, each distinction costs a compile, so only those that matter are made.
     width_varies, length_varies = (
         facts.axes[number].bound.constant is None for number in (sizes.parallel[-1], -1)

@@ -22,13 +22,21 @@ from mlirfuse.schedule.gpu.threads import (
 from mlirfuse.schedule.plan import Choice, Plan, Promotion
 from mlirfuse.schedule.products import gpu as tensor_cores
 from mlirfuse.targets import GpuTarget
-from mlirfuse.units import LINE, SECTOR, WARP, ceil_div, power_of_two_above, power_of_two_below
+from mlirfuse.units import (
+    LINE,
+    SECTOR,
+    WARP,
+    WIDEST_ACCESS,
+    ceil_div,
+    power_of_two_above,
+    power_of_two_below,
+)
 
 # With more elements to a thread, a pointwise kernel only loses occupancy. Of bytes it takes twice
 # as many, or too few would be in flight.
-POINTWISE_ELEMENTS = 8
-# Loads that wait for an index, or for a guard, need more of them.
-CONDITIONAL_ELEMENTS = 16
+POINTWISE_ELEMENTS = 16
+# A kernel that only streams whole vectors is a little faster with fewer.
+STREAMED_ELEMENTS = 8
 # Each element that a thread gathers takes a register until it is used.
 MOST_GATHERED = 32
 # A block that looks back holds its tile until all earlier ones have loaded theirs. To cover that
@@ -99,8 +107,10 @@ def _pointwise(sizes: Sizes, target: GpuTarget) -> Choice:
     waves = steps_of(plan, sizes)[1] // (target.sms * target.threads)
     are_bytes = all(pattern.facts.itemsize == 1 for pattern in sizes.streams)
     is_plain = not any(pattern.facts.conditional for pattern in sizes.patterns)
-    elements = POINTWISE_ELEMENTS if is_plain else CONDITIONAL_ELEMENTS
-    most = max(1, elements * (2 if are_bytes else 1) // max(2, plan.vector))
+    is_whole = vector_bytes(plan, sizes) == WIDEST_ACCESS
+    only_streams = is_plain and is_whole and not sizes.facts.costly_ops
+    elements = STREAMED_ELEMENTS if only_streams else POINTWISE_ELEMENTS
+    most = elements * (2 if are_bytes else 1) // max(2, plan.vector)
     unroll = streaming_unroll(plan, sizes)
     if sizes.facts.computes_indices and sizes.bytes_read_per_point:
         # Neighbours gather the same elements, so far less is in flight than the loads suggest.

@@ -246,3 +246,15 @@ def test_short_slices_are_gathered_from_one_tensor_not_three(width, kernels, dev
     operands = [numbers(50, width) + shift for shift in range(3)]
     check(fn, *operands, torch.arange(50) * 7 % 50, device=device, kernels=kernels)
     check(lambda a, b, c: (a * b + c).roll(3, 0), *operands, device=device, kernels=1)
+
+
+@pytest.mark.sliced(most=1)
+def test_a_step_of_an_iteration_does_not_repeat_all_earlier_ones(device):
+    def fn(x):
+        for step in range(10):
+            x = x - x.amax(step % 2, keepdim=True) / 2
+        return x
+
+    x = numbers(1100, 48)
+    *steps, _ = check(fn, x, device=device).kernels
+    assert any(kernel.bytes_moved >= 2 * x.nbytes for kernel in steps), "no step stores its result"
