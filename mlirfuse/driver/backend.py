@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,7 +24,7 @@ from mlirfuse.frontend.dynamo.eager import eager_function
 from mlirfuse.frontend.dynamo.hints import hinted_symbols
 from mlirfuse.frontend.dynamo.scalar_inputs import updates_of_scalars_kept
 from mlirfuse.frontend.dynamo.separate_inputs import inputs_kept_separate
-from mlirfuse.frontend.dynamo.untraceable import tracing_objection
+from mlirfuse.frontend.dynamo.untraceable import objection_behind, tracing_objection
 from mlirfuse.frontend.rewrites.joint import forward_and_backward
 from mlirfuse.garbage import without_collections
 from mlirfuse.options import Options
@@ -98,10 +97,9 @@ def compile_captured(
         with without_collections(), updates_of_scalars_kept(module), inputs_kept_separate(), cache:
             compiled = compile_with_autograd(module, example_inputs)
     except RuntimeError as error:
-        # AOTAutograd writes the whole input, where the user may have written one row of it.
-        if not re.search("refers to a single memory location|has internal overlap", str(error)):
+        if (reason := objection_behind(error)) is None:
             raise
-        return _left_to_eager(module, "it updates a tensor that overlaps itself")
+        return _left_to_eager(module, reason)
     if is_precompiling():
         return Precompiled(module, compiled)
     return with_eager_fallback(module, compiled, example_inputs)

@@ -87,10 +87,36 @@ def test_an_input_that_is_set_to_another():
         (lambda x: x.add_(1).as_strided((3, 3), (1, 32), 64) * 2, lambda a: a[2:8]),
         (lambda x: x.add_(1).as_strided((3, 3), (1, 64)) * 2, lambda a: a[:2]),
         (lambda x: x.as_strided((3, 3), (1, 32)).add_(1) * 2, lambda a: a[:, ::2]),
+        (lambda x: x[None][0].as_strided((3, 3), (1, 32)).add_(1) * 2, lambda a: a),
     ],
 )
 def test_as_strided_sees_the_memory_around_an_updated_input(fn, part):
     assert_same_effect(Compiled(fn), fn, lambda a, _: [part(a)])
+
+
+@torch.library.custom_op("aliasing::add_to_second_row", mutates_args={"x"})
+def add_to_second_row(x: torch.Tensor, row: torch.Tensor) -> None:
+    x[1] += row
+
+
+@pytest.mark.sliced(most=3)
+@pytest.mark.parametrize(
+    "update",
+    [lambda x: x, lambda x: x[0].add_(1), lambda x: x.index_copy_(0, torch.arange(2), x[2:4] + 1)],
+)
+@pytest.mark.parametrize("view", [lambda x: x.t(), lambda x: x[2:], lambda x: x[:, 1::2]])
+@pytest.mark.parametrize("whole_first", [True, False])
+def test_a_custom_operator_finds_its_view_of_any_input(update, view, whole_first):
+    def fn(x):
+        update(x)
+        add_to_second_row(part := view(x), part.sum(0))
+        return part * 2
+
+    parts = [lambda a: a[:8], lambda a: a[3:11], lambda a: a[:8].t(), lambda a: a[:8, :8]]
+    compiled = Compiled(fn)
+    for part in parts if whole_first else reversed(parts):
+        assert_same_effect(compiled, fn, lambda a, _, part=part: [part(a)])
+    assert compiled.kernels
 
 
 def test_as_strided_of_an_input_that_is_only_read_keeps_its_kernel():

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from mlirfuse import torch_private
 from mlirfuse.driver.graph import BoxedCall, boxed
 from mlirfuse.frontend.dynamo.eager import eager_function
+from mlirfuse.frontend.dynamo.untraceable import inputs_written_through_views
 from mlirfuse.frontend.partition.donation import donated_arguments
 from mlirfuse.frontend.partition.support import mutates
 from mlirfuse.frontend.rewrites.aliases import may_leave_graph, updated_inputs
@@ -37,8 +38,12 @@ def with_eager_fallback(
     eager = functools.cache(lambda: eager_function(captured))
     # Compiled autograd passes a list, which the compiled graph empties.
     takes_lists = any(isinstance(example, list) for example in example_inputs)
+    placed = inputs_written_through_views(captured)
 
     def call(*arguments: Any) -> Any:
+        if placed and any(arguments[position].storage_offset() for position in placed):
+            log.debug("a graph runs eagerly, as a custom operator's view would be out of place")
+            return eager()(*arguments)
         if forward_ad._current_level >= 0:
             log.debug("a graph runs eagerly, as forward-mode differentiation is on")
             return eager()(*arguments)

@@ -1,5 +1,6 @@
 """Finds the graphs from Dynamo whose meaning AOTAutograd's tracing would change."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,12 @@ from torch import fx
 
 from mlirfuse import torch_private
 from mlirfuse.frontend.partition.support import tensors_in
-from mlirfuse.torch_private import guard_or_false, is_non_overlapping_and_dense_or_false
+from mlirfuse.torch_private import (
+    OpOverload,
+    OpOverloadPacket,
+    guard_or_false,
+    is_non_overlapping_and_dense_or_false,
+)
 
 
 def tracing_objection(module: fx.GraphModule, example_inputs: Sequence[Any]) -> str | None:
@@ -16,6 +22,9 @@ def tracing_objection(module: fx.GraphModule, example_inputs: Sequence[Any]) -> 
     # Dynamo's guards tell one from other tensors, so no other graph meets one.
     if any(isinstance(x, torch.Tensor) and x._is_zerotensor() for x in example_inputs):
         return "an argument is a ZeroTensor, which has no memory"
+    viewed = [example_inputs[position] for position in inputs_written_through_views(module)]
+    if any(x.storage_offset() or not is_non_overlapping_and_dense_or_false(x) for x in viewed):
+        return "a custom operator updates a view of an input that is a part of a larger tensor"
     for node in module.graph.nodes:
         name = _function_name(node)
         if name == "set_":
@@ -25,6 +34,48 @@ def tracing_objection(module: fx.GraphModule, example_inputs: Sequence[Any]) -> 
         if name.startswith("_foreach_") and name.endswith("_") and _reads_its_own_update(node):
             return f"`{name}` meets a tensor that it has already updated"
     return None
+
+
+def objection_behind(error: RuntimeError) -> str | None:
+    """Why the graph has to run eagerly, if tracing refused what eager takes."""
+    # AOTAutograd writes the whole input, where the user may have written one row of it.
+    if re.search("refers to a single memory location|has internal overlap", str(error)):
+        return "it updates a tensor that overlaps itself"
+    if "mutation on a view chain" in str(error):
+        return "it updates an `as_strided` view of a view"
+    return None
+
+
+def inputs_written_through_views(module: fx.GraphModule) -> list[int]:
+    """By custom operators. Tracing places such a view by its offset from the start of memory."""
+    inputs = list(map(_example, module.graph.find_nodes(op="placeholder")))
+    calls = (node for node in module.graph.nodes if _is_custom_update(node))
+    operands = tensors_in([_example(source) for node in calls for source in _written_by(node)])
+    return [
+        position
+        for position, given in enumerate(inputs)
+        if isinstance(given, torch.Tensor)
+        and any(x is not given and torch_private._is_alias_of(given, x) for x in operands)
+    ]
+
+
+def _schemas(node: fx.Node) -> list[Any]:
+    if isinstance(node.target, OpOverload):
+        return [node.target._schema]
+    return list(node.target._schemas.values()) if isinstance(node.target, OpOverloadPacket) else []
+
+
+def _is_custom_update(node: fx.Node) -> bool:
+    return any(each.is_mutable and not each.name.startswith("aten::") for each in _schemas(node))
+
+
+def _written_by(node: fx.Node) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    for schema in _schemas(node):
+        given = dict(zip((p.name for p in schema.arguments), node.args, strict=False)) | node.kwargs
+        written = (p for p in schema.arguments if p.alias_info and p.alias_info.is_write)
+        fx.node.map_arg([given.get(parameter.name) for parameter in written], found.append)
+    return found
 
 
 def _function_name(node: fx.Node) -> str:

@@ -72,6 +72,12 @@ def _is_custom(node: fx.Node) -> bool:
     return getattr(node.target, "__name__", "") in _CUSTOM
 
 
+def _addresses_memory(node: fx.Node) -> bool:
+    """By strides, which hold only for the layout that its operand was traced with."""
+    places_view = _is_custom(node) and any(name.endswith("_stride") for name in node.kwargs)
+    return places_view or "as_strided" in str(node.target)
+
+
 def _is_stored(node: fx.Node) -> bool:
     """Whether a library call, or the graph's caller, gives or takes it."""
     source = node.args[0] if node.target is operator.getitem else node
@@ -199,6 +205,9 @@ class _Rewriter:
         aliases = sorted(aliases_of([result], trusts_custom=True))
         if any(r is not final and (r.op == "output" or is_update(r)) for r in _readers(aliases)):
             return False  # it must outlive the input's next value
+        users = (user for alias in aliases for user in alias.users)
+        if any(map(_addresses_memory, users)) and not same_layout(fake(base), fake(result)):
+            return False
         values = {result: fake(base)}
         try:
             for view in aliases[1:]:
