@@ -38,6 +38,15 @@ DIFFERENCES = (
         "inside, and ours only at the end. Here eager's errors happen to cancel",
     ),
     Difference(
+        ("logcumsumexp",),
+        "cuda",
+        "f64",
+        ((5, 5, 5),),
+        1e-12,
+        "The gradient is a difference of exponentials of large logarithms, whose last bits it "
+        "magnifies. float64 has no wider type to tell whose error that is",
+    ),
+    Difference(
         ("pow",),
         "cuda",
         "f32",
