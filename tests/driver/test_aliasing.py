@@ -119,6 +119,14 @@ def test_a_custom_operator_finds_its_view_of_any_input(update, view, whole_first
     assert compiled.kernels
 
 
+def test_an_update_through_complex_numbers_and_a_transpose():
+    def fn(x):
+        pairs = torch.view_as_real(torch.view_as_complex(x.unflatten(1, (-1, 2))))
+        return pairs.flatten(1).t().scatter_(1, x.argmax(1, True), 2.0) * 2
+
+    assert_same_effect(Compiled(fn), fn, lambda a, _: [a])
+
+
 def test_as_strided_of_an_input_that_is_only_read_keeps_its_kernel():
     def fn(x):
         return x.as_strided((3, 3), (1, 32), 64) * 2

@@ -390,3 +390,13 @@ def test_a_mask_that_repeats_along_the_keys_gets_a_fused_kernel(device):
     compiled = Compiled(fn, device)
     torch.testing.assert_close(compiled(*arguments), fn(*arguments), atol=1e-2, rtol=2e-2)
     assert any("_scaled_dot_product" in name for name in compiled.fallbacks)
+
+
+@pytest.mark.sliced(most=1)
+@pytest.mark.parametrize("pieces", [lambda x: x.chunk(2), lambda x: x.view(2, 64, 32).unbind()])
+def test_operands_in_float32_may_be_pieces_of_one_tensor(device, pieces):
+    def fn(x):
+        q, k = pieces(x)
+        return (q @ k.mT).amax(-1)
+
+    check(fn, numbers(128, 32), device=device, left_to_aten=["aten.mm.default"])

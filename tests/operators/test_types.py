@@ -235,5 +235,7 @@ def test_narrow_integers_divide_exactly(device, dtype):
 
 
 def test_a_dot_product_of_int8_wraps(device):
+    if device == "cuda":
+        pytest.skip("eager has no such product on CUDA")
     x = torch.arange(-60, 60, dtype=torch.int8)
     check(lambda a, b: (torch.dot(a, b), torch.inner(a, a)), x, x.flip(0) + 3, device=device)

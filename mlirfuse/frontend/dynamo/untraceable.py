@@ -43,6 +43,8 @@ def objection_behind(error: RuntimeError) -> str | None:
         return "it updates a tensor that overlaps itself"
     if "mutation on a view chain" in str(error):
         return "it updates an `as_strided` view of a view"
+    if "must have a last dimension with stride 1" in str(error):
+        return "it updates a real view of complex numbers in another layout"
     return None
 
 

@@ -13,7 +13,7 @@ from mlirfuse.frontend.importer.rules.base import aten
 from mlirfuse.frontend.importer.rules.table import PRODUCTS, rule_for
 from mlirfuse.frontend.importer.symbols import traced_size
 from mlirfuse.frontend.partition.partitioner import elements, tensor_inputs
-from mlirfuse.frontend.partition.support import fake, is_size_query, objection
+from mlirfuse.frontend.partition.support import fake, is_size_query, objection, tensors_in
 from mlirfuse.frontend.rewrites.aliases import is_view
 from mlirfuse.passes.fusion.products.nesting import FEW_ELEMENTS
 from mlirfuse.schedule.products.gpu import DEEPEST, LONGEST_HELD_ROW
@@ -70,10 +70,9 @@ def _are_halves(*operands: fx.Node) -> bool:
     """Of one type, though they may have been widened."""
 
     def narrowest(node: fx.Node) -> torch.dtype:
-        while fake(node).dtype == torch.float32 and (is_view(node) or node.target in _COPIES):
-            node = tensor_inputs(node)[0]
-        dtype: torch.dtype = fake(node).dtype
-        return dtype
+        dtype = tensors_in(fake(node))[0].dtype  # a split gives several
+        goes_on = dtype == torch.float32 and (is_view(node) or node.target in _COPIES)
+        return narrowest(tensor_inputs(node)[0]) if goes_on else dtype
 
     return len(dtypes := set(map(narrowest, operands))) == 1 and dtypes <= {*HALVES}
 
