@@ -27,7 +27,7 @@ def tracing_objection(module: fx.GraphModule, example_inputs: Sequence[Any]) -> 
         return "a custom operator updates a view of an input that is a part of a larger tensor"
     for node in module.graph.nodes:
         name = _function_name(node)
-        if name == "set_":
+        if name in ("set_", "shallow_copy_data_"):  # `x.data = y` is either, by torch's release
             return "it moves a tensor to other memory"
         if name == "as_strided" and _strays_from_an_updated_input(node):
             return "`as_strided` may reach the memory around an input that it updates"
