@@ -99,7 +99,7 @@ def _view(
     """Makes it of a tensor like `base`, or the first of a storage, which is no view to autograd."""
     if base.dtype != view.dtype:
         raise RuntimeError("a result views memory as another dtype")
-    shape, strides, offset = view.shape, view.stride(), view.storage_offset()
+    shape, strides, offset = tuple(view.shape), view.stride(), view.storage_offset()
     if is_first:
         return lambda storage: reinterpreted(storage, shape, strides, offset)
     offset -= base.storage_offset()
