@@ -37,14 +37,17 @@ DIFFERENCES = (
         "One gradient is 1.5 ulp from float64, and eager's 0.5. Eager's half `log_softmax` rounds "
         "inside, and ours only at the end. Here eager's errors happen to cancel",
     ),
-    Difference(
-        ("logcumsumexp",),
-        "cuda",
-        "f64",
-        ((5, 5, 5),),
-        1e-12,
-        "The gradient is a difference of exponentials of large logarithms, whose last bits it "
-        "magnifies. float64 has no wider type to tell whose error that is",
+    *(
+        Difference(
+            ("logcumsumexp",),
+            device,
+            "f64",
+            ((5, 5, 5),),
+            1e-12,
+            "The gradient is a difference of exponentials of large logarithms, whose last bits it "
+            "magnifies. float64 has no wider type to tell whose error that is",
+        )
+        for device in ("cpu", "cuda")
     ),
     Difference(
         ("pow",),
