@@ -96,6 +96,9 @@ class CpuEvaluator(Evaluator):
     def load_run(self, node: Load, offset: Value, lanes: int) -> Value:
         return load(self.address(node, offset), stored_type(node.dtype), lanes)
 
+    def _load_beside(self, node: Load, offset: Value, distance: Expr, lanes: int) -> Value:
+        return self.load_run(node, offset + self.size(distance), lanes)
+
     def value(self, point: Point, root: Node) -> Value:
         """Shifted loads come first, so that only the edges work out an index for each lane."""
         for node in in_order([root], point) if point.mask is None else ():
@@ -110,9 +113,7 @@ class CpuEvaluator(Evaluator):
         offset, at_edge = self.position(node.offset, point, indices), super().value
         step = node.offset.stride(indirect(node.operands.index(index)))
         assert step is not None
-
-        def load_at(distance: Expr, count: int) -> Value:
-            return self.load_run(node, offset + self.size(distance), count)
+        load_at = functools.partial(self._load_beside, node, offset)
 
         def run() -> list[Value]:
             window = {lane: step * lane for lane in range(point.lanes)}
@@ -127,11 +128,7 @@ class CpuEvaluator(Evaluator):
         by_lane = functools.partial(super().load_lanes, point, node, offsets, guard)
         if patterns is None:
             return by_lane()
-        first = self.position(node.offset, point)
-
-        def load_at(distance: Expr, count: int) -> Value:
-            return self.load_run(node, first + self.size(distance), count)
-
+        load_at = functools.partial(self._load_beside, node, self.position(node.offset, point))
         shuffled = functools.partial(load_shuffled, patterns, point.indices[point.axis], load_at)
         dtype = stored_type(node.dtype)
         return shuffled() if guard is None else _by_guard(guard, dtype, shuffled, by_lane)

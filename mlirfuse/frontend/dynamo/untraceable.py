@@ -51,8 +51,8 @@ def objection_behind(error: RuntimeError) -> str | None:
 def inputs_written_through_views(module: fx.GraphModule) -> list[int]:
     """By custom operators. Tracing places such a view by its offset from the start of memory."""
     inputs = list(map(_example, module.graph.find_nodes(op="placeholder")))
-    calls = (node for node in module.graph.nodes if _is_custom_update(node))
-    operands = tensors_in([_example(source) for node in calls for source in _written_by(node)])
+    written = (source for node in module.graph.nodes for source in _written_by_custom(node))
+    operands = tensors_in(list(map(_example, written)))
     return [
         position
         for position, given in enumerate(inputs)
@@ -67,13 +67,9 @@ def _schemas(node: fx.Node) -> list[Any]:
     return list(node.target._schemas.values()) if isinstance(node.target, OpOverloadPacket) else []
 
 
-def _is_custom_update(node: fx.Node) -> bool:
-    return any(each.is_mutable and not each.name.startswith("aten::") for each in _schemas(node))
-
-
-def _written_by(node: fx.Node) -> list[fx.Node]:
+def _written_by_custom(node: fx.Node) -> list[fx.Node]:
     found: list[fx.Node] = []
-    for schema in _schemas(node):
+    for schema in (each for each in _schemas(node) if not each.name.startswith("aten::")):
         given = dict(zip((p.name for p in schema.arguments), node.args, strict=False)) | node.kwargs
         written = (p for p in schema.arguments if p.alias_info and p.alias_info.is_write)
         fx.node.map_arg([given.get(parameter.name) for parameter in written], found.append)

@@ -59,7 +59,7 @@ def repeat_windows(graph: fx.Graph) -> None:
     """The cut would store a convolution's padded input, though padding fuses with its readers."""
     for node in graph.find_nodes(op="call_function", target=aten.unfold.default):
         readers = (reader for tap in node.users for reader in tap.users)
-        if all(reader.meta.get("partitioner_tag") != "is_backward" for reader in readers):
+        if not any(map(_is_backward, readers)):
             continue
         while node.target in (aten.unfold.default, aten.constant_pad_nd.default):
             recompute(node)
@@ -90,7 +90,7 @@ def repeat_positions(graph: fx.Graph) -> None:
 
 
 def recompute(node: fx.Node, policy: CheckpointPolicy = CheckpointPolicy.PREFER_RECOMPUTE) -> None:
-    if node.meta.get("partitioner_tag") != "is_backward":
+    if not _is_backward(node):
         node.meta.setdefault("recompute", policy)
 
 

@@ -6,8 +6,7 @@ place where a buffer gets its layout.
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from torch_mlir import ir
@@ -126,11 +125,9 @@ class Tracer:
                 results = [
                     t for t in tensors if isinstance(t, ReductionResult) and tensor in t.operands
                 ]
-                with (
-                    self._transposed(*narrow[tensor], tensor.location)
-                    if tensor in narrow
-                    else nullcontext()
-                ):
+                if tensor in narrow:
+                    nest = self._trace_transposed(tensor, results, *narrow[tensor])
+                else:
                     nest = self._trace_reduction(tensor, results)
                 is_thin, copies_rows = tensor.combiner.contracts, not limits.tensor_cores
                 self.nests += unpacked(nest, copies_rows=copies_rows) if is_thin else [nest]
@@ -160,20 +157,27 @@ class Tracer:
         self.nests.append(self._trace_map(tensor, layout))
         self.homes[tensor] = layout
 
-    @contextmanager
-    def _transposed(self, tensor: Definition, strides: Shape, where: ir.Location) -> Iterator[None]:
-        """Meanwhile, read the tensor from a copy with these strides, if it lies across them."""
+    def _trace_transposed(
+        self,
+        reduction: TensorReduction,
+        results: list[ReductionResult],
+        tensor: Definition,
+        strides: Shape,
+    ) -> Nest:
+        """It reads the tensor from a copy with these strides, if the tensor lies across them."""
         place, home = self._start(tensor), self.homes.get(tensor)
         nodes, axes = in_order([self._value(tensor, place, ())]), _axes(place)
         loads = [n for n in nodes if isinstance(n, Load) and n.offset.atoms.issuperset(axes)]
         axes = self.space.by_stride(axes, loads)
         if loads and axes and offset_of(place, strides).stride(axes[-1]) != 1:
             layout = Layout.of(tensor.dtype, tensor.shape, strides)
-            self.nests.append(replace(self._trace_map(tensor, layout), locations=(where,)))
+            copy = self._trace_map(tensor, layout)
+            self.nests.append(replace(copy, locations=(reduction.location,)))
             self.homes[tensor] = layout
-        yield
+        nest = self._trace_reduction(reduction, results)
         if home is not None:
             self.homes[tensor] = home
+        return nest
 
     def _scatter_to_copy(self, scatter: Scatter, *, is_last_use: bool) -> None:
         """A destination that is stored, and that nothing else reads, needs no copy."""
