@@ -275,3 +275,21 @@ def test_what_cannot_be_exported(tmp_path):
         with pytest.raises(mlirfuse.MlirfuseError, match=message):
             mlirfuse.export(model, args, **{"path": path} | settings)
     assert not list(tmp_path.iterdir())
+
+
+@torch.library.custom_op("exporting::count_in_second_row", mutates_args={"x"})
+def count_in_second_row(x: torch.Tensor) -> None:
+    x[1] += 1
+
+
+def test_a_custom_operators_view_is_never_put_on_other_elements(tmp_path):
+    def fn(x):
+        count_in_second_row(view := x.t())
+        return view * 2
+
+    loaded = round_trip(fn, (numbers(8, 4)[2:6],), tmp_path)
+    ours, eagers = numbers(8, 4), numbers(8, 4)
+    assert torch.equal(run_on_kernels(loaded, ours[:4]), fn(eagers[:4]))
+    for part in (lambda x: x[2:6]), (lambda x: x[:4].t()):
+        assert torch.equal(loaded(part(ours)), fn(part(eagers)))
+    assert torch.equal(ours, eagers)

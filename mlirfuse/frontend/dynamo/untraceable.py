@@ -22,7 +22,8 @@ def tracing_objection(module: fx.GraphModule, example_inputs: Sequence[Any]) -> 
     # Dynamo's guards tell one from other tensors, so no other graph meets one.
     if any(isinstance(x, torch.Tensor) and x._is_zerotensor() for x in example_inputs):
         return "an argument is a ZeroTensor, which has no memory"
-    viewed = [example_inputs[position] for position in inputs_written_through_views(module)]
+    positions = inputs_written_through_views(module)
+    viewed = [x for position, x in enumerate(example_inputs) if position in positions]
     if any(x.storage_offset() or not is_non_overlapping_and_dense_or_false(x) for x in viewed):
         return "a custom operator updates a view of an input that is a part of a larger tensor"
     for node in module.graph.nodes:

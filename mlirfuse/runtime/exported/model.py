@@ -120,6 +120,9 @@ class LoadedModel:
             if overlaps([*leading, *given]):
                 log.debug("the model runs eagerly, as a tensor that it updates shares memory")
                 return self._run_eagerly(leaves)
+            if any(given[n].storage_offset() for n in updated) and self._has_custom_update:
+                log.debug("the model runs eagerly, as a custom operator's view may be out of place")
+                return self._run_eagerly(leaves)
             for number, strides in copied.items():
                 given[number] = with_strides(materialized(given[number]), strides)
             torch.autograd.graph.increment_version([leaves[number] for number in updated])
@@ -127,6 +130,12 @@ class LoadedModel:
             return results[own.tokens :]
 
         return run
+
+    @functools.cached_property
+    def _has_custom_update(self) -> bool:
+        """Tracing places the views that those get by their offset from the start of memory."""
+        schemas = (getattr(step.callee, "_schema", None) for step in self._eager().steps)
+        return any(s and s.is_mutable and not s.name.startswith("aten::") for s in schemas)
 
     def _strides_to_copy_to(self, leaves: Sequence[Any]) -> dict[int, tuple[int, ...]]:
         """For each input that does not lie in memory as the graph reads it."""
